@@ -1,0 +1,1 @@
+"""What mlcc compiles for: GPU descriptions, CUDA code generation, and the emulator."""

@@ -1,0 +1,561 @@
+"""Symbolic integers. One algebra serves tensor dimensions and the indices that address them.
+
+An `Index` is a plain `int`, or an `Expression`: a polynomial over atoms, kept in a normal form so that equal
+expressions usually compare equal. Every atom has bounds, and division uses them. That is how a reshape
+followed by its inverse simplifies to nothing, and how a kernel learns that eight loads are adjacent.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+Index: TypeAlias = "int | Expression"
+Dim: TypeAlias = Index  # An index whose only leaves are `Size`s.
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple["Atom", ...]
+Terms: TypeAlias = dict[Monomial, int]
+Bindings: TypeAlias = Mapping["Expression", Index]
+
+
+class Atom(ABC):
+    """A factor that the polynomial does not look inside. `key` identifies and orders atoms."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str: ...
+
+    @abstractmethod
+    def span(self) -> tuple[Dim, Dim]:
+        """The least and greatest value, in terms of sizes."""
+
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value at any size."""
+        low, high = self.span()
+        return bounds(low)[0], bounds(high)[1]
+
+    def leaves(self) -> tuple[Atom, ...]:
+        """The sizes and variables that the value depends on."""
+        return (self,)
+
+    def rebuild(self, change: Callable[[Index], Index]) -> Index:
+        """This atom with `change` applied to each index inside it."""
+        return self.expression
+
+    @cached_property
+    def expression(self) -> Expression:
+        return Expression((((self,), 1),))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+
+@dataclass(frozen=True, eq=False)
+class Size(Atom):
+    """A dimension chosen at run time, between `low` and `high` inclusive."""
+
+    name: str
+    low: int
+    usual: int
+    high: int
+
+    @cached_property
+    def key(self) -> str:
+        return f"${self.name!r}:{self.low}:{self.usual}:{self.high}"
+
+    def span(self) -> tuple[Dim, Dim]:
+        return self.expression, self.expression
+
+    def limits(self) -> tuple[int, int]:
+        return self.low, self.high
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Atom):
+    """A loop index in `range(extent)`."""
+
+    name: str
+    extent: Dim
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.name}<{key_of(self.extent)}>"
+
+    def span(self) -> tuple[Dim, Dim]:
+        return 0, (max(self.extent - 1, 0) if isinstance(self.extent, int) else self.extent - 1)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Atom):
+    """An operation on two indices that did not simplify away."""
+
+    left: Index
+    right: Index
+
+    @cached_property
+    def key(self) -> str:
+        return f"~{type(self).__name__}({key_of(self.left)},{key_of(self.right)})"
+
+    def leaves(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys((*leaves(self.left), *leaves(self.right))))
+
+    def span(self) -> tuple[Dim, Dim]:
+        return (self.expression, self.expression) if is_dim(self.expression) else self.varying_span()
+
+    def varying_span(self) -> tuple[Dim, Dim]:
+        return self.limits()
+
+
+class Quotient(Binary):
+    """`left // right`, rounded down, for a positive divisor."""
+
+    def rebuild(self, change: Callable[[Index], Index]) -> Index:
+        return floor_divide(change(self.left), change(self.right))
+
+    def varying_span(self) -> tuple[Dim, Dim]:
+        low, high = span(self.left)
+        return floor_divide(low, self.right), floor_divide(high, self.right)
+
+    def limits(self) -> tuple[int, int]:
+        corners = [top // max(bottom, 1) for top in bounds(self.left) for bottom in bounds(self.right)]
+        return min(corners), max(corners)
+
+    def __str__(self) -> str:
+        return f"({_grouped(self.left)} // {_grouped(self.right)})"
+
+
+class Remainder(Binary):
+    """`left % right`, never negative, for a positive divisor."""
+
+    def rebuild(self, change: Callable[[Index], Index]) -> Index:
+        return modulo(change(self.left), change(self.right))
+
+    def varying_span(self) -> tuple[Dim, Dim]:
+        return 0, self.right - 1
+
+    def limits(self) -> tuple[int, int]:
+        return 0, max(bounds(self.right)[1] - 1, 0)
+
+    def __str__(self) -> str:
+        return f"({_grouped(self.left)} % {_grouped(self.right)})"
+
+
+class Minimum(Binary):
+    def rebuild(self, change: Callable[[Index], Index]) -> Index:
+        return minimum(change(self.left), change(self.right))
+
+    def limits(self) -> tuple[int, int]:
+        (left_low, left_high), (right_low, right_high) = bounds(self.left), bounds(self.right)
+        return min(left_low, right_low), min(left_high, right_high)
+
+    def __str__(self) -> str:
+        return f"min({self.left}, {self.right})"
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A sum of products of atoms that is not a constant. Build one with the operators, not directly."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    @cached_property
+    def key(self) -> str:
+        return "+".join("*".join([str(factor), *(atom.key for atom in atoms)]) for atoms, factor in self.terms)
+
+    @cached_property
+    def leaves(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(leaf for atoms, _ in self.terms for atom in atoms for leaf in atom.leaves()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __add__(self, other: Index) -> Index:
+        return total((self, other))
+
+    def __mul__(self, other: Index) -> Index:
+        return _normalise(_multiply(terms_of(self), terms_of(other)))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Index) -> Index:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Index) -> Index:
+        return modulo(self, other)
+
+    def __rmod__(self, other: Index) -> Index:
+        return modulo(other, self)
+
+    def __repr__(self) -> str:
+        return spell(self, str)
+
+
+def spell(index: Index, spell_atom: Callable[[Atom], str]) -> str:
+    """The polynomial as infix text, which both the IR printer and C understand."""
+    text = ""
+    for atoms, factor in sorted(terms_of(index).items(), key=lambda term: (not term[0], -abs(term[1]))):
+        parts = [spell_atom(atom) for atom in atoms] + ([str(abs(factor))] if abs(factor) != 1 or not atoms else [])
+        text += (" - " if factor < 0 else " + ") + " * ".join(parts)
+    return text[3:] if text.startswith(" + ") else f"-{text[3:]}" if text else "0"
+
+
+def _grouped(index: Index) -> str:
+    return str(index) if isinstance(index, int) or as_atom(index) else f"({index})"
+
+
+# ---- Making and inspecting indices ---------------------------------------------------------------------------
+
+
+def size(name: str, low: int, usual: int, high: int) -> Dim:
+    """A run-time dimension, or a plain integer if it has only one value."""
+    return low if low == high else Size(name, low, usual, high).expression
+
+
+def variable(name: str, extent: Dim) -> Index:
+    """A loop index, or 0 if that is its only value."""
+    return 0 if extent == 1 else Variable(name, extent).expression
+
+
+def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Index, ...]:
+    """The variables `i0, i1, ...` that range over a shape."""
+    return tuple(variable(f"{prefix}{axis}", extent) for axis, extent in enumerate(shape))
+
+
+def bind(variables: Sequence[Index], values: Sequence[Index]) -> dict[Expression, Index]:
+    """Bindings for `substitute`, passing over variables that collapsed to 0."""
+    return {old: new for old, new in zip(variables, values, strict=True) if isinstance(old, Expression)}
+
+
+def terms_of(index: Index) -> Terms:
+    """The coefficient of each product of atoms; the constant is that of the empty product."""
+    return dict(index.terms) if isinstance(index, Expression) else {(): int(index)} if index else {}
+
+
+def key_of(index: Index) -> str:
+    return index.key if isinstance(index, Expression) else str(index)
+
+
+def as_atom(index: Index) -> Atom | None:
+    """The atom, if the index is exactly one."""
+    match index:
+        case Expression(terms=(((atom,), 1),)):
+            return atom
+    return None
+
+
+def leaves(index: Index) -> tuple[Atom, ...]:
+    return index.leaves if isinstance(index, Expression) else ()
+
+
+def is_dim(index: Index) -> bool:
+    """Whether the index is the same for every element: it depends on sizes alone."""
+    return all(isinstance(leaf, Size) for leaf in leaves(index))
+
+
+def depends_on(index: Index, *variables: Index) -> bool:
+    return any(as_atom(one) in leaves(index) for one in variables)
+
+
+def substitute(index: Index, bindings: Bindings) -> Index:
+    """The index with sizes or variables replaced, all at once, and simplified again."""
+    if not any(leaf.expression in bindings for leaf in leaves(index)):
+        return index
+
+    def replace(atom: Atom) -> Index:
+        if atom.expression in bindings:
+            return bindings[atom.expression]
+        return atom.rebuild(lambda inner: substitute(inner, bindings))
+
+    return map_atoms(index, replace)
+
+
+def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
+    return total(product([factor, *map(replace, atoms)]) for atoms, factor in terms_of(index).items())
+
+
+def concrete(dim: Dim, sizes: Mapping[str, int] | None = None) -> int:
+    """The value of a dimension at the given sizes. A size that is not given takes its usual value."""
+    given = sizes or {}
+    named = {leaf.expression: given.get(leaf.name, leaf.usual) for leaf in leaves(dim) if isinstance(leaf, Size)}
+    value = substitute(dim, named)
+    if not isinstance(value, int):
+        raise TypeError(f"{dim} depends on a loop variable")
+    return value
+
+
+def upper(index: Index) -> int:
+    """A bound that the index never exceeds."""
+    return bounds(index)[1]
+
+
+@lru_cache(maxsize=1 << 16)
+def bounds(index: Index) -> tuple[int, int]:
+    """Inclusive bounds, by interval arithmetic. They may be loose."""
+    low = high = 0
+    for atoms, factor in terms_of(index).items():
+        corners = [factor]
+        for atom in atoms:
+            corners = [corner * limit for corner in (min(corners), max(corners)) for limit in atom.limits()]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+@lru_cache(maxsize=1 << 16)
+def span(index: Index) -> tuple[Dim, Dim]:
+    """Inclusive bounds in terms of sizes, which can show that `j < seq` where numbers cannot."""
+    low: Dim = 0
+    high: Dim = 0
+    for atoms, factor in terms_of(index).items():
+        if len(atoms) > 1 and any(atom.limits()[0] < 0 for atom in atoms):
+            return bounds(index)
+        least, most = (product([factor, *(atom.span()[end] for atom in atoms)]) for end in (0, 1))
+        low, high = (low + least, high + most) if factor > 0 else (low + most, high + least)
+    return low, high
+
+
+def never_negative(index: Index) -> bool:
+    """True only if that is proved."""
+    if bounds(index)[0] >= 0 or bounds(span(index)[0])[0] >= 0:
+        return True
+    # -min(a, b) is at least -a and at least -b.
+    for atoms, factor in terms_of(index).items():
+        if factor < 0 and len(atoms) == 1 and isinstance(least := atoms[0], Minimum):
+            rest = index - factor * least.expression
+            return never_negative(rest + factor * least.left) or never_negative(rest + factor * least.right)
+    return False
+
+
+def common_factor(index: Index) -> int:
+    """The largest integer known to divide the index; 0 for 0."""
+    return math.gcd(*terms_of(index).values())
+
+
+def divides(divisor: Dim, index: Index) -> bool:
+    """True only if that is proved."""
+    return divisor != 0 and modulo(index, divisor) == 0
+
+
+# ---- Arithmetic ----------------------------------------------------------------------------------------------
+
+
+def total(indices: Iterable[Index]) -> Index:
+    terms: Terms = {}
+    for index in indices:
+        _accumulate(terms, terms_of(index))
+    return _normalise(terms)
+
+
+def product(indices: Iterable[Index]) -> Index:
+    result: Index = 1
+    for index in indices:
+        result = result * index
+    return result
+
+
+def ceil_divide(top: Index, bottom: Dim) -> Index:
+    return floor_divide(top + bottom - 1, bottom)
+
+
+def round_up(index: Index, multiple: int) -> Index:
+    return ceil_divide(index, multiple) * multiple
+
+
+def minimum(left: Index, right: Index) -> Index:
+    if never_negative(right - left):
+        return left
+    if never_negative(left - right):
+        return right
+    return Minimum(*sorted((left, right), key=key_of)).expression
+
+
+def maximum(left: Index, right: Index) -> Index:
+    return -minimum(-left, -right)
+
+
+def floor_divide(top: Index, bottom: Dim) -> Index:
+    return _divide(top, bottom)[0]
+
+
+def modulo(top: Index, bottom: Dim) -> Index:
+    return _divide(top, bottom)[1]
+
+
+def strides_of(shape: Sequence[Dim]) -> Shape:
+    """Row-major strides, in elements."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flatten(index: Sequence[Index], shape: Sequence[Dim]) -> Index:
+    """The row-major position of an element."""
+    return total(one * stride for one, stride in zip(index, strides_of(shape), strict=True))
+
+
+def unflatten(position: Index, shape: Sequence[Dim]) -> tuple[Index, ...]:
+    """The index of the element at a row-major position, which must lie within the shape."""
+    index: list[Index] = []
+    for axis, extent in reversed(list(enumerate(shape))):
+        if all(outer == 1 for outer in shape[:axis]):
+            return (*[0] * axis, position if extent != 1 else 0, *index)
+        position, digit = _divide(position, extent)
+        index.insert(0, digit)
+    return ()
+
+
+# ---- The normal form -----------------------------------------------------------------------------------------
+
+
+def _accumulate(terms: Terms, more: Terms, scale: int = 1) -> None:
+    for atoms, factor in more.items():
+        if not terms.setdefault(atoms, 0) + scale * factor:
+            del terms[atoms]
+        else:
+            terms[atoms] += scale * factor
+
+
+def _multiply(left: Terms, right: Terms) -> Terms:
+    result: Terms = {}
+    for atoms, factor in left.items():
+        _accumulate(result, {tuple(sorted(atoms + others)): scale for others, scale in right.items()}, factor)
+    return result
+
+
+def _from_terms(terms: Terms) -> Index:
+    return Expression(tuple(sorted(terms.items()))) if any(terms) else terms.get((), 0)
+
+
+def _normalise(terms: Terms) -> Index:
+    while any(_join_digit(terms, atoms, atom) for atoms in list(terms) for atom in atoms):
+        pass
+    return _from_terms(terms)
+
+
+def _join_digit(terms: Terms, atoms: Monomial, low: Atom) -> bool:
+    """Rewrites `x % b + x // b * b` as `x`, and `x % b + x // b % c * b` as `x % (b * c)`, in place."""
+    if not isinstance(low, Remainder) or len(terms) < 2:
+        return False
+    position = atoms.index(low)
+    scale = {atoms[:position] + atoms[position + 1 :]: terms[atoms]}
+    carried = floor_divide(low.left, low.right)
+    options = [(carried, low.left)]
+    for high in (atom for others in terms for atom in others):
+        if isinstance(high, Remainder) and high is not low and modulo(carried, high.right) == high.expression:
+            joined = modulo(low.left, low.right * high.right)
+            if as_atom(joined):
+                options.append((high.expression, joined))
+    for upper_digits, whole in options:
+        wanted = _multiply(scale, _multiply(terms_of(upper_digits), terms_of(low.right)))
+        if wanted and atoms not in wanted and all(terms.get(key) == factor for key, factor in wanted.items()):
+            _accumulate(terms, {atoms: terms[atoms], **wanted}, -1)
+            _accumulate(terms, _multiply(scale, terms_of(whole)))
+            return True
+    return False
+
+
+def _split_multiples(top: Index, bottom: Dim) -> tuple[Index, Index]:
+    """`(q, r)` with `top == q * bottom + r`, where `q` takes the terms that `bottom` divides exactly."""
+    divisor, rest = terms_of(bottom), terms_of(top)
+    lead = max(divisor, key=lambda atoms: (len(atoms), atoms))
+    quotient: Terms = {}
+    while divisible := [
+        atoms for atoms, factor in rest.items() if factor % divisor[lead] == 0 and not Counter(lead) - Counter(atoms)
+    ]:
+        atoms = max(divisible, key=lambda atoms: (len(atoms), atoms))
+        term = {tuple(sorted((Counter(atoms) - Counter(lead)).elements())): rest[atoms] // divisor[lead]}
+        _accumulate(quotient, term)
+        _accumulate(rest, _multiply(term, divisor), -1)
+    if len(rest) > len(terms_of(top)):
+        return 0, top
+    return _from_terms(quotient), _from_terms(rest)
+
+
+def _shared_factors(top: Index, bottom: Dim) -> Iterator[Dim]:
+    """Proper factors of `bottom` that some term of `top` also has, largest first."""
+    if len(terms_of(bottom)) != 1:
+        return
+    ((sizes, number),) = terms_of(bottom).items()
+    found = {
+        _from_terms({tuple(sorted((Counter(atoms) & Counter(sizes)).elements())): math.gcd(factor, number)}): None
+        for atoms, factor in terms_of(top).items()
+        if atoms
+    }
+    yield from sorted((factor for factor in found if factor not in (1, bottom)), key=upper, reverse=True)
+
+
+def _within(index: Index, extent: Dim) -> bool:
+    return never_negative(index) and never_negative(extent - 1 - index)
+
+
+@lru_cache(maxsize=1 << 16)
+def _divide(top: Index, bottom: Dim) -> tuple[Index, Index]:
+    """Floor division and remainder. Dividing by 0 gives 0: it happens only in tensors with no elements."""
+    if bottom == 0:
+        return 0, 0
+    if isinstance(top, int) and isinstance(bottom, int):
+        return divmod(top, bottom)
+    if upper(bottom) < 0:
+        quotient, remainder = _divide(-top, -bottom)
+        return quotient, -remainder
+    whole, rest = _split_multiples(top, bottom)
+    if rest == 0:
+        return whole, 0
+    # Shift the rest by a whole number of divisors, to where it may fit below one.
+    if isinstance(bottom, int):
+        low, high = bounds(rest)
+        carry = (low if low // bottom == high // bottom else terms_of(rest).get((), 0)) // bottom
+    else:
+        carry = -1 if _within(rest + bottom, bottom) else 0
+    whole, rest = whole + carry, rest - carry * bottom
+    if _within(rest, bottom):
+        return whole, rest
+    quotient, remainder = _divide_irreducible(rest, bottom)
+    return whole + quotient, remainder
+
+
+def _divide_irreducible(top: Index, bottom: Dim) -> tuple[Index, Index]:
+    for factor in _shared_factors(top, bottom):  # (f x + y) // (f b) is x // b when 0 <= y < f.
+        scaled, small = _split_multiples(top, factor)
+        if isinstance(factor, int):
+            carry = bounds(small)[0] // factor
+            scaled, small = scaled + carry, small - carry * factor
+        if _within(small, factor):
+            quotient, remainder = _divide(scaled, _split_multiples(bottom, factor)[0])
+            return quotient, remainder * factor + small
+    match as_atom(top):
+        case Quotient(left=inner, right=first):
+            return floor_divide(inner, first * bottom), Remainder(top, bottom).expression
+        case Remainder(left=inner, right=first) if divides(bottom, first):
+            quotient, remainder = _divide(inner, bottom)
+            return modulo(quotient, floor_divide(first, bottom)), remainder
+    return Quotient(top, bottom).expression, Remainder(top, bottom).expression

@@ -1,0 +1,15 @@
+"""The operators. Every ONNX operator is lowered to these few."""
+
+from mlcc.ir.ops.base import Op, Tensor
+from mlcc.ir.ops.elementwise import BatchNorm, Elementwise
+from mlcc.ir.ops.indexing import Gather, Scatter
+from mlcc.ir.ops.matrices import Attention, MatMul
+from mlcc.ir.ops.movement import Concat, View
+from mlcc.ir.ops.reductions import Reduce, Scan, Sort
+from mlcc.ir.ops.sources import Constant, Generate, Input, Stored
+from mlcc.ir.ops.windows import Conv, Pool, Window
+
+__all__ = [
+    "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Gather", "Generate", "Input", "MatMul",
+    "Op", "Pool", "Reduce", "Scan", "Scatter", "Sort", "Stored", "Tensor", "View", "Window",
+]  # fmt: skip

@@ -1,0 +1,117 @@
+"""Operators that combine or order elements along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import Sizes
+from mlcc.ir.index import Index
+from mlcc.ir.ops.base import Op, Tensor, check_axis, replaced
+from mlcc.ir.primitives import identity_of
+from mlcc.ir.types import Array, DType, TensorType, widen
+
+UFUNCS: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combines over `axes` (ascending), which stay with size 1. `combine` is add, multiply, maximum or minimum."""
+
+    combine: str
+    axes: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (x,) = inputs
+        for axis in self.axes:
+            check_axis(axis, x)
+        shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
+        return TensorType(x.dtype.arithmetic, shape)
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        x = widen(inputs[0])
+        initial = identity_of(self.combine, DType.of(x.dtype))
+        return np.asarray(UFUNCS[self.combine].reduce(x, self.axes, x.dtype, keepdims=True, initial=initial))
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        (x,) = inputs
+
+        def term(inner: tuple[Index, ...]) -> sc.Scalar:
+            reduced = dict(zip(self.axes, inner, strict=True))
+            return x[[reduced.get(axis, one) for axis, one in enumerate(index)]]
+
+        return sc.reduction(self.combine, [x.shape[axis] for axis in self.axes], term)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all those before it along `axis`."""
+
+    combine: str
+    axis: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        check_axis(self.axis, inputs[0])
+        return inputs[0]
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        x = widen(inputs[0])
+        return np.asarray(UFUNCS[self.combine].accumulate(x, self.axis, x.dtype))
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        (x,) = inputs
+
+        def term(inner: tuple[Index, ...]) -> sc.Scalar:
+            earlier = sc.holds([index[self.axis] - inner[0]])
+            return sc.where(earlier, x[replaced(index, self.axis, inner[0])], identity_of(self.combine, x.type.dtype))
+
+        return sc.reduction(self.combine, [x.shape[self.axis]], term)
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """The positions along `axis` of the first `count` elements in order. Ties keep their order; NaN is largest."""
+
+    axis: int
+    count: ix.Dim
+    descending: bool
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        check_axis(self.axis, inputs[0])
+        return TensorType(DType.INT64, replaced(inputs[0].shape, self.axis, self.count))
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        x = widen(inputs[0])
+        if self.descending:
+            order = x.shape[self.axis] - 1 - np.flip(np.flip(x, self.axis).argsort(self.axis, "stable"), self.axis)
+        else:
+            order = x.argsort(self.axis, "stable")
+        return np.take(order, np.arange(ix.concrete(self.count, sizes)), self.axis)
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        """The position of the element that has exactly `index[axis]` others ahead of it."""
+        (x,) = inputs
+        extent = x.shape[self.axis]
+
+        def is_ahead(other: Index, own: Index) -> sc.Scalar:
+            first, second = (x[replaced(index, self.axis, one)] for one in (other, own))
+            if self.descending:
+                first, second = second, first
+            ahead = sc.where(sc.holds([own - 1 - other]), ~_less(second, first), _less(first, second))
+            return sc.cast(ahead, DType.INT64)
+
+        def candidate(own: tuple[Index, ...]) -> sc.Scalar:
+            rank = sc.reduction("add", [extent], lambda other: is_ahead(other[0], own[0]))
+            return sc.where(sc.call("equal", rank, sc.index_value(index[self.axis])), sc.index_value(own[0]), 0)
+
+        return sc.reduction("add", [extent], candidate)
+
+
+def _less(left: sc.Scalar, right: sc.Scalar) -> sc.Scalar:
+    if not left.dtype.is_float:
+        return left < right
+    return (left < right) | (sc.call("is_nan", right) & ~sc.call("is_nan", left))

@@ -1,0 +1,101 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mlcc.ir.index import Dim, Shape, product
+
+Array: TypeAlias = NDArray[Any]
+
+
+class DType(Enum):
+    """An element type, named as NumPy names it.
+
+    The two half types only store. Arithmetic on them is done in float32, and a value that never leaves its
+    kernel is never rounded. So narrowing a tensor costs no casts, and sums and squares cannot overflow on the way.
+    """
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> DType:
+        return DType(np.dtype(dtype).name)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16) if self is DType.BFLOAT16 else np.dtype(self.value)
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @property
+    def is_half(self) -> bool:
+        return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that values of this one are computed in."""
+        return DType.FLOAT32 if self.is_half else self
+
+    def __repr__(self) -> str:
+        return self.value
+
+    __str__ = __repr__
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def bytes(self) -> Dim:
+        return self.elements * self.dtype.bytes
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(dim, int) for dim in self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def widen(array: Array) -> Array:
+    """The array in its arithmetic type."""
+    return array.astype(DType.of(array.dtype).arithmetic.numpy, copy=False)

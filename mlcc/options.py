@@ -1,0 +1,33 @@
+"""Everything, besides the model and the tuning records, that decides what the compiler writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"  # The file's own types, and no tensor cores for float32.
+    TF32 = "tf32"  # The file's own types, with float32 products on tensor cores.
+    FP16 = "fp16"  # Mixed precision: half operands and storage, float32 sums.
+    BF16 = "bf16"
+
+
+@dataclass(frozen=True)
+class DimensionRange:
+    """The values that a named dimension may take. All three are equal for a fixed one."""
+
+    low: int
+    usual: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Precision = Precision.TF32
+    level: int = 2
+    dims: Mapping[str, DimensionRange] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    freeze_initializers: bool = False
+    keep_fp32: tuple[str, ...] = ()  # Shell-style patterns for the names of ONNX nodes.

@@ -1,0 +1,1 @@
+"""CUDA code generation: kernel templates, the host runtime and nvcc."""
