@@ -1,0 +1,300 @@
+"""Spells out scalar expressions as CUDA statements, a vector of lanes at a time.
+
+A template vectorises by substituting `chunk * width + lane` for a loop variable. Index simplification then shows
+which values are the same in all lanes, and which loads and stores are adjacent and aligned.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.index import Atom, Index
+from mlcc.ir.primitives import identity_of
+from mlcc.ir.strided import stride_along
+from mlcc.ir.types import DType
+from mlcc.plan.problems import Problem, Store, extent_of
+from mlcc.targets.cuda.source import C_TYPES
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*"}
+_COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
+_MOST_UNROLLED = 64  # Iterations of a reduction.
+_LONGEST_INLINE = 70  # Characters of an expression, past which it gets a name.
+
+
+def spell_literal(value: sc.Number, dtype: DType) -> str:
+    if dtype is DType.BOOL:
+        return str(bool(value)).lower()
+    if dtype.is_integer:  # The least int64 has no literal of its own.
+        return f"{C_TYPES[dtype]}({value})" if abs(value) < 2**31 else f"{C_TYPES[dtype]}({int(value) % 2**64}ull)"
+    if not math.isfinite(value):
+        name = "not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "-infinity()"
+        return f"{C_TYPES[dtype]}({name})"
+    text = f"{dtype.numpy.type(value)}" + ("f" if dtype is DType.FLOAT32 else "")
+    return f"({text})" if text.startswith("-") else text
+
+
+def split_into_lanes(variable: Index, width: int, name: str = "chunk") -> tuple[Index, Index, sc.Conditions]:
+    """`(chunk, lane, in_bounds)`, such that `chunk * width + lane` covers the variable."""
+    extent = extent_of(variable)
+    chunk, lane = ix.variable(name, ix.ceil_divide(extent, width)), ix.variable("lane", width)
+    return chunk, lane, () if ix.divides(width, extent) else (extent - 1 - (chunk * width + lane),)
+
+
+class Emitter:
+    """Accumulates the `lines` of one function.
+
+    Free variables are spelled by their names, so the function must declare them. The text for a value that depends
+    on `lane` is valid inside `EACH_LANE`. Parameters are `p`.
+    """
+
+    def __init__(self, problem: Problem, lane: Index = 0) -> None:
+        self.problem, self.lane = problem, lane
+        self.width = ix.concrete(extent_of(lane))
+        self.lines: list[str] = []
+        self._sizes = {size: f"p.size{position}" for position, size in enumerate(problem.sizes)}
+        self._text: ChainMap[sc.Scalar | Atom, str] = ChainMap()
+        self._bound_vectors: set[sc.Scalar] = set()
+        self._varies: dict[sc.Scalar, bool] = {}
+        self._uses: Counter[sc.Scalar] = Counter()
+        self._names = self._depth = 0
+
+    # ---- Statements ----
+
+    def write(self, line: str) -> None:
+        self.lines.append("  " * self._depth + line)
+
+    @contextmanager
+    def scope(self, head: str) -> Iterator[None]:
+        """A braced block. What is computed inside is forgotten after it."""
+        self.write(f"{head} {{")
+        self._text, self._depth = self._text.new_child(), self._depth + 1
+        yield
+        self._text, self._depth = self._text.parents, self._depth - 1
+        self.write("}")
+
+    def fresh_name(self, stem: str = "v") -> str:
+        self._names += 1
+        return f"{stem}{self._names - 1}"
+
+    def each_lane(self, statement: str, varies: bool = True) -> None:
+        self.write(f"EACH_LANE({self.width}) {statement}" if varies else statement)
+
+    def bind(self, node: sc.Scalar, name: str, *, vector: bool = False) -> None:
+        """Says that a value is already in a variable, which if `vector` is indexed by lane."""
+        self._text[node] = f"{name}[lane]" if vector else name
+        if vector:
+            self._bound_vectors.add(node)
+            self._varies.clear()
+
+    def varies(self, node: sc.Scalar) -> bool:
+        """Whether the value differs between lanes."""
+        if node not in self._varies:
+            for inner in sc.walk(node):
+                own = inner in self._bound_vectors or inner.depends_on(self.lane)
+                needed = [*inner.operands, *(atom.value for atom in sc.lookups_in(inner))]
+                self._varies[inner] = own or any(self._varies[one] for one in needed)
+        return self._varies[node]
+
+    def stores(self, stores: Sequence[Store]) -> None:
+        """All loads come before the first store, since the compiler may not move them past one."""
+        values = self.values([store.value for store in stores])
+        for store, text in zip(stores, values, strict=True):
+            pointer = f"p.b{store.buffer}"
+            if access := self._vector_access(store.buffer, store.offset, store.mask):
+                self.write(f"store{access[0]}({access[1]}, {self.as_vector(store.value)}{access[2]});")
+            else:
+                assignment = f"store({pointer} + {self.index(store.offset)}, {text});"
+                guarded = f"if ({self.conditions(store.mask)}) {assignment}" if store.mask else assignment
+                self.each_lane(
+                    guarded, any(map(self._index_varies, (store.offset, *store.mask))) or self.varies(store.value)
+                )
+
+    def as_vector(self, node: sc.Scalar) -> str:
+        """The name of something that holds the value and is indexed by lane."""
+        text = self.value(node)
+        name = text.removesuffix("[lane]")
+        return name if name != text and name.replace(".", "_").isidentifier() else self._define_vector(node.dtype, text)
+
+    # ---- Indices ----
+
+    def index(self, index: Index) -> str:
+        return ix.spell(index, self._atom)
+
+    def conditions(self, conditions: Iterable[Index]) -> str:
+        def comparison(condition: Index) -> str:
+            terms = ix.terms_of(condition).items()
+            left = ix.total(
+                ix.product([factor, *(a.expression for a in atoms)]) for atoms, factor in terms if factor > 0
+            )
+            return f"{self.index(left)} >= {self.index(left - condition)}"
+
+        return " && ".join(map(comparison, conditions)) or "true"
+
+    def _index_varies(self, index: Index) -> bool:
+        looked_up = (leaf.value for leaf in ix.leaves(index) if isinstance(leaf, sc.Lookup))
+        return ix.depends_on(index, self.lane) or any(map(self.varies, looked_up))
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, ix.Size):
+            return self._sizes[atom]
+        if isinstance(atom, ix.Variable):
+            return atom.name
+        if atom not in self._text:
+            text = self._compound(atom)
+            if not self._index_varies(atom.expression):
+                name = self.fresh_name("j")
+                self.write(f"const int {name} = {text};")
+                text = name
+            self._text[atom] = text
+        return self._text[atom]
+
+    def _compound(self, atom: Atom) -> str:
+        if isinstance(atom, sc.Lookup):
+            return f"wrap_and_clamp({self.value(atom.value)}, {self.index(atom.extent)})"
+        if not isinstance(atom, ix.Binary):
+            raise TypeError(atom)
+        left, right = self.index(atom.left), self.index(atom.right)
+        if isinstance(atom, ix.Minimum):
+            return f"min({left}, {right})"
+        if ix.bounds(atom.right)[0] < 1:
+            right = f"max({right}, 1)"
+        function = "quotient" if isinstance(atom, ix.Quotient) else "remainder_of"
+        return f"{function if ix.never_negative(atom.left) else 'signed_' + function}({left}, {right})"
+
+    # ---- Values ----
+
+    def value(self, root: sc.Scalar) -> str:
+        return self.values([root])[0]
+
+    def values(self, roots: Sequence[sc.Scalar]) -> list[str]:
+        """Writes what the values need, and returns an expression for each."""
+        pending = list(self._pending(roots))
+        self._uses.update(operand for node in pending for operand in node.operands)
+        self._uses.update(roots)
+        for node in pending:
+            if node not in self._text:
+                self._text[node] = self._compute(node)
+        return [self._text[root] for root in roots]
+
+    def _pending(self, roots: Sequence[sc.Scalar]) -> Iterator[sc.Scalar]:
+        """What is not yet computed, operands first. Of a reduction's body, only what stays the same in its loop."""
+        seen: set[tuple[sc.Scalar, tuple[Index, ...]]] = set()
+        stack: list[tuple[sc.Scalar, tuple[Index, ...], bool]] = [(root, (), False) for root in reversed(roots)]
+        while stack:
+            node, looping, expanded = stack.pop()
+            if expanded:
+                yield node
+                continue
+            in_loop = node.depends_on(*looping)
+            if node in self._text or (node, looping := looping if in_loop else ()) in seen:
+                continue
+            seen.add((node, looping))
+            if not in_loop:
+                stack.append((node, (), True))
+            inner = looping + node.variables if isinstance(node, sc.Reduction) else looping
+            needed = [*node.operands, *(atom.value for atom in sc.lookups_in(node))]
+            stack.extend((operand, inner, False) for operand in reversed(needed))
+
+    def _compute(self, node: sc.Scalar) -> str:
+        match node:
+            case sc.Literal():
+                return spell_literal(node.value, node.dtype)
+            case sc.IndexValue():
+                return f"{C_TYPES[node.dtype]}({self.index(node.index)})"
+            case sc.Holds():
+                return f"({self.conditions(node.conditions)})"
+            case sc.Load():
+                name = self.load(node)[1]
+                return f"{name}[lane]" if self.varies(node) else name
+            case sc.Reduction():
+                return self._reduce(node)
+            case sc.Call():
+                text = self.spell_call(node.name, node.dtype, [self._text[one] for one in node.arguments])
+                return text if self._uses[node] <= 1 and len(text) < _LONGEST_INLINE else self._define(node, text)
+        raise TypeError(f"{node} was not bound")
+
+    @staticmethod
+    def spell_call(name: str, dtype: DType, arguments: Sequence[str]) -> str:
+        if name in _COMPARISONS or (name in _INFIX and dtype.is_float):
+            return f"({arguments[0]} {(_INFIX | _COMPARISONS)[name]} {arguments[1]})"
+        if name == "where":
+            return f"({arguments[0]} ? {arguments[1]} : {arguments[2]})"
+        function = f"math::cast<{C_TYPES[dtype]}>" if name == "cast" else f"math::{name}"
+        return f"{function}({', '.join(arguments)})"
+
+    def _define(self, node: sc.Scalar, text: str) -> str:
+        if self.varies(node):
+            return f"{self._define_vector(node.dtype, text)}[lane]"
+        name = self.fresh_name()
+        self.write(f"const {C_TYPES[node.dtype]} {name} = {text};")
+        return name
+
+    def _define_vector(self, dtype: DType, text: str) -> str:
+        name = self.fresh_name()
+        self.write(f"Vector<{C_TYPES[dtype]}, {self.width}> {name};")
+        self.each_lane(f"{name}[lane] = {text};")
+        return name
+
+    def load(self, node: sc.Load) -> tuple[str, str]:
+        """Loads into a new variable, and returns its type and name. A vector stays packed until a lane is read."""
+        if access := self._vector_access(node.buffer, node.offset, node.mask):
+            name = self.fresh_name()
+            self.write(f"const auto {name} = load{access[0]}({access[1]}{access[2]});")
+            return f"Packed<{C_TYPES[self.problem.slots[node.buffer].dtype]}, {self.width}>", name
+        mask = f", {self.conditions(node.mask)}" if node.mask else ""
+        name = self._define(node, f"load(p.b{node.buffer} + {self.index(node.offset)}{mask})").removesuffix("[lane]")
+        return (f"Vector<{C_TYPES[node.dtype]}, {self.width}>" if self.varies(node) else C_TYPES[node.dtype]), name
+
+    def _vector_access(self, buffer: int, offset: Index, mask: sc.Conditions) -> tuple[str, str, str] | None:
+        """If the lanes are adjacent: the template arguments, the address, and the argument that masks the access."""
+        along = stride_along(offset, self.lane) if self.width > 1 else None
+        if along is None or along[1] != 1 or self._index_varies(along[0]):
+            return None
+        uniform = [one for one in mask if not self._index_varies(one)]
+        counts = [one + self.lane + 1 for one in mask if one not in uniform]  # `limit - lane >= 0` keeps a prefix.
+        if any(map(self._index_varies, counts)):
+            return None
+        aligned = math.gcd(ix.common_factor(along[0]), self.width, 16 // self.problem.slots[buffer].dtype.bytes)
+        arguments, address = f"<{self.width}, {aligned}>", f"p.b{buffer} + {self.index(along[0])}"
+        if not counts:
+            return arguments, address, f", {self.conditions(uniform)}" if uniform else ""
+        count = self.index(counts[0])
+        for other in counts[1:]:
+            count = f"min({count}, {self.index(other)})"
+        return f"_first{arguments}", address, f", {self.conditions(uniform)} ? {count} : 0" if uniform else f", {count}"
+
+    def _reduce(self, node: sc.Reduction) -> str:
+        varies, start = self.varies(node), spell_literal(identity_of(node.combine, node.dtype), node.dtype)
+        if varies:
+            total = f"{self._define_vector(node.dtype, start)}[lane]"
+        else:
+            total = self.fresh_name()
+            self.write(f"{C_TYPES[node.dtype]} {total} = {start};")
+
+        def loop(variables: Sequence[Index]) -> None:
+            if not variables:
+                combined = self.spell_call(node.combine, node.dtype, [total, self.value(node.body)])
+                return self.each_lane(f"{total} = {combined};", varies)
+            name, extent = self.index(variables[0]), self.index(extent_of(variables[0]))
+            iterations = ix.product(map(extent_of, variables))
+            whole = isinstance(iterations, int) and iterations <= _MOST_UNROLLED
+            self.write(f"UNROLL({extent if whole else 1 if variables[1:] else 4})")
+            with self.scope(f"for (int {name} = 0; {name} < {extent}; ++{name})"):
+                return loop(variables[1:])
+
+        loop(node.variables)
+        return total
+
+
+def index_method(problem: Problem, name: str, index: Index, parameters: Mapping[str, str] | None = None) -> str:
+    """A static member function that returns an index of the sizes and of the named `int` or typed parameters."""
+    emitter = Emitter(problem)
+    result = emitter.index(index)
+    declared = "".join(f", {kind} {one}" for one, kind in (parameters or {}).items())
+    head = f"static DEVICE int {name}(const Parameters& p{declared})"
+    return f"{head} {{ {' '.join([*emitter.lines, f'return {result};'])} }}"
