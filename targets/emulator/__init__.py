@@ -1,0 +1,1 @@
+"""Runs generated CUDA source on the CPU. docs/emulator.md describes it."""
