@@ -1,0 +1,50 @@
+"""What a model may ask for. Each limit is checked before the work that it bounds."""
+
+from __future__ import annotations
+
+from mlcc.errors import ModelError
+from mlcc.ir import TensorType
+from mlcc.ir import index as ix
+
+OLDEST_OPSET = 7
+MAX_ELEMENTS = 2**31 - 1  # In one tensor, at the largest sizes: kernels address with 32 bits.
+MAX_RANK = 32
+MAX_NODES = 200_000  # ONNX nodes, with functions inlined and loops unrolled.
+MAX_NESTING = 32  # Subgraphs and function calls inside each other.
+MAX_STEPS = 4096  # Of one loop or recurrent layer.
+MAX_EVALUATED_ELEMENTS = 2**26  # In a tensor that is computed only to learn a shape.
+
+
+def check_size(tensor: TensorType) -> None:
+    """Refuses a tensor that kernels could not address."""
+    if tensor.rank > MAX_RANK:
+        raise ModelError("a tensor has too many axes", found=str(tensor.rank), needed=f"at most {MAX_RANK}")
+    elements = tensor.elements
+    if (count := elements if isinstance(elements, int) else ix.upper(elements)) > MAX_ELEMENTS:
+        raise ModelError(
+            "a tensor is too large",
+            found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{count:,} elements",
+            needed=f"at most {MAX_ELEMENTS:,} elements",
+            hint="" if tensor.is_static else "lower the maximum of a --dim",
+        )
+
+
+def check_node_count(count: int) -> None:
+    """Refuses a graph that would take too long to compile."""
+    if count > MAX_NODES:
+        found = f"at least {count:,} nodes, with functions inlined and loops unrolled"
+        raise ModelError("the model is too large", found=found, needed=f"at most {MAX_NODES:,} nodes")
+
+
+def check_nesting(depth: int) -> None:
+    """Refuses subgraphs and calls that nest too deeply, as a function that calls itself does."""
+    if depth > MAX_NESTING:
+        needed = f"at most {MAX_NESTING} levels, and no function that calls itself"
+        raise ModelError("subgraphs or functions are nested too deeply", needed=needed)
+
+
+def check_steps(steps: ix.Dim) -> int:
+    """The number of times to unroll a loop whose trip count is `steps`."""
+    if (most := ix.upper(steps)) > MAX_STEPS:
+        raise ModelError("a loop is too long to unroll", found=f"{most:,} steps", needed=f"at most {MAX_STEPS:,}")
+    return max(most, 0)

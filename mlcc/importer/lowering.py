@@ -1,0 +1,181 @@
+"""The builder that operators are lowered with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from mlcc.errors import ModelError, ShapeError
+from mlcc.importer.limits import check_size
+from mlcc.importer.symbolic import choice
+from mlcc.importer.values import Source, Values
+from mlcc.ir import Array, Builder, DType, Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.builder import normalise_axis
+from mlcc.ir.index import Dim
+
+Value: TypeAlias = Node | tuple[Node, ...]  # A tensor, or an ONNX sequence of them.
+# Many operands began as attributes and became inputs in a later opset.
+Ints: TypeAlias = Node | Sequence[Dim]
+Float: TypeAlias = Node | float
+
+
+class Lowering(Builder):
+    """A builder that knows the ONNX node being lowered, and the values of operands that do not depend on data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values = Values()
+        self.opset = 0  # The version of the current node's domain.
+        self.wanted: tuple[bool, ...] = ()  # Which of the current node's outputs have a name.
+        self.narrow: dict[Node, str] = {}  # The file's type for tensors that are held in a wider one.
+        self._streams = 0
+
+    def add(self, op: ops.Op, *inputs: Node, dtype: DType | None = None) -> Node:
+        node = super().add(op, *inputs, dtype=dtype)
+        check_size(node.type)
+        self.values.note(node)
+        return node
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.wanted) and self.wanted[output]
+
+    def new_stream(self) -> int:
+        """A number for random draws that no other node has."""
+        self._streams += 1
+        return self._streams
+
+    # ---- Operands that are needed at compile time. Each raises `DataDependentError` if it depends on data. ----
+
+    def array(self, operand: Node | Sequence[float] | float) -> Array:
+        return self.values.array(operand) if isinstance(operand, Node) else np.asarray(operand)
+
+    def dims(self, operand: Ints) -> list[Dim]:
+        return self.values.dims(operand) if isinstance(operand, Node) else list(operand)
+
+    def dim(self, operand: Node | int) -> Dim:
+        dims = self.values.dims(operand) if isinstance(operand, Node) else [operand]
+        require(len(dims) == 1, f"an operand has {len(dims)} elements where one is needed")
+        return dims[0]
+
+    def shape(self, operand: Ints) -> list[Dim]:
+        dims = self.dims(operand)
+        require(all(ix.upper(dim) >= 0 for dim in dims), f"the shape {dims} is negative")
+        return dims
+
+    def ints(self, operand: Ints) -> list[int]:
+        return [fixed(dim, "an operand") for dim in self.dims(operand)]
+
+    def integer(self, operand: Node | int) -> int:
+        return fixed(self.dim(operand), "an operand")
+
+    def axes(self, operand: Ints, rank: int) -> list[int]:
+        axes = [normalise_axis(axis, rank) for axis in self.ints(operand)]
+        require(len(set(axes)) == len(axes), f"the axes {axes} repeat")
+        return axes
+
+    # ---- Operands that may or may not be known ----
+
+    def is_constant(self, node: Node) -> bool:
+        return self.values.sources[node] is Source.CONSTANTS
+
+    def is_data(self, node: Node) -> bool:
+        return self.values.sources[node] is Source.DATA
+
+    def varies(self, node: Node) -> bool:
+        """Whether the values follow from variable sizes."""
+        return self.values.sources[node] is Source.SIZES
+
+    def number(self, operand: Float) -> sc.Number | None:
+        """The value of a constant with one element."""
+        if not isinstance(operand, Node):
+            return operand
+        if operand.type.elements != 1 or not self.is_constant(operand):
+            return None
+        number: sc.Number = self.array(operand).item()
+        return number
+
+    def operand(self, operand: Float, dtype: DType) -> Node:
+        """A tensor, whether the file gave one or an attribute."""
+        return operand if isinstance(operand, Node) else self.constant(operand, dtype)
+
+    # ---- Tensors of sizes ----
+
+    def from_dims(self, dims: Sequence[Dim], shape: Sequence[Dim], dtype: DType = DType.INT64) -> Node:
+        """A tensor with these elements."""
+        if all(isinstance(dim, int) for dim in dims):
+            return self.constant(np.array(dims, dtype.numpy).reshape([ix.upper(dim) for dim in shape]))
+        options = [sc.holds([dim - 1]) if dtype is DType.BOOL else sc.index_value(dim, dtype) for dim in dims]
+        node = self.generate(shape, lambda *index: choice(ix.flatten(index, shape), options, dtype), dtype)
+        self.values.remember(node, list(dims))
+        return node
+
+    def settle(self, node: Node) -> Node:
+        """Replaces arithmetic on sizes by its outcome, so that a fixed dimension of a variable shape is a constant."""
+        if self.values.sources[node] is not Source.SIZES or node.dtype.is_float or not node.inputs:
+            return node
+        dims = self.values.try_dims(node)
+        if dims is None or any(not isinstance(dim, int) and max(map(abs, ix.bounds(dim))) >= 2**31 for dim in dims):
+            return node
+        return self.from_dims(dims, node.shape, node.dtype)
+
+    # ---- Shared by several families of operators ----
+
+    def wide(self, formula: Callable[..., sc.Scalar], *inputs: Node) -> Node:
+        """`map` for an intermediate result, which is never stored in a half type."""
+        result = formula(*(sc.argument(position, one.dtype) for position, one in enumerate(inputs)))
+        return self.map(lambda *_: result, *inputs, dtype=result.dtype)
+
+    def mean(self, x: Node, axes: Iterable[int]) -> Node:
+        """The axes stay, with size 1, and the result has the arithmetic type."""
+        axes = list(axes)
+        total = self.reduce("add", x, axes)
+        count = sc.index_value(ix.product(x.shape[axis] for axis in axes), total.dtype)
+        return self.map(lambda value: value * (1 / count) if x.dtype.is_float else value / count, total)
+
+    def arange(self, length: Dim, axis: int = 0, rank: int = 1, dtype: DType = DType.INT64) -> Node:
+        """The numbers from 0 along one axis; the others have size 1."""
+        shape = [length if one == axis % rank else 1 for one in range(rank)]
+        return self.generate(shape, lambda *index: sc.index_value(index[axis], dtype), dtype)
+
+    def along(self, vector: Node, axis: int, rank: int) -> Node:
+        """The elements of a scalar or vector laid along one axis, to broadcast against a tensor of that rank."""
+        return self.reshape(vector, [vector.type.elements if one == axis % rank else 1 for one in range(rank)])
+
+    def pick(self, x: Node, axis: int, position: Dim) -> Node:
+        """`x[..., position, ...]`, without the axis."""
+        axis = normalise_axis(axis, x.rank)
+        shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+        return self.view(x, shape, lambda *index: (*index[:axis], position, *index[axis:]))
+
+    def stack(self, parts: Sequence[Node], axis: int) -> Node:
+        return self.concat([self.unsqueeze(part, [axis]) for part in parts], axis)
+
+    def flip(self, x: Node, axis: int) -> Node:
+        return self.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+    def swap_last(self, x: Node) -> Node:
+        """Transposes the matrices of a stack."""
+        return self.move_axis(x, -1, -2)
+
+
+def require(condition: object, problem: str) -> None:
+    """Refuses operands or attributes that do not make sense."""
+    if not condition:
+        raise ShapeError(problem)
+
+
+def fixed(dim: Dim, what: str) -> int:
+    """A dimension that may not vary."""
+    if not isinstance(dim, int):
+        raise ModelError(f"{what} must be fixed", found=str(dim), hint="give that --dim one value")
+    return dim
+
+
+def one_of(value: object, attribute: str, *allowed: object) -> None:
+    """Refuses an attribute's value unless it is listed."""
+    if value not in allowed:
+        raise ModelError(f"{attribute}={value!r} is not supported", needed=f"one of {list(allowed)}")

@@ -1,0 +1,159 @@
+"""Convolutions. The IR's are channels-last, so each is wrapped in views that later passes cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlcc.importer.lowering import Lowering, fixed, one_of, require
+from mlcc.importer.registry import operator
+from mlcc.ir import Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir.index import Dim, Index
+from mlcc.ir.ops import Window
+
+
+def windows_of(
+    taps: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int], pads: Sequence[int]
+) -> list[Window]:
+    """One window for each spatial axis. Attributes that are empty take their defaults."""
+    rank = len(taps)
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    require(len(strides) == len(dilations) == rank and len(pads) == 2 * rank, f"the attributes are not {rank}-D")
+    sizes = [fixed(one, "the size of a window") for one in taps]
+    require(rank and min(*sizes, *strides, *dilations) > 0, "window sizes, strides and dilations must be positive")
+    require(min(pads) >= 0, "the padding is negative")
+    return [Window(*fields) for fields in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
+
+
+def auto_padded(windows: Sequence[Window], x: Node, auto_pad: str) -> tuple[Window, ...]:
+    """The windows with the padding that `auto_pad` asks for on the channels-first `x`."""
+    one_of(auto_pad, "auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    require(len(windows) == x.rank - 2, f"a window of {len(windows)} dimensions does not fit the input")
+
+    def padded(window: Window, extent: Dim) -> Window:
+        covered = (ix.ceil_divide(extent, window.stride) - 1) * window.stride + window.reach + 1
+        total = 0 if auto_pad == "VALID" else ix.maximum(covered - extent, 0)
+        before = (total + (auto_pad == "SAME_LOWER")) // 2
+        return replace(window, before=before, after=total - before)
+
+    return tuple(windows if auto_pad in ("NOTSET", "") else map(padded, windows, x.shape[2:]))
+
+
+def _check_weights(x: Node, weights: Node, kernel_shape: Sequence[int]) -> None:
+    require(x.rank == weights.rank >= 3, "the input and the weights need the same number of dimensions, at least 3")
+    require(tuple(kernel_shape) in ((), weights.shape[2:]), "kernel_shape is not the shape of the weights")
+
+
+@operator("Conv")
+def conv(
+    b: Lowering,
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Node:
+    _check_weights(x, weights, kernel_shape)
+    windows = auto_padded(windows_of(weights.shape[2:], strides, dilations, pads), x, auto_pad)
+    operands = [b.move_axis(x, 1, -1), b.move_axis(weights, 1, -1), *([bias] if bias else [])]
+    return b.move_axis(b.add(ops.Conv(windows, group), *operands), -1, 1)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    b: Lowering,
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Node:
+    """One convolution of stride 1 computes every phase of the result, and a view interleaves them.
+
+    Along an axis, uncropped position `q * stride + phase` is the sum over `t` of `x[q - t] * w[t * stride + phase]`.
+    So each phase is a filter of its own, and no multiply is spent on the zeros between input elements.
+    """
+    _check_weights(x, weights, kernel_shape)
+    one_of(auto_pad, "auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    require(group > 0 and weights.shape[0] == x.shape[1], "the weights do not match the input's channels")
+    given = windows_of(weights.shape[2:], strides, dilations, pads)
+    rank, filters = len(given), weights.shape[1]
+    targets: Sequence[int | None] = output_shape[-rank:] or [None] * rank
+    crops = [
+        _crop(*one, auto_pad) for one in zip(given, x.shape[2:], output_padding or [0] * rank, targets, strict=True)
+    ]
+    windows = tuple(
+        _phase_window(one, extent, *crop) for one, extent, crop in zip(given, x.shape[2:], crops, strict=True)
+    )
+    steps = [one.stride for one in given]
+    phases = ix.product(steps)
+    operands = [b.move_axis(x, 1, -1), _phase_weights(b, weights, given, windows, group)]
+    if bias:
+        tiled = b.broadcast(b.reshape(bias, (group, 1, filters)), (group, phases, filters))
+        operands.append(b.reshape(tiled, [tiled.type.elements]))
+    stacked = b.add(ops.Conv(windows, group), *operands)
+
+    def source(image: Index, *rest: Index) -> list[Index]:
+        *pixel, channel = rest
+        places = [one + start for one, (start, _) in zip(pixel, crops, strict=True)]
+        phase = ix.flatten([place % step for place, step in zip(places, steps, strict=True)], steps)
+        coarse = [
+            place // step - (one.reach - one.before) for place, step, one in zip(places, steps, windows, strict=True)
+        ]
+        return [image, *coarse, (channel // filters * phases + phase) * filters + channel % filters]
+
+    return b.move_axis(b.view(stacked, (x.shape[0], *(length for _, length in crops), filters * group), source), -1, 1)
+
+
+def _crop(window: Window, extent: Dim, extra: int, target: Dim | None, auto_pad: str) -> tuple[Dim, Dim]:
+    """The start and length of the part of a full transposed convolution that is kept."""
+    full = (extent - 1) * window.stride + window.reach + 1 + extra
+    if target is None and auto_pad.startswith("SAME"):
+        target = ix.minimum(extent * window.stride, full)
+    if target is None:
+        return (0, full) if auto_pad == "VALID" else (window.before, full - window.before - window.after)
+    return (ix.maximum(full - target, 0) + (auto_pad != "SAME_UPPER")) // 2, target
+
+
+def _phase_window(window: Window, extent: Dim, start: Dim, length: Dim) -> Window:
+    """The window of stride 1 that yields the coarse positions which the crop touches."""
+    require(ix.upper(length) > 0, "the padding leaves no output")
+    dense = Window(window.taps, 1, window.dilation) if window.stride == 1 else Window(window.reach // window.stride + 1)
+    first, last = start // window.stride, (start + length - 1) // window.stride
+    return replace(dense, before=ix.maximum(dense.reach - first, 0), after=ix.maximum(last + 1 - extent, 0))
+
+
+def _phase_weights(b: Lowering, weights: Node, given: Sequence[Window], windows: Sequence[Window], groups: int) -> Node:
+    """`[channels, filters, *taps]` as `[groups * phases * filters, *flipped taps, channels / groups]`."""
+    rank, channels, filters = len(given), weights.shape[0] // groups, weights.shape[1]
+    taps = [one.taps for one in windows]
+
+    def offsets(index: Sequence[Index]) -> list[tuple[Index, Window]]:
+        """How far each tap is from the first of the original, dilated window."""
+        phases, flipped = index[1 : rank + 1], index[rank + 2 : -1]
+        return [
+            ((new.reach - tap * new.dilation) * old.stride + phase, old)
+            for phase, tap, old, new in zip(phases, flipped, given, windows, strict=True)
+        ]
+
+    def source(*index: Index) -> list[Index]:
+        return [index[0] * channels + index[-1], index[rank + 1], *(at // old.dilation for at, old in offsets(index))]
+
+    def inside(*index: Index) -> list[Index]:
+        return [side for at, old in offsets(index) for side in (old.reach - at, -(at % old.dilation))]
+
+    spread = b.view(weights, (groups, *(one.stride for one in given), filters, *taps, channels), source, inside)
+    return b.reshape(spread, (ix.product(spread.shape[: rank + 2]), *taps, channels))

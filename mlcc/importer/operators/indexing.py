@@ -1,0 +1,130 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mlcc.errors import ShapeError
+from mlcc.importer.lowering import Lowering, fixed, one_of, require
+from mlcc.importer.registry import operator
+from mlcc.importer.symbolic import indicator
+from mlcc.ir import DType, Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.builder import normalise_axis
+
+_COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@operator("Gather")
+def gather(b: Lowering, x: Node, indices: Node, *, axis: int = 0) -> Node:
+    axis = normalise_axis(axis, x.rank)
+    extent = x.shape[axis]
+    if indices.array is not None and indices.array.size:
+        low, high = int(indices.array.min()), int(indices.array.max())
+        if high >= ix.upper(extent) or low < -ix.upper(extent):
+            raise ShapeError(f"a constant index is out of range for a dimension of {extent}", found=f"{low} to {high}")
+    if indices.type.elements == 1 and not b.is_data(indices) and (known := b.values.try_dims(indices)):
+        position = known[0] + indicator(-1 - known[0]) * extent
+        if all(map(ix.never_negative, sc.in_range(position, extent))):
+            return b.unsqueeze(b.pick(x, axis, position), range(axis, axis + indices.rank))
+    return b.take(x, indices, axis)
+
+
+@operator("GatherElements")
+def gather_elements(b: Lowering, x: Node, indices: Node, *, axis: int = 0) -> Node:
+    require(indices.rank == x.rank, "the data and the indices must have the same rank")
+    return b.take_along(x, indices, axis)
+
+
+def _coordinates(b: Lowering, indices: Node, rank: int) -> list[Node]:
+    """One index tensor for each place along the last axis, with trailing axes up to `rank`."""
+    trailing = range(indices.rank - 1, rank)
+    depth = fixed(indices.shape[-1], "the last dimension of the indices")
+    return [b.unsqueeze(b.pick(indices, -1, place), trailing) for place in range(depth)]
+
+
+@operator("GatherND")
+def gather_nd(b: Lowering, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
+    require(0 <= batch_dims < indices.rank, "batch_dims must be below the rank of the indices")
+    depth = fixed(indices.shape[-1], "the last dimension of the indices")
+    require(batch_dims + depth <= x.rank, "the indices address more axes than the data has")
+    shape = (*indices.shape[:-1], *x.shape[batch_dims + depth :])
+    axes = (*range(batch_dims), *[None] * depth, *range(indices.rank - 1, len(shape)))
+    return b.add(ops.Gather(shape, axes), x, *_coordinates(b, indices, len(shape)))
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    b: Lowering, x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
+) -> Node:
+    one_of(reduction, "reduction", *_COMBINE)
+    require(indices.shape == updates.shape, "the indices and the updates must have the same shape")
+    axes = tuple(None if one == normalise_axis(axis, x.rank) else one for one in range(x.rank))
+    return b.add(ops.Scatter(axes, _COMBINE[reduction]), x, updates, indices)
+
+
+@operator("ScatterND")
+def scatter_nd(b: Lowering, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
+    one_of(reduction, "reduction", *_COMBINE)
+    require(indices.rank > 0, "the indices need at least one axis")
+    depth = fixed(indices.shape[-1], "the last dimension of the indices")
+    require(updates.shape == (*indices.shape[:-1], *x.shape[depth:]), "the shape of the updates does not fit")
+    axes = (*[None] * depth, *range(indices.rank - 1, updates.rank))
+    return b.add(ops.Scatter(axes, _COMBINE[reduction]), x, updates, *_coordinates(b, indices, updates.rank))
+
+
+@operator("TensorScatter")
+def update_cache(
+    b: Lowering, cache: Node, update: Node, write_indices: Node | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Node:
+    """Each element of the result looks up whether it is overwritten, so no scatter is needed."""
+    one_of(mode, "mode", "linear", "circular")
+    axis = normalise_axis(axis, cache.rank)
+    capacity, length = (sc.index_value(one.shape[axis]) for one in (cache, update))
+    place = b.arange(cache.shape[axis], axis, cache.rank)
+    if write_indices is not None:
+        place = b.call("subtract", place, b.along(write_indices, 0, cache.rank))
+    if mode == "circular":
+        place = b.map(lambda one: sc.call("remainder", sc.call("remainder", one, capacity) + capacity, capacity), place)
+    written = b.take_along(update, b.broadcast(place, cache.shape), axis)
+    return b.map(lambda one, new, old: sc.where((one >= 0) & (one < length), new, old), place, written, cache)
+
+
+@operator("OneHot")
+def one_hot(b: Lowering, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
+    require(values.shape == (2,), "there must be two values")
+    classes, axis = b.shape([b.dim(depth)])[0], normalise_axis(axis, indices.rank + 1)
+
+    def formula(index: sc.Scalar, own: sc.Scalar, off: sc.Scalar, on: sc.Scalar) -> sc.Scalar:
+        index = sc.cast(index, DType.INT64)
+        return sc.where(sc.call("equal", sc.where(index < 0, index + sc.index_value(classes), index), own), on, off)
+
+    operands = b.unsqueeze(indices, [axis]), b.arange(classes, axis, indices.rank + 1)
+    return b.map(formula, *operands, b.pick(values, 0, 0), b.pick(values, 0, 1), dtype=values.dtype)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(b: Lowering, x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: int = 0) -> Node:
+    require(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "the batch and time axes must be 0 and 1")
+    time = b.arange(x.shape[time_axis], time_axis, x.rank)
+    lengths = b.along(b.cast(lengths, DType.INT64), batch_axis, x.rank)
+    source = b.map(lambda step, length: sc.where(step < length, length - 1 - step, step), time, lengths)
+    return b.take_along(x, b.broadcast(source, x.shape), time_axis)
+
+
+# The shapes of the next results depend on values, so they work only where those are known.
+
+
+@operator("NonZero")
+def non_zero(b: Lowering, x: Node) -> Node:
+    match x.op:
+        case ops.Generate(expression=sc.Literal(value=value)) if value and x.rank == 1:  # An `arange` before opset 11.
+            return b.arange(x.shape[0], 1, 2)
+    return b.constant(np.array(np.nonzero(np.atleast_1d(b.array(x)))), DType.INT64)
+
+
+@operator("Compress")
+def compress(b: Lowering, x: Node, condition: Node, *, axis: int | None = None) -> Node:
+    kept = b.constant(np.flatnonzero(b.array(condition)), DType.INT64)
+    return gather(b, b.reshape(x, [x.type.elements]), kept) if axis is None else gather(b, x, kept, axis=axis)

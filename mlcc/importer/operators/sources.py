@@ -1,0 +1,75 @@
+"""Operators whose results follow from attributes and shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from mlcc.importer.lowering import Lowering, require
+from mlcc.importer.registry import operator
+from mlcc.importer.tensors import dtype_of
+from mlcc.ir import DType, Node
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+
+
+@operator("Constant")
+def constant(
+    b: Lowering,
+    *,
+    value: Node | None = None,
+    sparse_value: Node | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Node:
+    given = [one for one in (value, sparse_value) if one is not None]
+    given += [b.constant(one, DType.FLOAT32) for one in (value_float, value_floats) if one is not None]
+    given += [b.constant(one, DType.INT64) for one in (value_int, value_ints) if one is not None]
+    require(len(given) == 1, "a constant needs exactly one value")
+    return given[0]
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(b: Lowering, shape: Node, *, value: Node | None = None) -> Node:
+    if value is None:
+        return b.full(b.shape(shape), 0, DType.FLOAT32)
+    return b.full(b.shape(shape), b.array(value).item(), value.dtype)
+
+
+@operator("Shape", narrow=True)
+def shape_of(b: Lowering, x: Node, *, start: int = 0, end: int | None = None) -> Node:
+    dims = x.shape[start:end]
+    return b.from_dims(dims, [len(dims)])
+
+
+@operator("Size", narrow=True)
+def size_of(b: Lowering, x: Node) -> Node:
+    return b.from_dims([x.type.elements], [])
+
+
+@operator("Range")
+def range_of(b: Lowering, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    dtype = start.dtype
+    if dtype.is_float and not any(b.varies(one) for one in (start, limit, delta)):
+        first, last, spacing = (b.array(one).item() for one in (start, limit, delta))
+        require(spacing != 0, "the step is 0")
+        quotient = (sc.literal(last, dtype) - first) / spacing  # Rounded as the file's own type rounds it.
+        length = max(math.ceil(quotient.value), 0) if isinstance(quotient, sc.Literal) else 0
+        return b.generate([length], lambda i: sc.index_value(i, dtype) * spacing + first, dtype)
+    begin, end, step = (b.dim(one) for one in (start, limit, delta))
+    require(ix.never_negative(step - 1) or ix.never_negative(-step - 1), "the step is 0, or may be")
+    count = ix.maximum(
+        ix.ceil_divide(end - begin, step) if ix.upper(step) > 0 else ix.ceil_divide(begin - end, -step), 0
+    )
+    if isinstance(begin, int) and isinstance(step, int) and abs(begin) + abs(step) * ix.upper(count) >= 2**31:
+        return b.generate([count], lambda i: sc.index_value(i, dtype) * step + begin, dtype)  # Too big for an index.
+    return b.generate([count], lambda i: sc.index_value(begin + i * step, dtype), dtype)
+
+
+@operator("EyeLike")
+def eye_like(b: Lowering, x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
+    require(x.rank == 2, "the input must be a matrix")
+    result = x.dtype if dtype is None else dtype_of(dtype)
+    return b.generate(x.shape, lambda row, column: sc.cast(sc.holds(sc.in_range(column - row - k, 1)), result), result)

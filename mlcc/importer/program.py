@@ -1,0 +1,107 @@
+"""A model's graph and functions, parsed, and a survey of their nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from mlcc.errors import ModelError
+from mlcc.importer.limits import OLDEST_OPSET, check_nesting, check_node_count
+from mlcc.importer.registry import has_body, operators, schema_of
+from mlcc.importer.structure import Body, Step, canonical_domain, check_closed, opsets_of, parse_function, parse_graph
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    body: Body
+    opsets: Mapping[str, int]
+    defaults: Mapping[str, onnx.AttributeProto]
+
+    @staticmethod
+    def parse(proto: onnx.FunctionProto, opsets: Mapping[str, int]) -> Function:
+        """`opsets` serve for the domains that the function does not import itself."""
+        body = parse_function(proto)
+        check_closed(body)
+        return Function(body, {**opsets, **opsets_of(proto)}, {one.name: one for one in proto.attribute_proto})
+
+
+class Program:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        if not model.HasField("graph"):
+            raise ModelError("not a valid ONNX model: it has no graph, so it is incomplete or of another format")
+        self.opsets = opsets_of(model)
+        self.main = parse_graph(model.graph)
+        self._functions = {
+            (canonical_domain(one.domain), one.name, one.overload): Function.parse(one, self.opsets)
+            for one in model.functions
+        }
+        self._counts: dict[Body, int] = {}
+
+    def function_for(self, step: Step) -> Function | None:
+        """The model's own function that the step calls."""
+        return self._functions.get((step.domain, step.op_type, step.proto.overload)) if self._functions else None
+
+    def node_count(self, body: Body, depth: int = 0) -> int:
+        """The number of nodes with functions inlined, and each subgraph counted once."""
+        check_nesting(depth)
+        if body not in self._counts:
+            inner = (one for step in body.steps for one, _ in self._bodies(step, self.opsets))
+            self._counts[body] = len(body.steps) + sum(self.node_count(one, depth + 1) for one in inner)
+        return self._counts[body]
+
+    def steps(self) -> Iterator[tuple[Step, bool]]:
+        """Every node that is reached, once, other than calls, and whether it is supported."""
+        pending: list[tuple[Body, Mapping[str, int]]] = [(self.main, self.opsets)]
+        seen = {self.main}
+        for body, opsets in pending:
+            for step in body.steps:
+                if self.function_for(step) is None:
+                    schema = schema_of(step.domain, step.op_type, opsets.get(step.domain, 1))
+                    yield step, (step.domain, step.op_type) in operators() or has_body(schema)
+                for inner, inner_opsets in self._bodies(step, opsets):
+                    if inner not in seen:
+                        seen.add(inner)
+                        pending.append((inner, inner_opsets))
+
+    def check(self) -> None:
+        """Refuses what can be seen to be wrong without lowering anything."""
+        if not self.main.outputs:
+            raise ModelError("the graph has no outputs")
+        if not all(isinstance(name, str) and name for name in (*self.main.inputs, *self.main.outputs)):
+            raise ModelError("the name of an input or output is empty or is not UTF-8")
+        check_closed(self.main)
+        check_node_count(self.node_count(self.main))
+        if not self.opsets:
+            raise ModelError("the model imports no opset, so it is incomplete", hint="download or export it again")
+        self._check_opset()
+        if unsupported := [step for step, supported in self.steps() if not supported]:
+            raise _unsupported(unsupported)
+
+    def _check_opset(self) -> None:
+        newest = onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= (opset := self.opsets.get("", newest)) <= newest:
+            hint = "upgrade the onnx package" if opset > newest else "convert the model with onnx.version_converter"
+            raise ModelError(f"opset {opset} is not supported", needed=f"{OLDEST_OPSET} to {newest}", hint=hint)
+
+    def _bodies(self, step: Step, opsets: Mapping[str, int]) -> Iterator[tuple[Body, Mapping[str, int]]]:
+        yield from ((body, opsets) for body in step.bodies.values())
+        if function := self.function_for(step):
+            yield function.body, function.opsets
+
+
+def _unsupported(steps: list[Step]) -> ModelError:
+    lines = []
+    for title, count in Counter(step.title for step in steps).items():
+        names = [repr(step.name) for step in steps if step.title == title][:_NAMES_SHOWN]
+        more = f" and {count - len(names)} more" if count > len(names) else ""
+        lines.append(f"{title}: {', '.join(names)}{more}")
+    return ModelError(
+        f"{len(steps)} node(s) have unsupported operators",
+        found=("\n" + " " * 10).join(lines),
+        hint="export the model without them, or end it before them; `mlcc inspect` lists every one",
+    )

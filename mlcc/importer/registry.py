@@ -1,0 +1,77 @@
+"""Which function lowers which ONNX operator.
+
+A lowering takes the builder, then the node's inputs by position (None for one that is left out), then its
+attributes by name. So a parameter that is not keyword-only serves an operand that was an attribute in older opsets.
+It returns the node's output, or a list of them.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import onnx
+
+MICROSOFT = "com.microsoft"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Callable[..., Any]
+    takes_sequences: bool
+    takes_narrow_types: bool
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.lower)
+
+
+_OPERATORS: dict[tuple[str, str], Operator] = {}
+
+
+def operator(
+    *op_types: str, domain: str = "", sequences: bool = False, narrow: bool = False
+) -> Callable[[Function], Function]:
+    """Registers a lowering. `sequences` and `narrow` admit operands that are sequences, or of 8-bit floats and less."""
+
+    def register(lower: Function) -> Function:
+        for op_type in op_types:
+            _OPERATORS[domain, op_type] = Operator(lower, sequences, narrow)
+        return lower
+
+    return register
+
+
+@cache
+def operators() -> dict[tuple[str, str], Operator]:
+    """Every lowering, by domain and type."""
+    importlib.import_module("mlcc.importer.operators")
+    return _OPERATORS
+
+
+@cache
+def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of a standard operator."""
+    try:
+        return None if domain else onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def has_body(schema: onnx.defs.OpSchema | None) -> bool:
+    """Whether ONNX defines the operator in terms of others."""
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def supported_operators() -> tuple[str, ...]:
+    """The operators that can be imported, sorted. Those outside the standard domain are prefixed with theirs."""
+    newest = onnx.defs.onnx_opset_version()
+    names = {f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators()}
+    names.update(one.name for one in onnx.defs.get_all_schemas() if has_body(schema_of(one.domain, one.name, newest)))
+    return tuple(sorted(names))

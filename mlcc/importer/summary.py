@@ -1,0 +1,43 @@
+"""What a file holds, whether or not it compiles."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from mlcc.importer.dimensions import spell_type
+from mlcc.importer.model import opened
+from mlcc.importer.program import Program
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """Plain data, ready for JSON. Types are as declared, such as `int64[batch, 128]`."""
+
+    producer: str
+    ir_version: int
+    opsets: Mapping[str, int]
+    inputs: Mapping[str, str]  # Those that must be fed.
+    outputs: Mapping[str, str]
+    operators: Mapping[str, int]  # The commonest first. Nodes that no output needs are left out.
+    unsupported: tuple[tuple[str, str], ...]  # The operator and the name of each such node.
+
+
+def describe(source: Path | onnx.ModelProto) -> ModelSummary:
+    """Needs no sizes and no weights. It raises only if the file is not a well-formed graph."""
+    with opened(source) as (model, _):
+        program = Program(model)
+    steps = list(program.steps())
+    return ModelSummary(
+        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        ir_version=model.ir_version,
+        opsets={domain or "ai.onnx": version for domain, version in program.opsets.items()},
+        inputs={one.name: spell_type(one) for one in model.graph.input if one.name not in program.main.initializers},
+        outputs={one.name: spell_type(one) for one in model.graph.output},
+        operators=dict(Counter(step.title for step, _ in steps).most_common()),
+        unsupported=tuple((step.title, step.name) for step, supported in steps if not supported),
+    )
