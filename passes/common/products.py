@@ -1,0 +1,138 @@
+"""Treats a convolution and a matrix product by constant weights alike: each is one filter per output channel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlcc.ir import Array, Builder, Node, ops
+from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import Evaluator
+from mlcc.ir.scalar import Call, Scalar
+from mlcc.ir.types import widen
+from mlcc.passes.common.algebra import arguments_in, calls_in
+
+PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention)
+
+
+def matrix_operands(node: Node) -> tuple[Node, ...]:
+    """The inputs that tensor cores would multiply. A node that is not a product has none."""
+    return node.inputs[: 3 if isinstance(node.op, ops.Attention) else 2] if isinstance(node.op, PRODUCTS) else ()
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A product by constant weights, plus a bias for each channel of its last axis."""
+
+    product: Node
+    weights: Array
+    bias: Array | None
+
+    @staticmethod
+    def of(node: Node) -> Layer | None:
+        if not isinstance(node.op, ops.MatMul | ops.Conv) or not node.dtype.is_float:
+            return None
+        arrays = [one.array for one in node.inputs[1:] if one.array is not None and one.array.size]
+        if len(arrays) != len(node.inputs) - 1:
+            return None
+        return Layer(node, arrays[0], widen(arrays[1]) if arrays[1:] else None)
+
+    @property
+    def filter_axis(self) -> int:
+        """The axis of the weights that runs over output channels."""
+        return 0 if isinstance(self.product.op, ops.Conv) else self.weights.ndim - 1
+
+    @property
+    def filters(self) -> int:
+        return int(self.weights.shape[self.filter_axis])
+
+    def followed_by(self, affine: Affine) -> Layer | None:
+        """The layer that also scales and shifts, unless a weight or a bias would not be finite. It changes no array."""
+        weights, wide = self.weights, self.product.dtype.arithmetic.numpy
+        scale, shift = (np.broadcast_to(one, self.filters) for one in (affine.scale, affine.shift))
+        with np.errstate(all="ignore"):
+            bias = (shift if self.bias is None else self.bias * scale + shift).astype(wide)
+            if (scale != 1).any():
+                shape = [self.filters if axis == self.filter_axis else 1 for axis in range(weights.ndim)]
+                weights = (widen(weights) * scale.astype(wide).reshape(shape)).astype(weights.dtype, copy=False)
+                if not np.isfinite(weights).all():
+                    return None
+        return Layer(self.product, weights, bias if bias.any() else None) if np.isfinite(bias).all() else None
+
+    def build(self, builder: Builder, x: Node) -> Node:
+        """Applies the layer to `x`. A convolution takes its bias as an input, and a matrix product adds it after."""
+        op, weights, dtype = self.product.op, self.product.inputs[1], self.product.dtype
+        if weights.array is not self.weights:
+            weights = builder.constant(self.weights)
+        if self.bias is None:
+            return builder.add(op, x, weights, dtype=dtype)
+        if isinstance(op, ops.Conv):
+            return builder.add(op, x, weights, builder.constant(self.bias), dtype=dtype)
+        bias = builder.constant(self.bias.reshape(*[1] * (x.rank - 1), -1))
+        return builder.map(
+            lambda value, shift: value + shift, builder.add(op, x, weights, dtype=dtype), bias, dtype=dtype
+        )
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + shift`, with one value for each channel or one for all."""
+
+    scale: Array
+    shift: Array
+
+    @staticmethod
+    def identity() -> Affine:
+        return Affine(np.ones(1), np.zeros(1))
+
+    def then(self, later: Affine) -> Affine:
+        with np.errstate(all="ignore"):
+            return Affine(self.scale * later.scale, self.shift * later.scale + later.shift)
+
+
+def affine_steps(node: Node, position: int) -> Iterator[tuple[Scalar, Affine]]:
+    """The scales and shifts by channel that an elementwise node applies to an input before all else, one at a time.
+
+    Each comes as the subexpression that every use of the input goes through, and the whole map up to it.
+    """
+    if not isinstance(node.op, ops.Elementwise) or node.inputs.count(node.inputs[position]) != 1:
+        return
+    readers: defaultdict[Scalar, list[Call]] = defaultdict(list)
+    for call in calls_in(node.op.expression):
+        for operand in call.arguments:
+            readers[operand].append(call)
+    reached, affine = sc.argument(position, node.inputs[position].dtype), Affine.identity()
+    while len(readers[reached]) == 1 and (step := _affine_step(node, readers[reached][0], reached)):
+        reached, affine = readers[reached][0], affine.then(step)
+        yield reached, affine
+
+
+def _affine_step(node: Node, call: Call, x: Scalar) -> Affine | None:
+    if call.name not in ("add", "subtract", "multiply", "divide"):
+        return None
+    comes_first = call.arguments[0] is x
+    if (other := _by_channel(node, call.arguments[comes_first])) is None:
+        return None
+    one, zero = np.ones(1), np.zeros(1)
+    match call.name:
+        case "add":
+            return Affine(one, other)
+        case "subtract":
+            return Affine(one, -other) if comes_first else Affine(-one, other)
+        case "multiply":
+            return Affine(other, zero)
+    return Affine(1 / other, zero) if comes_first and other.all() else None
+
+
+def _by_channel(node: Node, value: Scalar) -> Array | None:
+    """The values of a subexpression, if it is constant and changes along the last axis at most."""
+    arguments = [np.zeros(())] * len(node.inputs)
+    for position in arguments_in(value):
+        array = node.inputs[position].array
+        if array is None or array.size != array.shape[-1]:
+            return None
+        arguments[position] = array.reshape(-1)
+    return None if value.leaves else Evaluator(arguments=arguments).scalar(value).astype(np.float64).reshape(-1)

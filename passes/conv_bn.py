@@ -1,0 +1,105 @@
+"""Folds batch normalisation into the weights before it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import Evaluator, grid
+from mlcc.passes.common import views
+from mlcc.passes.common.products import Affine, Layer, affine_steps
+
+_LARGEST_CHANNEL_MAP = 1 << 24
+
+
+def fold_batch_norms(graph: Graph) -> Graph:
+    """Afterwards, there is no `BatchNorm`.
+
+    One that alone reads a convolution or a product by constant weights, perhaps through a bias and a view, is part
+    of new weights. Any other is a multiply and an add.
+    """
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.BatchNorm):
+            return None
+        return _folded(rewriter, node, node.op.epsilon) or _spelled_out(rewriter, node, node.op.epsilon)
+
+    return rewrite(graph, rule)
+
+
+def _folded(rewriter: Rewriter, node: Node, epsilon: float) -> Node | None:
+    statistics = [one.array.astype(np.float64) for one in node.inputs[1:] if one.array is not None]
+    if len(statistics) != 4:
+        return None
+    gain, shift, mean, variance = statistics
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + epsilon)
+        affine: Affine | None = Affine(scale, shift - mean * scale)
+
+    x, passed = node.inputs[0], []
+    while affine and not rewriter.is_shared(x) and x.dtype is node.dtype:
+        if layer := Layer.of(x):
+            return _rebuilt(rewriter, layer.followed_by(affine), passed)
+        passed.append(x)
+        if isinstance(x.op, ops.View):
+            x, affine = x.inputs[0], _before_view(affine, x.op, x.inputs[0].shape)
+        else:
+            x, affine = _before_bias(affine, x)
+    return None
+
+
+def _rebuilt(rewriter: Rewriter, layer: Layer | None, passed: list[Node]) -> Node | None:
+    if layer is None:
+        return None
+    rewriter.absorb(layer.product, *reversed(passed))
+    result = layer.build(rewriter, layer.product.inputs[0])
+    for node in reversed(passed):
+        if isinstance(node.op, ops.View):
+            result = views.viewed(rewriter, node.op, result)
+    return result
+
+
+def _before_bias(affine: Affine, node: Node) -> tuple[Node, Affine | None]:
+    """The input of a node that only scales and shifts by channel, and the map from there on."""
+    for position, operand in enumerate(node.inputs):
+        if isinstance(node.op, ops.Elementwise) and operand.array is None and operand.shape == node.shape:
+            for reached, earlier in affine_steps(node, position):
+                if reached is node.op.expression:
+                    return operand, earlier.then(affine)
+    return node, None
+
+
+def _before_view(affine: Affine, view: ops.View, source: ix.Shape) -> Affine | None:
+    """The map by the source's channels, if each of those lands in only one channel of the view.
+
+    That is so for the view that interleaves the phases of a transposed convolution.
+    """
+    if view.conditions or not source or not isinstance(filters := source[-1], int):
+        return None
+    axes, used = ix.axes_of(view.shape), set(ix.leaves(view.indices[-1]))
+    extents = [*map(ix.upper, views.used_extents(view.shape, used)[:-1]), ix.upper(view.shape[-1])]
+    if any(isinstance(leaf, ix.Size) for leaf in used) or not 0 < np.prod(extents) <= _LARGEST_CHANNEL_MAP:
+        return None
+    evaluator = Evaluator(variables=grid(axes, extents))
+    read, written = np.broadcast_arrays(evaluator.index(view.indices[-1]), evaluator.index(axes[-1]))
+    channel = np.zeros(filters, np.int64)
+    channel[read] = written
+    return Affine(affine.scale[channel], affine.shift[channel]) if (channel[read] == written).all() else None
+
+
+def _spelled_out(rewriter: Rewriter, node: Node, epsilon: float) -> Node:
+    x, gain, shift, mean, variance = node.inputs
+    wide = x.dtype.arithmetic
+    scale = rewriter.map(
+        lambda gain, variance: sc.cast(gain, wide) / sc.call("sqrt", sc.cast(variance, wide) + epsilon),
+        gain,
+        variance,
+        dtype=wide,
+    )
+    return rewriter.map(
+        lambda x, mean, scale, shift: (x - sc.cast(mean, wide)) * scale + sc.cast(shift, wide),
+        *(x, mean, scale, shift),
+        dtype=node.dtype,
+    )

@@ -1,0 +1,50 @@
+"""Folds constant scales and shifts by channel into the layer before them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import scalar as sc
+from mlcc.passes.common.algebra import with_replaced
+from mlcc.passes.common.formulas import elementwise
+from mlcc.passes.common.products import Affine, Layer, affine_steps
+
+# A scale further from 1 than this stays in the epilogue: it could push weights out of a half type's normal range.
+_WIDEST_SCALE = 2.0**6
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Afterwards, a convolution by constant weights holds its own bias, and a matrix product is followed by one sum.
+
+    Weights that have other readers are not scaled, since they would then be stored twice.
+    """
+    return rewrite(graph, _fold)
+
+
+def _fold(rewriter: Rewriter, node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Elementwise):
+        return None
+    for position, product in enumerate(node.inputs):
+        layer = Layer.of(product)
+        if layer is None or rewriter.is_shared(product) or product.shape != node.shape:
+            continue
+        may_scale = not rewriter.is_shared(product.inputs[1])
+        steps = [step for step in affine_steps(node, position) if _is_foldable(step[1], may_scale)]
+        if not steps:
+            continue
+        reached, affine = steps[-1]
+        is_plain_bias = isinstance(product.op, ops.MatMul) and len(steps) == 1 and (affine.scale == 1).all()
+        if not is_plain_bias and (folded := layer.followed_by(affine)):
+            rewriter.absorb(product)
+            result = folded.build(rewriter, product.inputs[0])
+            expression = with_replaced(node.op.expression, reached, sc.argument(len(node.inputs), product.dtype))
+            return elementwise(rewriter, expression, (*node.inputs, result), node.type)
+    return None
+
+
+def _is_foldable(affine: Affine, may_scale: bool) -> bool:
+    if not may_scale:
+        return bool((affine.scale == 1).all())
+    size = np.abs(affine.scale)
+    return bool(((size >= 1 / _WIDEST_SCALE) & (size <= _WIDEST_SCALE)).all())

@@ -1,0 +1,182 @@
+"""Mixed precision: chooses which float32 tensors are stored in a half type.
+
+Half types only store, and kernels compute in float32. So no formula changes, and a conversion is needed only where
+a product reads a value that has to stay wide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import ml_dtypes
+import numpy as np
+
+from mlcc.errors import InputError
+from mlcc.ir import Array, DType, Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import scalar as sc
+from mlcc.passes.common import views
+from mlcc.passes.common.products import PRODUCTS, matrix_operands
+from mlcc.passes.common.ranges import decisive_nodes, huge_nodes, largest_finite
+
+_LARGE_TABLE = 1 << 20
+_MOVERS = (ops.View, ops.Concat, ops.Gather)
+
+
+def check_patterns(graph: Graph, patterns: Sequence[str]) -> None:
+    """Raises `InputError` for a pattern that names no node."""
+    names = list(dict.fromkeys(origin for node in graph.nodes for origin in node.origins))
+    for pattern in patterns:
+        if not _matches(names, [pattern]):
+            raise InputError(
+                f"--keep-fp32 {pattern!r} matches no node",
+                found=f"nodes named like {', '.join(map(repr, names[-3:]))}" if names else "no named nodes",
+                needed="a part of an ONNX node's name, or a shell-style pattern for the whole of it",
+                hint="mlcc inspect MODEL.onnx --ir, which lists the names",
+            )
+
+
+def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    return any(pattern in name or fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = ()) -> Graph:
+    """Afterwards, products multiply `half` operands, and the activations between them are stored as `half`.
+
+    These stay float32: the graph's inputs and outputs, small constants, statistics, values that may be huge, and
+    whatever has not yet met a product. So do, with their operands, the nodes that match `keep_fp32` and the products
+    that a discrete choice is made from. A graph whose products already have half operands is left as it is.
+    """
+    if any(one.dtype.is_half for node in graph.nodes for one in matrix_operands(node)):
+        return graph
+    return rewrite(graph, _Narrower(graph, half, keep_fp32).retype)
+
+
+def _moved(node: Node) -> tuple[Node, ...]:
+    """The inputs whose type the node must share."""
+    return node.inputs[: 1 if isinstance(node.op, ops.Gather) else None] if isinstance(node.op, _MOVERS) else ()
+
+
+def _find_pinned(graph: Graph, exact: set[Node]) -> set[Node]:
+    """The nodes that must be stored as they are."""
+    pinned = {*graph.results, *exact, *(one for node in exact for one in node.inputs)}
+    for node in reversed(graph.nodes):
+        if node in pinned:
+            pinned.update(_moved(node))
+    return pinned
+
+
+def _find_activations(graph: Graph, products: set[Node]) -> set[Node]:
+    """What descends from the products, other than through statistics alone."""
+    activations = set(products)
+    for node in graph.nodes:
+        sources = _moved(node) or node.inputs
+        if not isinstance(node.op, ops.Reduce) and any(one in activations and one.dtype.is_float for one in sources):
+            activations.add(node)
+    return activations
+
+
+def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node]) -> set[Node]:
+    """The nodes to store in the half type. One that only moves data will follow its input."""
+    activations, huge = _find_activations(graph, products), huge_nodes(graph)
+    only_multiplied: set[Node] = set()  # These would be rounded in any case, before anything read them.
+    multiplied: set[Node] = set()
+    only_joins_activations: set[Node] = set()
+    narrow: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.dtype is not DType.FLOAT32 or node in pinned:
+            continue
+        readers = graph.users[node]
+        movers = [one for one in readers if isinstance(one.op, _MOVERS)]
+        multipliers = [one for one in readers if one in products and node in matrix_operands(one)]
+        others = [one for one in readers if not isinstance(one.op, _MOVERS) and one not in multipliers]
+        if multipliers or not multiplied.isdisjoint(movers):
+            multiplied.add(node)
+        if not others and only_multiplied.issuperset(movers):
+            only_multiplied.add(node)
+        if activations.issuperset(others) and only_joins_activations.issuperset(movers):
+            only_joins_activations.add(node)
+        is_activation = node in activations or (node in multiplied and node in only_joins_activations)
+        if not _is_sum(node) and (node in only_multiplied or (is_activation and _fits(graph, node, huge))):
+            narrow.add(node)
+    return narrow
+
+
+def _is_sum(node: Node) -> bool:
+    return isinstance(node.op, ops.Reduce | ops.Scan) or (isinstance(node.op, ops.Pool) and node.op.combine == "add")
+
+
+def _fits(graph: Graph, node: Node, huge: set[Node]) -> bool:
+    """What a softmax reads may hold a mask that was fed as an input, whose size cannot be known here."""
+    feeds_maximum = any(isinstance(one.op, ops.Reduce) and one.op.combine == "maximum" for one in graph.users[node])
+    return node not in huge and not feeds_maximum
+
+
+class _Narrower:
+    def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str]) -> None:
+        kept = {node for node in graph.nodes if node.inputs and _matches(node.origins, keep_fp32)}
+        exact = kept | decisive_nodes(graph)
+        self._half, self._largest = half, float(ml_dtypes.finfo(half.numpy).max)
+        self._products = {
+            node
+            for node in graph.nodes
+            if isinstance(node.op, PRODUCTS) and node.dtype is DType.FLOAT32 and node not in exact
+        }
+        self._pinned = _find_pinned(graph, exact)
+        self._narrow = _find_narrow(graph, self._products, self._pinned)
+        self._converted: dict[tuple[Node, DType], Node] = {}
+        self._arrays: dict[Hashable, Array] = {}
+
+    def retype(self, rewriter: Rewriter, node: Node) -> Node | None:
+        original, inputs = rewriter.original, list(node.inputs)
+        if original.dtype is not DType.FLOAT32 or not inputs or not self._products:
+            return None
+        dtype = self._half if original in self._narrow else original.dtype
+        if moved := _moved(node):
+            dtype = self._moved_dtype(node, original, dtype)
+            inputs[: len(moved)] = (self._stored_as(rewriter, one, dtype) for one in moved)
+        elif original in self._products:
+            operands = matrix_operands(node)
+            inputs[: len(operands)] = (self._stored_as(rewriter, one, self._half) for one in operands)
+        if dtype is node.dtype and tuple(inputs) == node.inputs:
+            return None
+        return rewriter.add(node.op, *inputs, dtype=dtype)
+
+    def _moved_dtype(self, node: Node, original: Node, wanted: DType) -> DType:
+        source = node.inputs[0]
+        match node.op:
+            case ops.Concat():
+                return wanted
+            case ops.View(fill=sc.Literal(value=fill)) if self._largest < abs(fill) < np.inf:
+                return DType.FLOAT32
+            case ops.Gather() if source.array is not None and original not in self._pinned:
+                is_large = source.array.size >= _LARGE_TABLE
+                return self._half if is_large and largest_finite(source.array) <= self._largest else source.dtype
+        return source.dtype
+
+    def _stored_as(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
+        if x.dtype is not dtype and (x, dtype) not in self._converted:
+            self._converted[x, dtype] = self._convert(rewriter, x, dtype)
+        return self._converted.get((x, dtype), x)
+
+    def _convert(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
+        if x.array is not None:
+            return rewriter.constant(self._narrowed(x.array))
+        if isinstance(x.op, ops.View) and not x.op.conditions:
+            # The producer converts as it writes. An input has none, and is rearranged by the same copy.
+            source = x.inputs[0]
+            moves_nothing = views.is_reshape(x.op, source.shape) or views.expands(x.op, source.shape)
+            if moves_nothing or not isinstance(source.op, ops.Input):
+                return rewriter.add(x.op, self._stored_as(rewriter, source, dtype))
+        return rewriter.cast(x, dtype)
+
+    def _narrowed(self, array: Array) -> Array:
+        """Finite values stay finite. A matrix and its transpose go on sharing their memory."""
+        if array.ndim == 2 and array.strides[0] < array.strides[1]:
+            return self._narrowed(array.T).T
+        key = (array.ctypes.data, array.shape, array.strides)
+        if key not in self._arrays:
+            if largest_finite(array) > self._largest:
+                array = np.where(np.isfinite(array), np.clip(array, -self._largest, self._largest), array)
+            self._arrays[key] = array.astype(self._half.numpy)
+        return self._arrays[key]

@@ -1,0 +1,303 @@
+"""Seeded random graphs over every operator, for property tests.
+
+They are small and numerically tame: values stay near 1, nothing divides by a small number, and no step function
+reads a computed float. So any two right ways of running one agree to a few roundings.
+"""
+
+import math
+import random
+
+import numpy as np
+
+from mlcc.ir import Builder, DType, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.ops.base import replaced
+
+F32 = DType.FLOAT32
+EXTENTS = (1, 2, 3, 4, 5, 6, 8, 9, 16)
+MOST_ELEMENTS = 6000
+
+UNARY = (
+    lambda x: x,
+    lambda x: -x,
+    lambda x: x * 1 + 0,
+    lambda x: x / 3,
+    lambda x: x * 0.5 * 1.5,
+    lambda x: 1 - x,
+    lambda x: sc.call("maximum", x, 0),
+    lambda x: sc.call("tanh", x),
+    lambda x: x * sc.call("sigmoid", x),
+    lambda x: x * 0.5 * (sc.call("erf", x / math.sqrt(2)) + 1),
+    lambda x: sc.where(x > 0, x, x * 0.1),
+    lambda x: sc.call("power", sc.call("sin", x), 3),
+    lambda x: x / sc.call("sqrt", sc.call("power", x, 2) + 1),
+)
+BINARY = (
+    lambda x, y: x + y,
+    lambda x, y: x - y,
+    lambda x, y: x * sc.call("tanh", y),
+    lambda x, y: x / (sc.call("abs", y) + 1),
+    lambda x, y: sc.call("minimum", x, y),
+    lambda x, y: sc.where(x < y, y, x),
+)
+
+
+def random_graph(seed, steps=None, variable=None):
+    """A graph and its feeds. `steps` is how many layers to try; `variable` whether it has a run-time size."""
+    return _Generator(seed, variable).build(steps)
+
+
+class _Generator:
+    """Each `step_` method builds on `x` and returns a float node, or None if it does not suit `x`."""
+
+    def __init__(self, seed, variable):
+        self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
+        self.b, self.feeds, self.values = Builder(), {}, []
+        variable = self.random.random() < 0.25 if variable is None else variable
+        self.size = ix.size("n", 1, 4, 9) if variable else None
+        self.sizes = {"n": self.random.randint(1, 9)}
+
+    def build(self, steps):
+        shape = [self.random.choice(EXTENTS[:7]) for _ in range(self.random.randint(2, 4))]
+        if self.size is not None:
+            shape[self.random.randrange(len(shape))] = self.size
+        self.values.append(self.fed(shape))
+        kinds = [name for name in dir(self) if name.startswith("step_")]
+        kinds += ["step_unary", "step_binary", "step_transpose", "step_reshape", "step_conv", "step_linear"] * 2
+        for number in range(steps or self.random.randint(3, 12)):
+            kind = self.random.choice(kinds)
+            self.b.origins = (f"{kind[5:]}_{number}",)
+            x = self.values[-1] if self.chance(0.8) else self.random.choice(self.values)
+            result = getattr(self, kind)(x)
+            if result is not None and result.rank <= 5 and ix.upper(result.type.elements) <= MOST_ELEMENTS:
+                self.values.append(result)
+        outputs = [self.values[-1], *self.random.choices(self.values, k=self.random.choice((0, 0, 1, 2)))]
+        return self.b.finish({f"y{number}": node for number, node in enumerate(outputs)}), self.feeds
+
+    # ---- Operands ----
+
+    def chance(self, probability=0.5):
+        return self.random.random() < probability
+
+    def axis(self, x, static=False):
+        axes = [axis for axis, extent in enumerate(x.shape) if not static or isinstance(extent, int)]
+        return self.random.choice(axes) if axes else None
+
+    def fed(self, shape, integers=None):
+        """An input of normal floats, or of integers in a range."""
+        name, concrete = f"x{len(self.feeds)}", [ix.concrete(extent, self.sizes) for extent in shape]
+        floats = integers is None
+        self.feeds[name] = self.normal(concrete) if floats else np.asarray(self.rng.integers(*integers, concrete))
+        return self.b.input(name, F32 if floats else DType.INT64, shape)
+
+    def normal(self, shape, scale=1.0):
+        return np.asarray(self.rng.standard_normal(shape) * scale, np.float32)
+
+    def weight(self, shape, fan_in=1):
+        return self.b.constant(self.normal(shape, fan_in**-0.5))
+
+    def partner(self, x):
+        """Something that broadcasts to `x`: an earlier value, an input, a constant or a formula."""
+        earlier = [one for one in self.values if one.shape == x.shape and one is not x]
+        if earlier and self.chance(0.7):
+            return self.random.choice(earlier)
+        shape = [extent if self.chance(0.6) and self.can_feed(extent) else 1 for extent in x.shape]
+        match self.random.randrange(4):
+            case 0:
+                return self.fed(shape)
+            case 1:
+                return self.b.generate(shape, lambda *at: sc.index_value(ix.total(at) % 3, F32) * 0.5)
+            case 2:
+                return self.b.broadcast(self.b.constant(self.normal(())), shape)
+        return self.weight([extent if isinstance(extent, int) else 1 for extent in shape])
+
+    def can_feed(self, extent):
+        return isinstance(extent, int) or extent == self.size
+
+    # ---- Elementwise ----
+
+    def step_unary(self, x):
+        return self.b.map(self.random.choice(UNARY), x)
+
+    def step_binary(self, x):
+        return self.b.map(self.random.choice(BINARY), *self.random.sample([x, self.partner(x)], 2))
+
+    def step_masked(self, x):
+        flags = self.fed([extent if self.can_feed(extent) and self.chance() else 1 for extent in x.shape], (0, 2))
+        return self.b.call("where", self.b.cast(flags, DType.BOOL), x, self.partner(x))
+
+    # ---- Views and other movement ----
+
+    def step_transpose(self, x):
+        return self.b.transpose(x, self.random.sample(range(x.rank), x.rank))
+
+    def step_reshape(self, x):
+        if (axis := self.axis(x)) is None or self.chance(0.2):
+            return self.b.unsqueeze(x, [self.random.randint(0, x.rank)])
+        extent = x.shape[axis]
+        factors = [factor for factor in (2, 3, 4) if extent != factor and ix.divides(factor, extent)]
+        if factors and self.chance():
+            factor = self.random.choice(factors)
+            return self.b.reshape(x, (*x.shape[:axis], factor, extent // factor, *x.shape[axis + 1 :]))
+        return self.b.reshape(x, (*x.shape[:axis], ix.product(x.shape[axis : axis + 2]), *x.shape[axis + 2 :]))
+
+    def step_slice(self, x):
+        if (axis := self.axis(x, static=True)) is None:
+            return None
+        start, step = self.random.randrange(x.shape[axis]), self.random.choice((1, 1, 2, -1))
+        most = len(range(start, x.shape[axis] if step > 0 else -1, step))
+        return self.b.slice(x, axis, start, self.random.randint(1, most), step)
+
+    def step_pad(self, x):
+        pads = [(self.random.randrange(3), self.random.randrange(2)) if self.chance() else (0, 0) for _ in x.shape]
+        return self.b.pad(x, pads, self.random.choice((0, 0, 0.5)))
+
+    def step_repeat(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        shape = replaced(x.shape, axis, x.shape[axis] * 2)
+        return self.b.view(x, shape, lambda *at: replaced(at, axis, at[axis] // 2))
+
+    def step_concat(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        parts = [x, self.b.broadcast(self.partner(x), x.shape), self.step_unary(x)]
+        return self.b.concat(self.random.sample(parts, self.random.randint(2, 3)), axis)
+
+    def step_gather(self, x):
+        if (axis := self.axis(x, static=True)) is None:
+            return None
+        extent, count = x.shape[axis], self.random.randint(1, 5)
+        match self.random.randrange(3):
+            case 0:
+                indices = self.fed([count], (-extent, extent))
+            case 1:
+                indices = self.b.constant(self.rng.integers(-extent, extent, count))
+            case _:
+                indices = self.b.generate([count], lambda at: sc.index_value(at % extent))
+        return self.b.take(x, indices, axis)
+
+    def step_scatter(self, x):
+        if (axis := self.axis(x, static=True)) is None:
+            return None
+        count = self.random.randint(1, x.shape[axis])
+        indices = self.rng.permutation(x.shape[axis])[:count].reshape(replaced([1] * x.rank, axis, count))
+        axes = tuple(None if other == axis else other for other in range(x.rank))
+        updates = self.step_unary(self.b.slice(x, axis, 0, count))
+        return self.b.add(ops.Scatter(axes, self.random.choice((None, "add"))), x, updates, self.b.constant(indices))
+
+    # ---- Reductions ----
+
+    def axes(self, x):
+        return [x.rank - 1] if self.chance() else self.random.sample(range(x.rank), self.random.randint(1, x.rank))
+
+    def mean(self, x, axes):
+        count = sc.index_value(ix.product(x.shape[axis] for axis in axes), F32)
+        return self.b.map(lambda total: total / count, self.b.reduce("add", x, axes))
+
+    def step_reduce(self, x):
+        if x.rank == 0:
+            return None
+        axes = self.axes(x)[:2]
+        result = (
+            self.mean(x, axes) if self.chance() else self.b.reduce(self.random.choice(("maximum", "minimum")), x, axes)
+        )
+        return self.b.squeeze(result, axes) if self.chance(0.3) else result
+
+    def step_softmax(self, x):
+        return self.b.softmax(x, self.axes(x)) if x.rank else None
+
+    def step_norm(self, x):
+        if x.rank == 0:
+            return None
+        axes = self.axes(x)
+        centred = self.b.call("subtract", x, self.mean(x, axes)) if self.chance() else x
+        variance = self.mean(self.b.map(lambda one: sc.call("power", one, 2), centred), axes)
+        return self.b.call("divide", centred, self.b.map(lambda one: sc.call("sqrt", one + 0.1), variance))
+
+    def step_scan(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        return self.b.call("tanh", self.b.add(ops.Scan(self.random.choice(("add", "maximum")), axis), x))
+
+    def step_top(self, x):
+        """Returns the values: unlike the positions, they do not jump when two are nearly equal."""
+        if (axis := self.axis(x, static=True)) is None or x.shape[axis] > 16:
+            return None
+        order = self.b.add(ops.Sort(axis, self.random.randint(1, x.shape[axis]), self.chance()), x)
+        return self.b.take_along(x, order, axis)
+
+    # ---- Products and windows ----
+
+    def linear(self, x, width):
+        result = self.b.matmul(x, self.weight([x.shape[-1], width], x.shape[-1]))
+        return self.b.call("add", result, self.weight([width])) if self.chance(0.7) else result
+
+    def batch_norm(self, x):
+        gain, shift, mean = (self.weight([x.shape[-1]], 2) for _ in range(3))
+        variance = self.b.constant(self.rng.uniform(0.5, 2, x.shape[-1]), F32)
+        return self.b.add(ops.BatchNorm(1e-3), x, gain, shift, mean, variance)
+
+    def has_channels(self, x, least_rank=1):
+        return x.rank >= least_rank and isinstance(x.shape[-1], int) and x.shape[-1] <= 64
+
+    def step_linear(self, x):
+        if not self.has_channels(x):
+            return None
+        result = self.linear(x, self.random.choice(EXTENTS))
+        return self.batch_norm(result) if self.chance(0.2) else result
+
+    def step_matmul(self, x):
+        if x.rank < 2 or ix.upper(x.shape[-1]) > 64:
+            return None
+        product = self.b.matmul(self.b.call("tanh", x), self.b.move_axis(self.step_unary(x), -1, -2))
+        return self.b.map(lambda one: one * ix.upper(x.shape[-1]) ** -0.75, product)
+
+    def window(self, extent):
+        taps, dilation = self.random.choice((1, 2, 3)), self.random.choice((1, 1, 2))
+        before, after = (self.random.randrange(taps), self.random.randrange(taps)) if dilation == 1 else (0, 0)
+        window = ops.Window(taps, self.random.choice((1, 1, 2)), dilation, before, after)
+        return window if ix.never_negative(extent + before + after - window.reach - 1) else ops.Window(1)
+
+    def step_conv(self, x):
+        """Takes channels first, as the importer's do."""
+        if not 3 <= x.rank <= 4 or not self.has_channels(image := self.b.move_axis(x, 1, -1)):
+            return None
+        channels, windows = image.shape[-1], tuple(map(self.window, image.shape[1:-1]))
+        groups = self.random.choice([count for count in (1, 1, 1, 2, channels) if channels % count == 0])
+        shape = [groups * self.random.choice((1, 3, 8)), *(one.taps for one in windows), channels // groups]
+        bias = [self.weight(shape[:1])] if self.chance() else []
+        result = self.b.add(ops.Conv(windows, groups), image, self.weight(shape, math.prod(shape[1:])), *bias)
+        return self.b.move_axis(self.batch_norm(result) if self.chance(0.4) else result, -1, 1)
+
+    def step_pool(self, x):
+        if not 3 <= x.rank <= 4:
+            return None
+        op = ops.Pool(self.random.choice(("add", "maximum")), tuple(map(self.window, x.shape[2:])))
+        return self.b.map(lambda one: one / 2, self.b.move_axis(self.b.add(op, self.b.move_axis(x, 1, -1)), -1, 1))
+
+    def step_attention(self, x):
+        """Spelled out, as a file has it, or as the operator."""
+        if not self.has_channels(x, 2) or x.rank > 3 or ix.upper(x.shape[-2]) > 40:
+            return None
+        heads, head, length = self.random.choice((1, 2, 3)), self.random.choice((3, 8, 32)), x.shape[-2]
+        split = (self.b.reshape(self.linear(x, heads * head), (*x.shape[:-1], heads, head)) for _ in range(3))
+        q, k, v = (self.b.move_axis(one, -2, -3) for one in split)
+        causal = self.b.generate([length, length], lambda row, column: sc.holds([row - column]))
+        lowest = self.random.choice((-math.inf, -1e9))
+        mask, score = self.random.choice(
+            (
+                ([], lambda dot: dot / head),
+                ([causal], lambda dot, seen: sc.where(seen, dot / head, lowest)),
+                ([causal], lambda dot, seen: dot / head + sc.where(seen, sc.literal(0, F32), lowest)),
+            )
+        )
+        mask = [self.b.with_rank(one, q.rank) for one in mask]
+        if self.chance(0.3):
+            op = ops.Attention(score(sc.argument(0, F32), *(sc.argument(1, one.dtype) for one in mask)))
+            mixed = self.b.add(op, q, k, v, *mask)
+        else:
+            scores = self.b.map(score, self.b.matmul(q, self.b.move_axis(k, -1, -2)), *mask)
+            mixed = self.b.matmul(self.b.softmax(scores), v)
+        return self.b.reshape(self.b.move_axis(mixed, -3, -2), (*x.shape[:-1], heads * head))
