@@ -1,0 +1,76 @@
+"""Turns a group's nodes into scalar expressions of loads, by substituting each element formula into its readers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from mlcc.ir import Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.groups import Fusion, Group, Kind
+from mlcc.ir.index import Index
+from mlcc.plan.kernels import Buffer, Home
+from mlcc.plan.problems import ACCUMULATOR, Access, Slot, Store
+from mlcc.plan.storage import Memory, Storage, weight_storage
+
+
+class Inliner:
+    """Builds one kernel's expressions, and numbers its buffers in the order in which they are first used."""
+
+    def __init__(self, fusion: Fusion, memory: Memory, group: Group) -> None:
+        self.fusion, self.memory, self.group = fusion, memory, group
+        self.buffers: dict[Buffer, Slot] = {}
+        self.computed: dict[Node, None] = {}
+        self._elements: dict[tuple[Node, tuple[Index, ...]], sc.Scalar] = {}
+
+    def slot(self, buffer: Buffer, access: Access = Access.READ) -> int:
+        self.buffers.setdefault(buffer, Slot(buffer.dtype, Access.WEIGHT if buffer.home is Home.WEIGHT else access))
+        return list(self.buffers).index(buffer)
+
+    def load(self, storage: Storage, index: Sequence[Index]) -> sc.Scalar:
+        return sc.load(storage.buffer.dtype, self.slot(storage.buffer), storage.offset(index))
+
+    def tensor(self, node: Node) -> ops.Tensor:
+        return ops.Tensor(node.type, partial(self.element, node))
+
+    def element(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
+        if (node, index) not in self._elements:
+            self._elements[node, index] = self._compute(node, index)
+        return self._elements[node, index]
+
+    def _compute(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
+        if 0 in node.shape:
+            return sc.literal(0, node.dtype)
+        if self.fusion.is_loaded(node, self.group):
+            return self.load(self.memory.source(node), index)
+        self.computed[node] = None
+        inputs = [self.tensor(one) for one in node.inputs]
+        if node is self.group.anchor and self.group.kind is Kind.MATRIX:
+            has_bias = isinstance(node.op, ops.Conv) and len(inputs) == 3
+            return ACCUMULATOR + inputs[2][index[-1:]] if has_bias else ACCUMULATOR
+        if isinstance(node.op, ops.Conv) and (weights := node.inputs[1].array) is not None:
+            # A loop nest runs its vectors along the filters, so they go last.
+            packed = weight_storage(weights.transpose(*range(1, weights.ndim), 0))
+            inputs[1] = ops.Tensor(inputs[1].type, lambda at: self.load(packed, (*at[1:], at[0])))
+        return node.op.element(inputs, index)
+
+    def stores(self, position: Sequence[Index]) -> tuple[Store, ...]:
+        """What the group writes in the step at `position` of its shape."""
+        bindings = ix.bind(ix.axes_of(self.group.shape), position)
+        places = {
+            node: tuple(ix.substitute(one, bindings) for one in place) for node, place in self.group.places.items()
+        }
+        writes = [(node, node, (0,) * node.rank) for node in places if self._writes_whole(node)]
+        writes += [(piece.node, piece.whole, piece.corner) for piece in self.group.pieces]
+        stores = []
+        for node, whole, corner in writes:
+            value = self.element(node, places[node])
+            index = [start + one for start, one in zip(corner, places[node], strict=True)]
+            for storage in self.memory.destinations(whole):
+                stores.append(Store(self.slot(storage.buffer, Access.WRITE), storage.offset(index), value))
+        return tuple(stores)
+
+    def _writes_whole(self, node: Node) -> bool:
+        is_copy = isinstance(node.op, ops.Stored) and not self.group.pieces
+        return is_copy or self.fusion.stored.get(node) is self.group

@@ -1,0 +1,49 @@
+"""The least that any kernel must do to solve a problem: the two sides of a roofline."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import Sizes
+from mlcc.ir.index import Index
+from mlcc.plan.problems import AttentionProblem, Problem, Product, extent_of
+
+
+@dataclass(frozen=True)
+class Work:
+    multiply_adds: int
+    bytes: int
+
+
+def work_of(problem: Problem, sizes: Sizes | None = None) -> Work:
+    def count(*variables: Index) -> int:
+        return math.prod(ix.concrete(extent_of(one), sizes) for one in variables)
+
+    elements: dict[int, int] = {}
+    accesses = [(node.buffer, node.offset) for node in sc.walk(*problem.expressions()) if isinstance(node, sc.Load)]
+    for buffer, offset in (*accesses, *((store.buffer, store.offset) for store in problem.stores)):
+        variables = [leaf.expression for leaf in ix.leaves(offset) if isinstance(leaf, ix.Variable)]
+        reach = ix.concrete(ix.span(offset)[1] - ix.span(offset)[0] + 1, sizes)
+        elements[buffer] = max(elements.get(buffer, 0), min(count(*variables), reach))
+    traffic = sum(number * problem.slots[buffer].dtype.bytes for buffer, number in elements.items())
+    if isinstance(problem, AttentionProblem):
+        multiply_adds = count(problem.batch, problem.query, problem.key) * (
+            count(problem.depth) + count(problem.column)
+        )
+        read = (
+            count(problem.query, problem.depth) + count(problem.key, problem.depth) + count(problem.key, problem.column)
+        )
+        return Work(multiply_adds, traffic + count(problem.batch) * read * problem.format.dtype.bytes)
+    if isinstance(problem, Product):
+        return Work(count(*problem.variables(), problem.depth), traffic)
+    products = [
+        node.variables
+        for node in sc.walk(*problem.expressions())
+        if isinstance(node, sc.Reduction) and any(isinstance(one, sc.Call) and one.name == "multiply" for one in node.operands)
+        and not any(one is not node and isinstance(one, sc.Reduction) for one in sc.walk(node))
+    ]  # fmt: skip
+    outer = [one for one in problem.variables() if one not in getattr(problem, "columns", ())]
+    return Work(sum(count(*outer, *inner) for inner in products), traffic)

@@ -1,0 +1,1 @@
+"""Picks each kernel's schedule."""

@@ -1,0 +1,5 @@
+"""Groups nodes into kernels."""
+
+from mlcc.passes.fusion.grouping import fuse
+
+__all__ = ["fuse"]

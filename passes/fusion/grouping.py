@@ -1,0 +1,224 @@
+"""Decides which nodes share a kernel, with no list of patterns.
+
+A node gets into a kernel in one of two ways. It is *pushed* when it can be computed from results that a kernel has in
+registers, as elementwise nodes and reordering views can: it joins that kernel's group. Otherwise it stays *lazy*, a
+formula that is *pulled* into whatever reads it. Only products, reductions and windows start groups of their own, and
+a lazy node gets one only when something needs it in memory.
+"""
+
+from __future__ import annotations
+
+from mlcc.ir import Builder, Graph, Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir.groups import VECTOR_BYTES, Fusion, Group, Kind, Piece
+from mlcc.ir.index import Index
+from mlcc.ir.ops.base import replaced
+from mlcc.passes.fusion import operands
+from mlcc.passes.fusion.storing import choose_stored, formula_cost
+
+_MOST_MEMBERS = 64
+_MOST_LAZY_COST = 96  # Scalar operations, past which a formula is worth a kernel of its own.
+_MOST_REPEATED_COST = 12  # The same, if its reader evaluates each element many times.
+
+_POINTWISE = ops.Elementwise | ops.BatchNorm
+_LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate
+
+
+def fuse(graph: Graph, *, enabled: bool = True) -> Fusion:
+    """Groups in launch order. If not `enabled`, every node has a kernel of its own."""
+    grouping = _Grouping(enabled)
+    for node in _breadth_first(graph):
+        grouping.place(node)
+    for node in graph.outputs.values():
+        if not isinstance(node.op, ops.Stored):
+            grouping.require(node)
+    stored = choose_stored(grouping.groups, grouping.owner, grouping.required)
+    used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
+    groups = tuple(group for group in grouping.groups if group in used)
+    return Fusion(graph, groups, stored, frozenset(grouping.padded))
+
+
+def _breadth_first(graph: Graph) -> list[Node]:
+    """Sibling products become neighbours, which can overlap, and a sum of branches joins the longest branch."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        depth[node] = max((depth[one] for one in node.inputs), default=0) + operands.is_matrix_work(node)
+    return sorted(graph.nodes, key=depth.__getitem__)
+
+
+class _Grouping:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.groups: list[Group] = []
+        self.owner: dict[Node, Group] = {}
+        self.required: dict[Node, Group] = {}  # What must be in memory, and the last group that writes it.
+        self.padded: set[Node] = set()
+        self.latest: dict[Node, int] = {}  # The order of the last group that a node depends on.
+        self.lazy_cost: dict[Node, int] = {}
+        self.row_groups: dict[tuple[ix.Shape, tuple[int, ...], int], Group] = {}
+
+    def place(self, node: Node) -> None:
+        if isinstance(node.op, ops.Stored):
+            self.latest[node] = -1
+            return
+        if operands.is_matrix_work(node):
+            self._start_matrix(node)
+        elif isinstance(node.op, ops.Reduce) and ix.product(node.inputs[0].shape[a] for a in node.op.axes) not in (
+            0,
+            1,
+        ):
+            self._place_reduction(node, node.op)
+        elif isinstance(node.op, _LAZY):
+            self._place_lazily(node)
+        else:
+            for operand in node.inputs:
+                self._limit_cost(operand, _MOST_REPEATED_COST)
+            self._start(Kind.LOOP, node, node.shape)
+        if not self.enabled:
+            self.require(node)
+
+    def require(self, node: Node) -> None:
+        """Makes sure that the node itself is in memory."""
+        if node in self.required or isinstance(node.op, ops.Stored):
+            return
+        if node not in self.owner and not self._write_in_pieces(node):
+            self._adopt(self._start(Kind.LOOP, node, node.shape), node)
+        self.required.setdefault(node, self.groups[self.latest[node]])
+
+    # ---- Starting and joining groups ----
+
+    def _start(self, kind: Kind, anchor: Node, shape: ix.Shape, reduced: tuple[int, ...] = ()) -> Group:
+        group = Group(kind, len(self.groups), anchor, shape, reduced)
+        self.groups.append(group)
+        self._join(group, anchor, _broadcast(ix.axes_of(shape), anchor))
+        return group
+
+    def _join(self, group: Group, node: Node, place: tuple[Index, ...]) -> None:
+        group.places[node] = place
+        self.owner[node], self.latest[node] = group, group.order
+        self.lazy_cost.pop(node, None)
+
+    def _adopt(self, group: Group, reader: Node) -> None:
+        """Lazy nodes that the group evaluates once per element become members, so that later readers can load them."""
+        for node in reader.inputs:
+            if self.enabled and node in self.lazy_cost and node.shape == group.shape:
+                if isinstance(node.op, _POINTWISE) and isinstance(reader.op, _POINTWISE | ops.Reduce):
+                    self._adopt(group, node)
+                    self._join(group, node, ix.axes_of(group.shape))
+
+    def _place_lazily(self, node: Node) -> None:
+        for operand in node.inputs:
+            repeats = ix.concrete(node.type.elements) > 2 * ix.concrete(operand.type.elements)
+            self._limit_cost(operand, _MOST_REPEATED_COST if repeats else _MOST_LAZY_COST)
+        self.latest[node] = latest = max((self.latest[one] for one in node.inputs), default=-1)
+        if latest >= 0 and self._has_room(self.groups[latest]):
+            if (place := self._pushed_place(self.groups[latest], node)) is not None:
+                return self._join(self.groups[latest], node, place)
+        self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(one, 0) for one in node.inputs)
+
+    def _has_room(self, group: Group) -> bool:
+        return self.enabled and len(group.places) < _MOST_MEMBERS
+
+    def _pushed_place(self, group: Group, node: Node) -> tuple[Index, ...] | None:
+        """The element of `node` that one step of `group` has the inputs for, if there is exactly one."""
+        inside = [one for one in node.inputs if self.latest[one] == group.order]
+        if any(one not in group.places for one in inside):
+            return None
+        if isinstance(node.op, ops.View):
+            inverse = node.op.inverse(inside[0].shape)
+            return inverse.locate(group.places[inside[0]])[0] if inverse else None
+        if not isinstance(node.op, _POINTWISE) or (isinstance(node.op, ops.BatchNorm) and inside != [node.inputs[0]]):
+            return None
+        options = [group.places[one] for one in inside if one.shape == node.shape]
+        if group.kind is Kind.ROWS and node.shape == group.shape:
+            options.append(ix.axes_of(group.shape))  # A row's statistic spreads back over the row.
+        return next(
+            (place for place in options if all(group.places[one] == _broadcast(place, one) for one in inside)), None
+        )
+
+    def _limit_cost(self, node: Node, most: int) -> None:
+        if self.lazy_cost.get(node, 0) > most:
+            source = node.inputs[0] if isinstance(node.op, ops.View) else node
+            self.require(source if source in self.lazy_cost else node)
+            if node in self.lazy_cost:
+                self.lazy_cost[node], self.latest[node] = formula_cost(node), self.latest[source]
+
+    def _place_reduction(self, node: Node, op: ops.Reduce) -> None:
+        (x,) = node.inputs
+        axes, group = ix.axes_of(x.shape), self.owner.get(x)
+        key = (x.shape, op.axes, self.latest[x])
+        if not (group and (group.shape, group.reduced) == (x.shape, op.axes) and group.places[x] == axes):
+            group = self.row_groups.get(key)  # A sibling, as when a variance is E[x²] - E[x]².
+        if group and self._has_room(group):
+            self._join(group, node, _broadcast(axes, node))
+        else:
+            group = self.row_groups[key] = self._start(Kind.ROWS, node, x.shape, op.axes)
+        self._adopt(group, node)
+
+    # ---- Products ----
+
+    def _start_matrix(self, node: Node) -> None:
+        count = 3 if isinstance(node.op, ops.Attention) else 2
+        matrices = [self._matrix_operand(node, position) for position in range(count)]
+        for extra in node.inputs[count:]:
+            self._limit_cost(extra, 2 * _MOST_REPEATED_COST)
+        self._start(Kind.MATRIX, node, node.shape).operands = (*matrices, *node.inputs[count:])
+
+    def _matrix_operand(self, anchor: Node, position: int) -> Node:
+        """Arranges for an operand to be in memory in a form that can be copied in bulk, where that pays."""
+        operand = anchor.inputs[position]
+        if position == 1 and operand.array is not None and not isinstance(anchor.op, ops.Attention):
+            return operand  # The template packs it.
+        if isinstance(anchor.op, ops.Conv) and (position == 1 or not operands.has_aligned_channels(anchor)):
+            channels = ix.concrete(operand.shape[-1])
+            if position == 1 or not operands.is_pointwise(anchor.op) or channels * operand.dtype.bytes < VECTOR_BYTES:
+                self._limit_cost(operand, _MOST_REPEATED_COST)
+                return operand  # It is gathered element by element, which converts an image on the way.
+        viewed = isinstance(operand.op, ops.View) and operand not in self.required
+        for source in (operand.inputs[0], operand) if viewed else (operand,):
+            if operands.is_addressable(operand, source, anchor):
+                self.require(source)
+                return operand
+        builder = Builder()
+        builder.origins = anchor.origins
+        copy = builder.map(lambda value: value, operand, dtype=operand.dtype)
+        self.place(copy)
+        self.padded.add(copy)
+        self.require(copy)
+        return copy
+
+    # ---- Concatenation ----
+
+    def _write_in_pieces(self, whole: Node) -> bool:
+        """Has the kernels that compute a concatenation's parts write them in place, if that saves a copy."""
+        if not self.enabled or not isinstance(whole.op, ops.Concat):
+            return False
+        pieces = self._pieces(whole, whole, (0,) * whole.rank)
+        missing = [piece.node for piece in pieces if piece.node not in self.owner]
+        if len(missing) > 1 or len(missing) == len(pieces):
+            return False
+        writers = []
+        for piece in pieces:
+            group = self.owner.get(piece.node)
+            if group is None:
+                group = Group(Kind.LOOP, len(self.groups), piece.node, piece.node.shape)
+                group.places[piece.node] = ix.axes_of(group.shape)
+                self.groups.append(group)
+            group.pieces.append(piece)
+            writers.append(group.order)
+        self.latest[whole] = max(writers)
+        self.lazy_cost.pop(whole)
+        return True
+
+    def _pieces(self, node: Node, whole: Node, corner: ix.Shape) -> list[Piece]:
+        if not isinstance(node.op, ops.Concat) or node in self.owner:
+            return [] if 0 in node.shape else [Piece(node, whole, corner)]
+        pieces, axis = [], node.op.axis
+        for part in node.inputs:
+            pieces += self._pieces(part, whole, corner)
+            corner = replaced(corner, axis, corner[axis] + part.shape[axis])
+        return pieces
+
+
+def _broadcast(place: tuple[Index, ...], operand: Node) -> tuple[Index, ...]:
+    return tuple(0 if extent == 1 else one for one, extent in zip(place, operand.shape, strict=True))
