@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
@@ -22,7 +23,7 @@ from mlcc.targets.cuda.source import C_TYPES
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
-_MOST_UNROLLED = 64  # Iterations of a reduction.
+_MOST_UNROLLED = 400  # Operations in the unrolled body of a reduction's loop.
 _LONGEST_INLINE = 70  # Characters of an expression, past which it gets a name.
 
 
@@ -43,6 +44,34 @@ def split_into_lanes(variable: Index, width: int, name: str = "chunk") -> tuple[
     extent = extent_of(variable)
     chunk, lane = ix.variable(name, ix.ceil_divide(extent, width)), ix.variable("lane", width)
     return chunk, lane, () if ix.divides(width, extent) else (extent - 1 - (chunk * width + lane),)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Adjacent elements from `start`, a multiple of `aligned`: the first `min(counts)`, if `conditions` hold."""
+
+    start: Index
+    width: int
+    aligned: int
+    conditions: sc.Conditions
+    counts: tuple[Index, ...]
+
+
+def run_along(variable: Index, offset: Index, mask: sc.Conditions, dtype: DType) -> Run | None:
+    """The accesses for all values of the variable as one, if they are adjacent and the mask keeps a prefix of them."""
+    along = stride_along(offset, variable) if variable != 0 else None
+    if along is None or along[1] != 1:
+        return None
+    counts = tuple(one + variable + 1 for one in mask if ix.depends_on(one, variable))
+    if any(ix.depends_on(count, variable) for count in counts):
+        return None
+    width = ix.concrete(extent_of(variable))
+    aligned = math.gcd(ix.common_factor(along[0]), width, 16 // dtype.bytes)
+    return Run(along[0], width, aligned, tuple(one for one in mask if not ix.depends_on(one, variable)), counts)
+
+
+def _needs(node: sc.Scalar) -> list[sc.Scalar]:
+    return [*node.operands, *(atom.value for atom in sc.lookups_in(node))]
 
 
 class Emitter:
@@ -96,8 +125,7 @@ class Emitter:
         if node not in self._varies:
             for inner in sc.walk(node):
                 own = inner in self._bound_vectors or inner.depends_on(self.lane)
-                needed = [*inner.operands, *(atom.value for atom in sc.lookups_in(inner))]
-                self._varies[inner] = own or any(self._varies[one] for one in needed)
+                self._varies[inner] = own or any(self._varies[one] for one in _needs(inner))
         return self._varies[node]
 
     def stores(self, stores: Sequence[Store]) -> None:
@@ -176,8 +204,18 @@ class Emitter:
         pending = list(self._pending(roots))
         self._uses.update(operand for node in pending for operand in node.operands)
         self._uses.update(roots)
-        for node in pending:
-            if node not in self._text:
+        # Reductions of equal depth cannot need each other. Over the same variables they share a loop, and its loads.
+        depths: dict[sc.Scalar, int] = {}
+        for node in sc.walk(*pending):
+            depths[node] = max((depths[one] for one in _needs(node)), default=0) + isinstance(node, sc.Reduction)
+        reductions = [node for node in pending if isinstance(node, sc.Reduction)]
+        for node in sorted(pending, key=lambda node: (depths[node], not isinstance(node, sc.Reduction))):
+            if node in self._text:
+                continue
+            if isinstance(node, sc.Reduction):
+                loop = depths[node], node.variables
+                self._reduce([one for one in reductions if (depths[one], one.variables) == loop])
+            else:
                 self._text[node] = self._compute(node)
         return [self._text[root] for root in roots]
 
@@ -197,8 +235,7 @@ class Emitter:
             if not in_loop:
                 stack.append((node, (), True))
             inner = looping + node.variables if isinstance(node, sc.Reduction) else looping
-            needed = [*node.operands, *(atom.value for atom in sc.lookups_in(node))]
-            stack.extend((operand, inner, False) for operand in reversed(needed))
+            stack.extend((operand, inner, False) for operand in reversed(_needs(node)))
 
     def _compute(self, node: sc.Scalar) -> str:
         match node:
@@ -211,8 +248,6 @@ class Emitter:
             case sc.Load():
                 name = self.load(node)[1]
                 return f"{name}[lane]" if self.varies(node) else name
-            case sc.Reduction():
-                return self._reduce(node)
             case sc.Call():
                 text = self.spell_call(node.name, node.dtype, [self._text[one] for one in node.arguments])
                 return text if self._uses[node] <= 1 and len(text) < _LONGEST_INLINE else self._define(node, text)
@@ -250,45 +285,68 @@ class Emitter:
         name = self._define(node, f"load(p.b{node.buffer} + {self.index(node.offset)}{mask})").removesuffix("[lane]")
         return (f"Vector<{C_TYPES[node.dtype]}, {self.width}>" if self.varies(node) else C_TYPES[node.dtype]), name
 
+    def load_run(self, buffer: int, run: Run) -> str:
+        """Loads a run that does not follow the lanes. Returns the text of a `Packed`, which may be one for each lane."""
+        arguments, address, mask = self._spell_run(buffer, run)
+        name, text = self.fresh_name(), f"load{arguments}({address}{mask})"
+        if not self._run_varies(run):
+            self.write(f"const auto {name} = {text};")
+            return name
+        self.write(f"Packed<{C_TYPES[self.problem.slots[buffer].dtype]}, {run.width}> {name}[{self.width}];")
+        self.each_lane(f"{name}[lane] = {text};")
+        return f"{name}[lane]"
+
     def _vector_access(self, buffer: int, offset: Index, mask: sc.Conditions) -> tuple[str, str, str] | None:
-        """If the lanes are adjacent: the template arguments, the address, and the argument that masks the access."""
-        along = stride_along(offset, self.lane) if self.width > 1 else None
-        if along is None or along[1] != 1 or self._index_varies(along[0]):
-            return None
-        uniform = [one for one in mask if not self._index_varies(one)]
-        counts = [one + self.lane + 1 for one in mask if one not in uniform]  # `limit - lane >= 0` keeps a prefix.
-        if any(map(self._index_varies, counts)):
-            return None
-        aligned = math.gcd(ix.common_factor(along[0]), self.width, 16 // self.problem.slots[buffer].dtype.bytes)
-        arguments, address = f"<{self.width}, {aligned}>", f"p.b{buffer} + {self.index(along[0])}"
-        if not counts:
-            return arguments, address, f", {self.conditions(uniform)}" if uniform else ""
-        count = self.index(counts[0])
-        for other in counts[1:]:
+        run = run_along(self.lane, offset, mask, self.problem.slots[buffer].dtype)
+        return None if run is None or self._run_varies(run) else self._spell_run(buffer, run)
+
+    def _run_varies(self, run: Run) -> bool:
+        return any(map(self._index_varies, (run.start, *run.conditions, *run.counts)))
+
+    def _spell_run(self, buffer: int, run: Run) -> tuple[str, str, str]:
+        """What follows `load` or `store`: the template arguments, the address, and the argument that masks it."""
+        arguments, address = f"<{run.width}, {run.aligned}>", f"p.b{buffer} + {self.index(run.start)}"
+        wanted = self.conditions(run.conditions)
+        if not run.counts:
+            return arguments, address, f", {wanted}" if run.conditions else ""
+        count = self.index(run.counts[0])
+        for other in run.counts[1:]:
             count = f"min({count}, {self.index(other)})"
-        return f"_first{arguments}", address, f", {self.conditions(uniform)} ? {count} : 0" if uniform else f", {count}"
+        return f"_first{arguments}", address, f", {wanted} ? {count} : 0" if run.conditions else f", {count}"
 
-    def _reduce(self, node: sc.Reduction) -> str:
-        varies, start = self.varies(node), spell_literal(identity_of(node.combine, node.dtype), node.dtype)
-        if varies:
-            total = f"{self._define_vector(node.dtype, start)}[lane]"
-        else:
-            total = self.fresh_name()
-            self.write(f"{C_TYPES[node.dtype]} {total} = {start};")
+    def accumulator(self, combine: str, dtype: DType, *, vector: bool) -> str:
+        """Declares a variable that holds the result of reducing nothing, and returns its text."""
+        start = spell_literal(identity_of(combine, dtype), dtype)
+        if vector:
+            return f"{self._define_vector(dtype, start)}[lane]"
+        name = self.fresh_name()
+        self.write(f"{C_TYPES[dtype]} {name} = {start};")
+        return name
 
-        def loop(variables: Sequence[Index]) -> None:
-            if not variables:
-                combined = self.spell_call(node.combine, node.dtype, [total, self.value(node.body)])
-                return self.each_lane(f"{total} = {combined};", varies)
-            name, extent = self.index(variables[0]), self.index(extent_of(variables[0]))
-            iterations = ix.product(map(extent_of, variables))
-            whole = isinstance(iterations, int) and iterations <= _MOST_UNROLLED
-            self.write(f"UNROLL({extent if whole else 1 if variables[1:] else 4})")
-            with self.scope(f"for (int {name} = 0; {name} < {extent}; ++{name})"):
-                return loop(variables[1:])
+    def _reduce(self, nodes: Sequence[sc.Reduction]) -> None:
+        """Computes reductions over the same variables in one nest of loops."""
+        totals = [self.accumulator(node.combine, node.dtype, vector=self.varies(node)) for node in nodes]
+        bodies, variables = [node.body for node in nodes], nodes[0].variables
+        operations = sum(node.depends_on(*variables) for node in sc.walk(*bodies))
+        with ExitStack() as loops:
+            for position, variable in enumerate(variables):
+                name, extent = self.index(variable), self.index(extent_of(variable))
+                self.write(f"UNROLL({_unrolling(variables[position:], operations, bodies)})")
+                loops.enter_context(self.scope(f"for (int {name} = 0; {name} < {extent}; ++{name})"))
+            for node, total, term in zip(nodes, totals, self.values(bodies), strict=True):
+                combined = self.spell_call(node.combine, node.dtype, [total, term])
+                self.each_lane(f"{total} = {combined};", self.varies(node))
+        self._text.update(zip(nodes, totals, strict=True))
 
-        loop(node.variables)
-        return total
+
+def _unrolling(variables: Sequence[Index], operations: int, bodies: Sequence[sc.Scalar]) -> int:
+    """How far to unroll the outermost of these loops: enough to overlap loads, but not so far that code explodes."""
+    if any(isinstance(node, sc.Reduction) and node.depends_on(*variables) for node in sc.walk(*bodies)):
+        return 1
+    iterations = ix.product(map(extent_of, variables))
+    if isinstance(iterations, int) and iterations * max(operations, 4) <= _MOST_UNROLLED:
+        return ix.concrete(extent_of(variables[0]))
+    return 4 if len(variables) == 1 and operations <= 16 else 1
 
 
 def index_method(problem: Problem, name: str, index: Index, parameters: Mapping[str, str] | None = None) -> str:

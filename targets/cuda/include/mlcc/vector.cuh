@@ -64,6 +64,10 @@ template <int WIDTH> struct Packed<BFloat16, WIDTH, true> {
   }
 };
 
+// A plain copy needs no conversions.
+template <class Packing, class Lanes> DEVICE void pack(Packing& packed, const Lanes& values) { packed.assign(values); }
+template <class Packing> DEVICE void pack(Packing& packed, const Packing& values) { packed = values; }
+
 // What one memory instruction moves.
 template <int BYTES> struct WordOf;
 template <> struct WordOf<1> { using Type = uint8_t; };
@@ -92,7 +96,7 @@ template <int WIDTH, int ALIGNED, class T, class Lanes>
 DEVICE void store(T* address, const Lanes& values, bool wanted = true) {
   using Piece = Word<T, ALIGNED>;
   Packed<T, WIDTH> packed;
-  packed.assign(values);
+  pack(packed, values);
   const auto pieces = bit_cast<Vector<Piece, WIDTH / ALIGNED>>(packed);
   if (wanted) {
     EACH_LANE(WIDTH / ALIGNED) reinterpret_cast<Piece*>(address)[lane] = pieces[lane];

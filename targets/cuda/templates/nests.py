@@ -1,0 +1,170 @@
+"""The loop transformations that the loop-nest and row-nest templates share. Each rewrites a tuple of stores."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.index import Index
+from mlcc.plan.problems import Access, Problem, Store, extent_of
+from mlcc.targets.cuda.emitter import Emitter, split_into_lanes
+
+Stores: TypeAlias = tuple[Store, ...]
+Axes: TypeAlias = tuple[Index, ...]
+
+_MOST_EXPANDED = 27  # Iterations of a reduction.
+_LARGEST_EXPANSION = 250  # Operations.
+
+
+def values_of(stores: Stores) -> list[sc.Scalar]:
+    return [store.value for store in stores]
+
+
+def loads_of(stores: Stores) -> list[sc.Load]:
+    return [node for node in sc.walk(*values_of(stores)) if isinstance(node, sc.Load)]
+
+
+def widest_vector(problem: Problem, axis: Index, stores: Stores) -> int:
+    """The lanes in 16 bytes of the narrowest type that is accessed along the axis, or as many as the axis fills."""
+    accesses: list[sc.Load | Store] = [*loads_of(stores), *stores]
+    sizes = [problem.slots[one.buffer].dtype.bytes for one in accesses if ix.depends_on(one.offset, axis)]
+    return 16 // min(sizes, default=16)
+
+
+def power_of_two_above(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+# ---- Changing variables ----
+
+
+def substitute(stores: Stores, bindings: ix.Bindings, mask: sc.Conditions = (), beyond: Axes = ()) -> Stores:
+    """Replaces variables. Nothing is stored where `mask` fails, which only the variables `beyond` can make it do.
+
+    A load that depends on none of those is in bounds anyway. It stays unmasked, so that it can be shared.
+    """
+
+    def restrict(node: sc.Scalar) -> sc.Scalar:
+        if isinstance(node, sc.Load) and node.depends_on(*beyond):
+            return sc.load(node.dtype, node.buffer, node.offset, node.mask + mask)
+        return node
+
+    def rewrite(store: Store) -> Store:
+        value = sc.substitute(store.value, bindings)
+        remaining = sc.open_conditions([*(ix.substitute(one, bindings) for one in store.mask), *mask])
+        return replace(
+            store,
+            offset=ix.substitute(store.offset, bindings),
+            value=sc.transform(value, restrict) if sc.open_conditions(mask) != () else value,
+            mask=(-1,) if remaining is None else remaining,
+        )
+
+    return tuple(map(rewrite, stores))
+
+
+def merge_axes(stores: Stores, axes: Axes, name: str) -> tuple[Stores, Index]:
+    """One axis in place of several."""
+    shape = [extent_of(axis) for axis in axes]
+    merged = ix.variable(name, ix.product(shape))
+    return substitute(stores, ix.bind(axes, ix.unflatten(merged, shape))), merged
+
+
+def coalesce(stores: Stores, axes: Axes, stem: str) -> tuple[Stores, Axes]:
+    """Merges neighbouring axes wherever no address needs them apart. At least one axis is left."""
+    kept: list[Index] = []
+    for position, axis in enumerate(one for one in axes if one != 0):
+        if kept:
+            merged_stores, merged = merge_axes(stores, (kept[-1], axis), f"{stem}{position}")
+            if _divisions(merged_stores) <= _divisions(stores):
+                stores, kept[-1] = merged_stores, merged
+                continue
+        kept.append(axis)
+    return stores, tuple(kept) or (0,)
+
+
+def _divisions(stores: Stores) -> int:
+    def count(index: Index) -> int:
+        atoms = (atom for atoms in ix.terms_of(index) for atom in atoms if isinstance(atom, ix.Binary))
+        return sum(1 + count(atom.left) + count(atom.right) for atom in atoms if not ix.is_dim(atom.expression))
+
+    indices = [index for node in sc.walk(*values_of(stores)) for index in node.indices]
+    return sum(map(count, [*indices, *(index for store in stores for index in (store.offset, *store.mask))]))
+
+
+def vectorise(stores: Stores, axis: Index, width: int) -> tuple[Stores, Index, Index]:
+    """Splits the axis into chunks of `width` lanes. Returns the stores and those two variables."""
+    chunk, lane, in_bounds = split_into_lanes(axis, width)
+    return substitute(stores, ix.bind([axis], [chunk * width + lane]), in_bounds, (lane,)), chunk, lane
+
+
+def unroll(stores: Stores, step: Index) -> Stores:
+    """The stores for each value of `step`, without those that are known not to happen."""
+    steps = range(ix.concrete(extent_of(step)))
+    copies = itertools.chain(*(substitute(stores, ix.bind([step], [one])) for one in steps))
+    return tuple(store for store in copies if store.mask != (-1,))
+
+
+def expand_windows(stores: Stores) -> Stores:
+    """Writes out short reductions, or the inner loops of longer ones, so that neighbouring windows share loads."""
+
+    def expand(node: sc.Scalar) -> sc.Scalar:
+        if not isinstance(node, sc.Reduction):
+            return node
+        inside = [one for one in sc.walk(node.body) if one.depends_on(*node.variables)]
+        if any(isinstance(one, sc.Reduction) for one in inside):
+            return node
+        most = min(_MOST_EXPANDED, _LARGEST_EXPANSION // max(len(inside), 1))
+        for first in range(len(node.variables)):
+            count = ix.product(node.extents[first:])
+            if isinstance(count, int) and count <= most:
+                taps = itertools.product(*(range(ix.concrete(extent)) for extent in node.extents[first:]))
+                terms = (sc.substitute(node.body, ix.bind(node.variables[first:], tap)) for tap in taps)
+                total = functools.reduce(functools.partial(sc.call, node.combine), terms)
+                return sc.Reduction(node.dtype, node.combine, node.variables[:first], total) if first else total
+        return node
+
+    return tuple(replace(store, value=sc.transform(store.value, expand)) for store in stores)
+
+
+# ---- Writing the start of a thread's code ----
+
+
+def declare_digits(emitter: Emitter, position: Index, variables: Sequence[Index]) -> None:
+    """Declares the variables as the digits of a row-major position."""
+    for variable, digit in zip(variables, ix.unflatten(position, [extent_of(one) for one in variables]), strict=True):
+        if variable != 0:
+            emitter.write(f"const int {variable} = {emitter.index(digit)};")
+
+
+def registers_of(problem: Problem, load: sc.Load, lane: Index) -> int:
+    lanes = ix.concrete(extent_of(lane)) if load.depends_on(lane) else 1
+    return -(-problem.slots[load.buffer].dtype.bytes * lanes // 4)
+
+
+def independent_loads(stores: Stores, known: Axes) -> Iterator[sc.Load]:
+    """The loads whose addresses need only the `known` variables: no data, and no loop's counter."""
+    atoms = {ix.as_atom(one) for one in known}
+    return (load for load in loads_of(stores) if all(isinstance(one, ix.Size) or one in atoms for one in load.leaves))
+
+
+def is_weight(problem: Problem, load: sc.Load) -> bool:
+    return problem.slots[load.buffer].access is Access.WEIGHT
+
+
+def early_loads(problem: Problem, loads: Sequence[sc.Load], lane: Index, registers: int) -> list[sc.Load]:
+    """As many of the loads as fit in the registers."""
+    used = itertools.accumulate(registers_of(problem, load, lane) for load in loads)
+    return [load for load, total in zip(loads, used, strict=True) if total <= registers]
+
+
+def load_around_wait(emitter: Emitter, loads: Sequence[sc.Load]) -> None:
+    """Weights load while the previous kernel is still running, and the other loads are all in flight together."""
+    emitter.values([load for load in loads if is_weight(emitter.problem, load)])
+    emitter.write("hooks.wait_inputs();")
+    emitter.values(loads)
