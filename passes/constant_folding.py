@@ -159,9 +159,9 @@ def _index_of(node: Node) -> Index | None:
             return as_index(expression)
         case ops.Constant(array=array):
             return index_formula(array)
-        case ops.View(conditions=(), indices=source) if (array := node.inputs[0].array) is not None:
-            index = index_formula(array)
-            return None if index is None else ix.substitute(index, ix.bind(ix.axes_of(array.shape), source))
+        case ops.View(conditions=(), indices=source) if (table := node.inputs[0].array) is not None:
+            index = index_formula(table)
+            return None if index is None else ix.substitute(index, ix.bind(ix.axes_of(table.shape), source))
     return None
 
 

@@ -38,13 +38,14 @@ def _folded(rewriter: Rewriter, node: Node, epsilon: float) -> Node | None:
         scale = gain / np.sqrt(variance + epsilon)
         affine: Affine | None = Affine(scale, shift - mean * scale)
 
-    x, passed = node.inputs[0], []
+    x = node.inputs[0]
+    passed: list[Node] = []
     while affine and not rewriter.is_shared(x) and x.dtype is node.dtype:
         if layer := Layer.of(x):
             return _rebuilt(rewriter, layer.followed_by(affine), passed)
         passed.append(x)
         if isinstance(x.op, ops.View):
-            x, affine = x.inputs[0], _before_view(affine, x.op, x.inputs[0].shape)
+            affine, x = _before_view(affine, x.op, x.inputs[0].shape), x.inputs[0]
         else:
             x, affine = _before_bias(affine, x)
     return None

@@ -99,7 +99,7 @@ class _Layout:
             for frame in _frames_of(operand)
             if not any(views.expands(views.for_operand(frame.enter, one.shape), one.shape) for one in statistics)
         ]
-        best = min([None, *frames], key=lambda frame: self._cost(whole, [frame and frame.enter] * len(whole)))
+        best = min([None, *frames], key=lambda frame: self._cost(whole, [frame.enter if frame else None] * len(whole)))
         if best is None:
             return None
         inputs = [_entered(rewriter, best, one) for one in node.inputs]
@@ -144,7 +144,7 @@ def _move_reduce(rewriter: Rewriter, node: Node, op: ops.Reduce) -> Node | None:
         for frame in _frames_of(x)
         if not any(ix.depends_on(one, *reduced) and ix.depends_on(one, *kept) for one in frame.leave.indices)
     ]
-    best = min([None, *frames], key=lambda frame: _cost_of_reading(x, frame and frame.enter))
+    best = min([None, *frames], key=lambda frame: _cost_of_reading(x, frame.enter if frame else None))
     if best is None:
         return None
     axes = tuple(axis for axis, one in enumerate(best.leave.indices) if ix.depends_on(one, *reduced))
@@ -200,7 +200,7 @@ def _digit_frame(view: View, source: Shape) -> _Frame | None:
     axes = ix.axes_of(view.shape)
     leave = View(view.shape, tuple(axes[digit.axis] // digit.weight % digit.extent for digit in digits))
     enter = views.inverse(leave, tuple(digit.extent for digit in digits))
-    return enter and _Frame(enter, leave)
+    return _Frame(enter, leave) if enter else None
 
 
 @lru_cache(maxsize=1 << 12)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
+from mlcc.passes.common import views
 from mlcc.passes.common.algebra import calls_in, is_cheap
 from mlcc.passes.common.formulas import Operands, elementwise
 from mlcc.passes.common.products import PRODUCTS
@@ -76,5 +77,12 @@ def _find_groups(graph: Graph) -> dict[Node, _Group]:
 
 def _may_repeat(node: Node, expression: sc.Scalar) -> bool:
     """Whether it is trivial, and has no better place with what it is computed from."""
-    has_a_place = any(isinstance(one.op, (ops.Elementwise, *PRODUCTS)) for one in node.inputs)
+    has_a_place = any(isinstance(one.op, ops.Elementwise) or _is_product(one) for one in node.inputs)
     return not has_a_place and is_cheap(expression) and len(calls_in(expression)) <= _MOST_REPEATED_OPERATIONS
+
+
+def _is_product(node: Node) -> bool:
+    """Whether it is the whole of a product's result, in any order."""
+    if isinstance(node.op, ops.View) and views.inverse(node.op, node.inputs[0].shape):
+        node = node.inputs[0]
+    return isinstance(node.op, PRODUCTS)

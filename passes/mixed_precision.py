@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-import ml_dtypes
 import numpy as np
 
 from mlcc.errors import InputError
@@ -19,6 +18,7 @@ from mlcc.passes.common import views
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
 from mlcc.passes.common.ranges import decisive_nodes, huge_nodes, largest_finite
 
+_LARGEST = {DType.FLOAT16: (2 - 2**-10) * 2.0**15, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
 _LARGE_TABLE = 1 << 20
 _MOVERS = (ops.View, ops.Concat, ops.Gather)
 
@@ -116,7 +116,7 @@ class _Narrower:
     def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str]) -> None:
         kept = {node for node in graph.nodes if node.inputs and _matches(node.origins, keep_fp32)}
         exact = kept | decisive_nodes(graph)
-        self._half, self._largest = half, float(ml_dtypes.finfo(half.numpy).max)
+        self._half, self._largest = half, _LARGEST[half]
         self._products = {
             node
             for node in graph.nodes
@@ -137,7 +137,7 @@ class _Narrower:
             inputs[: len(moved)] = (self._stored_as(rewriter, one, dtype) for one in moved)
         elif original in self._products:
             operands = matrix_operands(node)
-            inputs[: len(operands)] = (self._stored_as(rewriter, one, self._half) for one in operands)
+            inputs[: len(operands)] = (self._operand(rewriter, one) for one in operands)
         if dtype is node.dtype and tuple(inputs) == node.inputs:
             return None
         return rewriter.add(node.op, *inputs, dtype=dtype)
@@ -154,21 +154,21 @@ class _Narrower:
                 return self._half if is_large and largest_finite(source.array) <= self._largest else source.dtype
         return source.dtype
 
+    def _operand(self, rewriter: Rewriter, x: Node) -> Node:
+        """`x` as a half. The copy comes before a view if it can then be made as the source is written, or is smaller."""
+        if x.dtype is not self._half and isinstance(x.op, ops.View) and not x.op.conditions:
+            (source,) = x.inputs
+            is_computed_whole = not isinstance(source.op, ops.Input) and x.type.elements == source.type.elements
+            if is_computed_whole or views.is_reshape(x.op, source.shape) or views.expands(x.op, source.shape):
+                return rewriter.add(x.op, self._operand(rewriter, source))
+        return self._stored_as(rewriter, x, self._half)
+
     def _stored_as(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
         if x.dtype is not dtype and (x, dtype) not in self._converted:
-            self._converted[x, dtype] = self._convert(rewriter, x, dtype)
+            array = x.array
+            converted = rewriter.cast(x, dtype) if array is None else rewriter.constant(self._narrowed(array))
+            self._converted[x, dtype] = converted
         return self._converted.get((x, dtype), x)
-
-    def _convert(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
-        if x.array is not None:
-            return rewriter.constant(self._narrowed(x.array))
-        if isinstance(x.op, ops.View) and not x.op.conditions:
-            # The producer converts as it writes. An input has none, and is rearranged by the same copy.
-            source = x.inputs[0]
-            moves_nothing = views.is_reshape(x.op, source.shape) or views.expands(x.op, source.shape)
-            if moves_nothing or not isinstance(source.op, ops.Input):
-                return rewriter.add(x.op, self._stored_as(rewriter, source, dtype))
-        return rewriter.cast(x, dtype)
 
     def _narrowed(self, array: Array) -> Array:
         """Finite values stay finite. A matrix and its transpose go on sharing their memory."""

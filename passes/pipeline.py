@@ -38,7 +38,7 @@ LOCAL = (
     Pass("cse", share_equal_nodes),
     Pass("conv-bn", fold_batch_norms),
 )
-SHAPING = (Pass("layout", sink_views), Pass("merge-elementwise", merge_elementwise))
+SHAPING = (Pass("merge-elementwise", merge_elementwise), Pass("layout", sink_views))
 ATTENTION = (Pass("attention", fuse_attention),)
 WEIGHTS = (Pass("fold-scales", fold_scales), Pass("merge-matmuls", merge_matmuls))
 MIXED_PRECISION = "mixed-precision"

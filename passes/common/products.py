@@ -129,7 +129,7 @@ def _affine_step(node: Node, call: Call, x: Scalar) -> Affine | None:
 
 def _by_channel(node: Node, value: Scalar) -> Array | None:
     """The values of a subexpression, if it is constant and changes along the last axis at most."""
-    arguments = [np.zeros(())] * len(node.inputs)
+    arguments: list[Array] = [np.zeros(())] * len(node.inputs)
     for position in arguments_in(value):
         array = node.inputs[position].array
         if array is None or array.size != array.shape[-1]:
