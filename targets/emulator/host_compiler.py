@@ -47,7 +47,7 @@ def _identify(program: str) -> HostCompiler:
 
 
 def _run(command: Sequence[str | Path], folder: Path | None, source: str) -> str:
-    result = subprocess.run(command, cwd=folder, input=source, capture_output=True, text=True, errors="replace")
+    result = subprocess.run(command, cwd=folder, input=source, capture_output=True, errors="replace", check=False)
     if result.returncode:
         lines = result.stderr.splitlines()[:MOST_ERROR_LINES]
         raise ToolchainError(f"{Path(command[0]).name} could not build the emulated library", found="\n".join(lines))
