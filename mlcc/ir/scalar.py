@@ -418,7 +418,8 @@ def transform(
     for node in walk(root):
         operands = tuple(rebuilt[operand] for operand in node.operands)
         unchanged = operands == node.operands and not node.indices
-        rebuilt[node] = rule(node if unchanged else node.rebuild(operands, rebuild_index))
+        result = node if unchanged else node.rebuild(operands, rebuild_index)
+        rebuilt[node] = result if result in operands else rule(result)  # An operand has had the rule already.
     return rebuilt[root]
 
 
