@@ -35,7 +35,7 @@ def spell_literal(value: sc.Number, dtype: DType) -> str:
     if not math.isfinite(value):
         name = "not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "-infinity()"
         return f"{C_TYPES[dtype]}({name})"
-    text = f"{dtype.numpy.type(value)}" + ("f" if dtype is DType.FLOAT32 else "")
+    text = str(dtype.numpy.type(value)) + ("f" if dtype is DType.FLOAT32 else "")
     return f"({text})" if text.startswith("-") else text
 
 
@@ -87,6 +87,7 @@ class Emitter:
         self.lines: list[str] = []
         self._sizes = {size: f"p.size{position}" for position, size in enumerate(problem.sizes)}
         self._text: ChainMap[sc.Scalar | Atom, str] = ChainMap()
+        self._pinned: dict[tuple[int, Index], str] = {}
         self._bound_vectors: set[sc.Scalar] = set()
         self._varies: dict[sc.Scalar, bool] = {}
         self._uses: Counter[sc.Scalar] = Counter()
@@ -132,11 +133,10 @@ class Emitter:
         """All loads come before the first store, since the compiler may not move them past one."""
         values = self.values([store.value for store in stores])
         for store, text in zip(stores, values, strict=True):
-            pointer = f"p.b{store.buffer}"
             if access := self._vector_access(store.buffer, store.offset, store.mask):
-                self.write(f"store{access[0]}({access[1]}, {self.as_vector(store.value)}{access[2]});")
+                self.write(f"mlcc::store{access[0]}({access[1]}, {self.as_vector(store.value)}{access[2]});")
             else:
-                assignment = f"store({pointer} + {self.index(store.offset)}, {text});"
+                assignment = f"mlcc::store({self.address(store.buffer, store.offset)}, {text});"
                 guarded = f"if ({self.conditions(store.mask)}) {assignment}" if store.mask else assignment
                 self.each_lane(
                     guarded, any(map(self._index_varies, (store.offset, *store.mask))) or self.varies(store.value)
@@ -152,6 +152,30 @@ class Emitter:
 
     def index(self, index: Index) -> str:
         return ix.spell(index, self._atom)
+
+    def address(self, buffer: int, offset: Index) -> str:
+        """The constant term is added last, so that accesses which differ only in it share a register."""
+        base, rest = self._split_offset(offset)
+        text, rest = (self._pinned[buffer, base], rest) if (buffer, base) in self._pinned else (f"p.b{buffer}", offset)
+        constant = ix.terms_of(rest).get((), 0)
+        if (moving := rest - constant) != 0:
+            text += f" + {self.index(moving)}" if ix.as_atom(moving) else f" + ({self.index(moving)})"
+        return f"{text} {'-' if constant < 0 else '+'} {abs(constant)}" if constant else text
+
+    def pin(self, buffer: int, offset: Index) -> None:
+        """Computes here, outside any scope, what later addresses share with this offset, instead of at their use."""
+        base, _ = self._split_offset(offset)
+        if base != 0 and (buffer, base) not in self._pinned:
+            text = self.address(buffer, base)
+            name = self._pinned[buffer, base] = self.fresh_name("at")
+            self.write(f"auto* const {name} = pinned({text});")
+
+    def _split_offset(self, offset: Index) -> tuple[Index, Index]:
+        """The terms that are neither constant nor different for each lane, and the others."""
+        terms = ix.terms_of(offset).items()
+        products = [ix.product([factor, *(atom.expression for atom in atoms)]) for atoms, factor in terms if atoms]
+        base = ix.total(one for one in products if not self._index_varies(one))
+        return base, offset - base
 
     def conditions(self, conditions: Iterable[Index]) -> str:
         def comparison(condition: Index) -> str:
@@ -282,11 +306,11 @@ class Emitter:
             self.write(f"const auto {name} = load{access[0]}({access[1]}{access[2]});")
             return f"Packed<{C_TYPES[self.problem.slots[node.buffer].dtype]}, {self.width}>", name
         mask = f", {self.conditions(node.mask)}" if node.mask else ""
-        name = self._define(node, f"load(p.b{node.buffer} + {self.index(node.offset)}{mask})").removesuffix("[lane]")
+        name = self._define(node, f"load({self.address(node.buffer, node.offset)}{mask})").removesuffix("[lane]")
         return (f"Vector<{C_TYPES[node.dtype]}, {self.width}>" if self.varies(node) else C_TYPES[node.dtype]), name
 
     def load_run(self, buffer: int, run: Run) -> str:
-        """Loads a run that does not follow the lanes. Returns the text of a `Packed`, which may be one for each lane."""
+        """Loads a run that does not follow the lanes. Returns the text of a `Packed`, perhaps one for each lane."""
         arguments, address, mask = self._spell_run(buffer, run)
         name, text = self.fresh_name(), f"load{arguments}({address}{mask})"
         if not self._run_varies(run):
@@ -305,7 +329,7 @@ class Emitter:
 
     def _spell_run(self, buffer: int, run: Run) -> tuple[str, str, str]:
         """What follows `load` or `store`: the template arguments, the address, and the argument that masks it."""
-        arguments, address = f"<{run.width}, {run.aligned}>", f"p.b{buffer} + {self.index(run.start)}"
+        arguments, address = f"<{run.width}, {run.aligned}>", self.address(buffer, run.start)
         wanted = self.conditions(run.conditions)
         if not run.counts:
             return arguments, address, f", {wanted}" if run.conditions else ""

@@ -120,8 +120,11 @@ class Task:
         # Not `ix.variable`, for which a lone task would be the constant 0: its digits may still range over sizes.
         nests.declare_digits(emitter, ix.Variable("task", self.count).expression, self.digits)
         in_runs = {element for load in self.runs for _, element in self._elements_of(load)}
-        loads = [one for one in nests.independent_loads(self.stores, (*self.digits, self.lane)) if one not in in_runs]
-        nests.load_around_wait(emitter, nests.early_loads(self.problem, loads, self.lane, _EARLY_REGISTERS))
+        known = (*self.digits, self.lane)
+        loads = [one for one in nests.independent_loads(self.stores, known) if one not in in_runs]
+        offsets = [(load.buffer, run.start) for load, run in self.runs.items()]
+        offsets += nests.independent_offsets(self.stores, known)
+        nests.load_around_wait(emitter, nests.early_loads(self.problem, loads, self.lane, _EARLY_REGISTERS), offsets)
         for load, run in self.runs.items():
             packed = emitter.load_run(load.buffer, run)
             for step, element in self._elements_of(load):

@@ -26,7 +26,7 @@ from mlcc.targets.gpus import Target
 WARP = 32
 _LAUNCH_US = 1.1
 _L2_TRIP_US, _MEMORY_TRIP_US = 0.35, 0.6
-_BLOCK_START_US = 0.02  # On one multiprocessor.
+_BLOCK_START_US, _WARP_START_US = 0.02, 0.004  # On one multiprocessor.
 _SCHEDULERS, _MOST_BLOCKS, _REGISTERS = 4, 32, 65536  # Of one multiprocessor.
 _CYCLES_ALONE = 2.5  # For each instruction of a warp that has its scheduler to itself.
 _L2_BYTES_PER_CYCLE = 32  # To one multiprocessor.
@@ -164,4 +164,5 @@ def time_us(work: Work, blocks: int, threads: int, footprint_bytes: int, target:
         own_blocks * _BLOCK_START_US,
     ]
     # Resources overlap, but not perfectly: the second busiest still shows. A trip to L2 is part of the launch floor.
-    return _LAUNCH_US - _L2_TRIP_US / 2 + chain_us + math.hypot(*busy_us) / 2 + max(busy_us) / 2
+    start_us = min(warps, most_threads / WARP) * _WARP_START_US
+    return _LAUNCH_US - _L2_TRIP_US / 2 + start_us + chain_us + math.hypot(*busy_us) / 2 + max(busy_us) / 2

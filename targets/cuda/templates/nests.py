@@ -19,6 +19,7 @@ Axes: TypeAlias = tuple[Index, ...]
 
 _MOST_EXPANDED = 27  # Iterations of a reduction.
 _LARGEST_EXPANSION = 250  # Operations.
+_MOST_PINNED = 8
 
 
 def values_of(stores: Stores) -> list[sc.Scalar]:
@@ -139,7 +140,7 @@ def declare_digits(emitter: Emitter, position: Index, variables: Sequence[Index]
     """Declares the variables as the digits of a row-major position."""
     for variable, digit in zip(variables, ix.unflatten(position, [extent_of(one) for one in variables]), strict=True):
         if variable != 0:
-            emitter.write(f"const int {variable} = {emitter.index(digit)};")
+            emitter.write(f"const int {variable} = pinned({emitter.index(digit)});")
 
 
 def registers_of(problem: Problem, load: sc.Load, lane: Index) -> int:
@@ -147,10 +148,18 @@ def registers_of(problem: Problem, load: sc.Load, lane: Index) -> int:
     return -(-problem.slots[load.buffer].dtype.bytes * lanes // 4)
 
 
+def _needs_only(leaves: Sequence[ix.Atom], known: Axes) -> bool:
+    return all(isinstance(leaf, ix.Size) or leaf.expression in known for leaf in leaves)
+
+
 def independent_loads(stores: Stores, known: Axes) -> Iterator[sc.Load]:
     """The loads whose addresses need only the `known` variables: no data, and no loop's counter."""
-    atoms = {ix.as_atom(one) for one in known}
-    return (load for load in loads_of(stores) if all(isinstance(one, ix.Size) or one in atoms for one in load.leaves))
+    return (load for load in loads_of(stores) if _needs_only(load.leaves, known))
+
+
+def independent_offsets(stores: Stores, known: Axes) -> list[tuple[int, Index]]:
+    """The same for the stores' own addresses."""
+    return [(store.buffer, store.offset) for store in stores if _needs_only(ix.leaves(store.offset), known)]
 
 
 def is_weight(problem: Problem, load: sc.Load) -> bool:
@@ -163,8 +172,15 @@ def early_loads(problem: Problem, loads: Sequence[sc.Load], lane: Index, registe
     return [load for load, total in zip(loads, used, strict=True) if total <= registers]
 
 
-def load_around_wait(emitter: Emitter, loads: Sequence[sc.Load]) -> None:
-    """Weights load while the previous kernel is still running, and the other loads are all in flight together."""
-    emitter.values([load for load in loads if is_weight(emitter.problem, load)])
+def load_around_wait(emitter: Emitter, loads: Sequence[sc.Load], later: Sequence[tuple[int, Index]]) -> None:
+    """Weights load while the previous kernel is still running, and the other loads are all in flight together.
+
+    Their addresses are ready by then, as are the first few of the `later` buffers and offsets.
+    """
+    weights = [load for load in loads if is_weight(emitter.problem, load)]
+    emitter.values(weights)
+    inputs = [(load.buffer, load.offset) for load in loads if load not in weights]
+    for buffer, offset in (*inputs[:_MOST_PINNED], *later[:_MOST_PINNED]):
+        emitter.pin(buffer, offset)
     emitter.write("hooks.wait_inputs();")
     emitter.values(loads)

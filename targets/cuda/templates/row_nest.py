@@ -166,12 +166,11 @@ class _Writer:
         nests.declare_digits(emitter, ix.Variable("task", share.tasks).expression, share.digits)
         if share.member != 0:
             emitter.write("const int member = team.member;")
-        everything = (*share.terms, *share.stores, *share.row_stores)
-        loads = list(nests.independent_loads(everything, (*share.digits, share.member, share.lane)))
+        stores, known = (*share.stores, *share.row_stores), (*share.digits, share.member, share.lane)
+        loads = list(nests.independent_loads((*share.terms, *stores), known))
         loads.sort(key=lambda load: nests.is_weight(share.problem, load))  # The row itself has the first claim.
-        nests.load_around_wait(
-            emitter, nests.early_loads(share.problem, loads, share.lane, self.layout.spare_registers)
-        )
+        early = nests.early_loads(share.problem, loads, share.lane, self.layout.spare_registers)
+        nests.load_around_wait(emitter, early, nests.independent_offsets(stores, known))
         for phase, totals in enumerate(share.phases):
             self._reduce(phase, totals)
         if share.stores:

@@ -108,8 +108,10 @@ template <class Body> struct RowNest {
   static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {
     using Team = mlcc::Team<Body>;
     const int thread = threadIdx.x, last = Body::tasks(p) - 1;
-    const int number = quotient(thread, Team::ACROSS * Team::MEMBERS) * Team::ACROSS + remainder_of(thread, Team::ACROSS);
-    const int member = remainder_of(quotient(thread, Team::ACROSS), Team::MEMBERS);
+    constexpr int SPAN = Team::ACROSS * Team::MEMBERS;  // The threads of teams that alternate.
+    const int outer = SPAN < Body::THREADS ? quotient(thread, SPAN) : 0;
+    const int number = outer * Team::ACROSS + remainder_of(thread, Team::ACROSS);
+    const int member = quotient(thread - outer * SPAN, Team::ACROSS);
     const int task = quotient(tile, Team::CLUSTER) * Team::TEAMS + number;
     const Team team{shared, number, remainder_of(tile, Team::CLUSTER) * Team::MEMBERS + member, task <= last};
     if constexpr (Team::CLUSTER > 1) {

@@ -12,6 +12,19 @@ DEVICE constexpr int signed_quotient(int top, int bottom) { return top < 0 ? ~qu
 DEVICE constexpr int signed_remainder_of(int top, int bottom) { return top - signed_quotient(top, bottom) * bottom; }
 DEVICE constexpr int ceil_divide(int top, int bottom) { return quotient(top + bottom - 1, bottom); }
 
+// The compiler moves arithmetic down to its first use, even past a wait. This keeps it where it was written.
+DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+template <class T> DEVICE T* pinned(T* global_address) {
+#ifdef __CUDACC__
+  asm volatile("" : "+l"(global_address));
+  __builtin_assume(__isGlobal(global_address));
+#endif
+  return global_address;
+}
+
 // An index from data: whatever it holds, the access stays inside its tensor.
 template <class T> DEVICE int wrap_and_clamp(T index, int extent) {
   int64_t position = int64_t(index);

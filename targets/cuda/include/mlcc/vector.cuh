@@ -48,7 +48,10 @@ template <class T, int WIDTH, bool PAIRED = sizeof(T) == 2 && sizeof(widen(T()))
 
 template <int WIDTH> struct Packed<Half, WIDTH, true> {
   uint32_t pairs[WIDTH / 2];
-  DEVICE float operator[](int lane) const { return widen(Half{uint16_t(pairs[lane / 2] >> lane % 2 * 16)}); }
+  DEVICE float operator[](int lane) const {
+    const float2 pair = ptx::unpack_half2(pairs[lane / 2]);
+    return lane % 2 ? pair.y : pair.x;
+  }
   template <class Lanes> DEVICE void assign(const Lanes& values) {
     EACH_LANE(WIDTH / 2) pairs[lane] = ptx::pack_half2(values[2 * lane], values[2 * lane + 1]);
   }
