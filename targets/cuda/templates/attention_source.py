@@ -1,0 +1,85 @@
+"""Generates the `Score` that `mlcc/attention/scorer.cuh` evaluates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.types import DType
+from mlcc.plan.problems import ACCUMULATOR, AttentionProblem
+from mlcc.targets.cuda import source
+from mlcc.targets.cuda.emitter import Emitter, index_method, spell_literal, split_into_lanes
+from mlcc.targets.cuda.templates.attention_score import Score
+
+
+def score_definition(problem: AttentionProblem, score: Score) -> str:
+    """A struct with a loader for each kind of term, and `inside` and `outside`, which finish one score."""
+    flags = {
+        "HAS_LOWEST": score.lowest is not None,
+        "HAS_HIGHEST": score.highest is not None,
+        "HAS_KEY_TERMS": bool(score.key_terms),
+        "HAS_PAIR_TERMS": bool(score.pair_terms),
+        "READS_MEMORY": any(
+            isinstance(node, sc.Load | sc.Reduction) or sc.lookups_in(node) for node in score.remainder
+        ),
+    }
+    numbers = {"SCALE": score.scale, "CEILING": max(score.ceiling, -3e38) if score.must_check_rows else 0.0}
+    pair_members, pair_names = _pair_loader(problem, score)
+    names = {
+        ACCUMULATOR: "dot",
+        **{node: f"terms.query.x{number}" for number, node in enumerate(score.query_terms)},
+        **{node: f"terms.key.x{number}" for number, node in enumerate(score.key_terms)},
+        **pair_names,
+    }
+    members = [
+        *source.constants(flags),
+        *(f"static constexpr float {name} = {spell_literal(value, DType.FLOAT32)};" for name, value in numbers.items()),
+        index_method(problem, "lowest", score.lowest or 0, {"batch": "int"}),
+        index_method(problem, "highest", score.highest or 0, {"batch": "int"}),
+        *_loader(problem, "query", score.query_terms),
+        *_loader(problem, "key", score.key_terms),
+        *pair_members,
+        source.struct("Terms", ["const QueryTerms& query;", "const KeyTerms& key;", "const PairTerms& pair;"]),
+        _finisher(problem, "inside", score.inside, names),
+        _finisher(problem, "outside", score.outside, names),
+    ]
+    return source.struct("Score", members)
+
+
+def _holder(axis: str, parameters: str, kinds: Sequence[str], lines: Sequence[str], texts: Sequence[str]) -> list[str]:
+    name = f"{axis.title()}Terms"
+    signature = f"{name} {axis}_terms(const Parameters& p, int batch, {parameters})"
+    return [
+        source.struct(name, (f"{kind} x{number};" for number, kind in enumerate(kinds))),
+        source.method(signature, [*lines, f"return {{{', '.join(texts)}}};"]),
+    ]
+
+
+def _loader(problem: AttentionProblem, axis: str, terms: Sequence[sc.Scalar]) -> list[str]:
+    emitter = Emitter(problem)
+    texts = emitter.values(terms)
+    return _holder(axis, f"int {axis}", [source.C_TYPES[node.dtype] for node in terms], emitter.lines, texts)
+
+
+def _pair_loader(problem: AttentionProblem, score: Score) -> tuple[list[str], dict[sc.Scalar, str]]:
+    """Loads for two adjacent keys at once. Also returns how to spell each term, given `lane`."""
+    chunk, lane, in_bounds = split_into_lanes(score.key, 2)
+    emitter = Emitter(problem, lane)
+    kinds, texts, names = [], [], {}
+    for number, node in enumerate(score.pair_terms):
+        both = sc.masked(sc.substitute(node, ix.bind([score.key], [chunk * 2 + lane])), in_bounds)
+        kind, text = emitter.load(both) if isinstance(both, sc.Load) else (source.C_TYPES[both.dtype], "0")
+        kinds.append(kind)
+        texts.append(text)
+        names[node] = f"terms.pair.x{number}" + ("[lane]" if emitter.varies(both) else "")
+    return _holder("pair", "int query, int chunk", kinds, emitter.lines, texts), names
+
+
+def _finisher(problem: AttentionProblem, name: str, value: sc.Scalar, names: dict[sc.Scalar, str]) -> str:
+    emitter = Emitter(problem)
+    for node, text in names.items():
+        emitter.bind(node, text)
+    result = emitter.value(value)
+    signature = f"float {name}(const Parameters& p, int batch, int query, int key, int lane, float dot, Terms terms)"
+    return source.method(signature, [*emitter.lines, f"return {result};"])
