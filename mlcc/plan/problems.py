@@ -169,11 +169,25 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Patches:
+    """The input of a convolution that is no `Image`, for a template that evaluates each of its elements just once.
+
+    The product's depth runs over taps and then channels or, if `channels_first`, the other way round.
+    """
+
+    element: sc.Scalar  # In terms of `axes_of(shape)`.
+    shape: ix.Shape  # [images, *spatial, channels of all groups]
+    windows: tuple[Window, ...]
+    channels_first: bool
+
+
+@dataclass(frozen=True)
 class Operand:
     """A matrix. `element` always says what it holds; `layout`, if there is one, allows copying it in bulk."""
 
     element: sc.Scalar
     layout: Strided | Image | Weights | None
+    patches: Patches | None = None
 
 
 @dataclass(frozen=True)

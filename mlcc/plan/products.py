@@ -19,6 +19,7 @@ from mlcc.plan.problems import (
     Format,
     Image,
     Operand,
+    Patches,
     Product,
     Strided,
     Weights,
@@ -73,7 +74,8 @@ class MatrixLowering:
         element = read_window(self.inliner.tensor(x), op.windows, pixel, taps, batch * inner[-1] + channel, 0)
         first = self._operand(element, row, depth)
         if first.layout is None:
-            first = Operand(element, image)
+            patches = Patches(self.inliner.element(x, ix.axes_of(x.shape)), x.shape, op.windows, order[0] != 0)
+            first = Operand(element, image, None if image else patches)
         if weights.array is not None:
             ordered = weights.array.transpose(0, *(1 + axis for axis in order))
             second = self._weights(ordered.reshape(op.groups, ix.concrete(filters), -1), batch, column, depth)

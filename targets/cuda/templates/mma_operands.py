@@ -1,0 +1,199 @@
+"""Chooses each operand's route into the mma.sync kernel, and writes the struct that mma_operands.cuh reads it by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from mlcc.ir import index as ix
+from mlcc.ir.index import Dim, Index
+from mlcc.ir.types import Array
+from mlcc.plan.problems import Access, Format, Image, Operand, Product, Strided, Weights, extent_of
+from mlcc.targets.cuda import source
+from mlcc.targets.cuda.emitter import Emitter, index_method
+from mlcc.targets.cuda.templates.gather import Gather, gather_matrix, is_depth_adjacent
+from mlcc.targets.cuda.templates.tiled_product import round_weights
+
+STEP_BYTES = 128  # Of depth, in each line of a stage.
+
+
+def chunk_elements(problem: Product) -> int:
+    return 16 // problem.format.dtype.bytes
+
+
+def step_depth(problem: Product) -> int:
+    return STEP_BYTES // problem.format.dtype.bytes
+
+
+@dataclass(frozen=True)
+class StepPacking:
+    """`[batch, column, depth]` to `[batch, step, column, depth within it]`: any tile's stage is one run of memory."""
+
+    format: Format
+    columns: int
+    depth: int
+
+    def __call__(self, weights: Array) -> Array:
+        step = STEP_BYTES // self.format.dtype.bytes
+        rounded = round_weights(weights, self.format).reshape(-1, self.columns, self.depth)
+        padded = np.pad(rounded, [(0, 0), (0, 0), (0, -self.depth % step)])
+        return np.ascontiguousarray(padded.reshape(len(padded), self.columns, -1, step).swapaxes(1, 2))
+
+
+@dataclass(frozen=True)
+class Addressing:
+    """An operand that cp.async can fetch. Each place is an offset and then coordinates; the two places add up.
+
+    `outer_place` is in terms of the variables `batch` and `outer`, and `depth_place` of `depth`. An element is zero
+    unless each coordinate is in the range of its limit.
+    """
+
+    buffer: int
+    outer_place: tuple[Index, ...]
+    depth_place: tuple[Index, ...]
+    depths: Dim
+    limits: tuple[Dim, ...] = ()
+    transposed: bool = False
+    packing: StepPacking | None = None
+
+
+@lru_cache(maxsize=256)
+def addressing(problem: Product, operand: Operand, axis: Index) -> Addressing | None:
+    layout, depths = operand.layout, extent_of(problem.depth)
+    if not isinstance(layout, Weights | Image | Strided) or problem.slots[layout.buffer].dtype != problem.format.dtype:
+        return None
+    batch, outer = ix.variable("batch", extent_of(problem.batch)), ix.variable("outer", extent_of(axis))
+    depth = ix.variable("depth", depths)
+    if isinstance(layout, Image):
+        return _image_addressing(problem, layout, batch, outer, depth)
+    if isinstance(layout, Weights):
+        step, columns = step_depth(problem), ix.concrete(extent_of(axis))
+        padded = ix.round_up(depths, step)
+        depth = ix.variable("depth", padded)
+        start = batch * columns * padded if layout.batched else 0
+        places = (start + outer * step,), (depth // step * step * columns + depth % step,)
+        packing = StepPacking(problem.format, columns, ix.concrete(depths))
+        return Addressing(layout.buffer, *places, padded, packing=packing)
+    start = ix.substitute(layout.start, ix.bind([problem.batch], [batch]))
+    places = (start + outer * layout.outer_stride,), (depth * layout.depth_stride,)
+    along_depth = layout.depth_stride == 1 and ix.divides(chunk_elements(problem), outer * layout.outer_stride)
+    return Addressing(layout.buffer, *places, depths, transposed=not along_depth)
+
+
+def _image_addressing(problem: Product, image: Image, group: Index, row: Index, depth: Index) -> Addressing:
+    images, *spatial, channels = image.shape
+    channels //= extent_of(problem.batch)
+    outputs = [window.outputs(extent) for window, extent in zip(image.windows, spatial, strict=True)]
+    number, *pixel = ix.unflatten(row, [images, *outputs])
+    *taps, channel = ix.unflatten(depth, [*(window.taps for window in image.windows), channels])
+    corner = [window.source(one, 0) for window, one in zip(image.windows, pixel, strict=True)]
+    reach = [tap * window.dilation for window, tap in zip(image.windows, taps, strict=True)]
+    padded = [axis for axis, window in enumerate(image.windows) if window.before != 0 or window.after != 0]
+
+    def place(start: Index, coordinates: list[Index]) -> tuple[Index, ...]:
+        offset = ix.total(one * stride for one, stride in zip(coordinates, image.strides[1:], strict=False))
+        return start + offset, *(coordinates[axis] for axis in padded)
+
+    outer_place = place(image.start + number * image.strides[0] + group * channels, corner)
+    limits = tuple(spatial[axis] for axis in padded)
+    return Addressing(image.buffer, outer_place, place(channel, reach), extent_of(problem.depth), limits)
+
+
+class Feed:
+    """One operand of a kernel whose teams have `threads` threads and whose tiles span `outer` of `axis`."""
+
+    def __init__(self, problem: Product, operand: Operand, axis: Index, outer: int, threads: int, split: int) -> None:
+        self.problem, self.axis, self.outer, self.threads = problem, axis, outer, threads
+        self.stride = step_depth(problem) * split
+        self.passes = 8 * outer // threads
+        self.route: Addressing | Gather = addressing(problem, operand, axis) or gather_matrix(
+            problem, operand.element, axis, (outer, self.stride), (1, chunk_elements(problem))
+        )
+        self.gather = self.route if isinstance(self.route, Gather) else None
+        self.transposed = isinstance(self.route, Addressing) and self.route.transposed
+        self.packing = self.route.packing if isinstance(self.route, Addressing) else None
+        self._element = operand.element
+
+    @property
+    def is_legal(self) -> bool:
+        chunks = self.outer // chunk_elements(self.problem)
+        return 8 * self.outer % self.threads == 0 and not (self.transposed and self.threads % chunks)
+
+    @property
+    def needs_rounding(self) -> bool:
+        """Whether fragments are rounded each time that they are read."""
+        return self.problem.format is Format.TFLOAT32 and not self.gather and not self.packing
+
+    def buffers(self, stages: int) -> int:
+        steps = ix.upper(ix.ceil_divide(extent_of(self.problem.depth), self.stride))
+        return max(1, min(2 if self.gather else stages, steps))
+
+    def shared_bytes(self, stages: int) -> int:
+        return self.buffers(stages) * (self.outer + 8 * self.transposed) * STEP_BYTES
+
+    @property
+    def registers(self) -> int:
+        """About how many it occupies during the main loop."""
+        if isinstance(self.route, Gather):
+            addresses = 0 if self.route.is_vectorised else 3 * self.route.width
+            return self.passes * (self.route.registers + 6) + addresses + 8
+        affine = not self.route.limits and ix.divides(self.outer, extent_of(self.axis))
+        return 4 if affine or self.transposed else self.passes * (2 + len(self.route.limits))
+
+    @property
+    def instructions(self) -> float:
+        """About how many a thread issues for each step."""
+        if isinstance(self.route, Gather):
+            each = 3 if self.route.is_vectorised else 9
+            return self.passes * (each * self.route.load_instructions + self.route.width + 6)
+        return self.passes * (4 + 3 * len(self.route.limits)) + (16 if self.route.limits else 4)
+
+    @property
+    def step_bytes(self) -> int:
+        """What a team reads from global memory in each step."""
+        return self.outer * 8 * (self.gather.bytes if self.gather else 16)
+
+    def definition(self, name: str, stages: int) -> str:
+        if isinstance(self.route, Gather):
+            route, members = "Gathered", self.route.members()
+            adjacent = self.route.is_vectorised or is_depth_adjacent(self.problem, self._element, self.axis)
+            flags = {"CONSTANT": self.route.constant, "DEPTH_ADJACENT": adjacent}
+        else:
+            route, members = "CopiedTransposed" if self.transposed else "Copied", self._copy_members(self.route)
+            flags = {"CONSTANT": self.problem.slots[self.route.buffer].access is Access.WEIGHT}
+        head = [f"static constexpr Route ROUTE = Route::{route};"]
+        return source.struct(name, [*head, *source.constants({"BUFFERS": self.buffers(stages), **flags}), *members])
+
+    def _copy_members(self, copy: Addressing) -> list[str]:
+        outers = extent_of(self.axis)
+        flags = {
+            "AXES": len(copy.limits),
+            "ROUNDED": not self.needs_rounding,
+            "RAGGED_OUTER": not ix.divides(self.outer, outers),
+            "RAGGED_DEPTH": not ix.divides(self.stride, copy.depths),
+            "WHOLE_CHUNKS": ix.divides(chunk_elements(self.problem), outers if copy.transposed else copy.depths),
+        }
+        emitter = Emitter(self.problem)
+        tests = [
+            f"unsigned(a.coordinates[{axis}] + b.coordinates[{axis}]) < unsigned({emitter.index(limit)})"
+            for axis, limit in enumerate(copy.limits)
+        ]
+        return [
+            *source.constants(flags),
+            f"static DEVICE auto data(const Parameters& p) {{ return p.b{copy.buffer}; }}",
+            index_method(self.problem, "outers", outers),
+            index_method(self.problem, "depths", copy.depths),
+            self._place_method("outer_place(const Parameters& p, int batch, int outer)", copy.outer_place),
+            self._place_method("depth_place(const Parameters& p, int depth)", copy.depth_place),
+            source.method(
+                "bool inside(const Parameters& p, const Place<AXES>& a, const Place<AXES>& b)",
+                [*emitter.lines, f"return {' && '.join(tests) or 'true'};"],
+            ),
+        ]
+
+    def _place_method(self, signature: str, place: tuple[Index, ...]) -> str:
+        emitter = Emitter(self.problem)
+        values = ", ".join(map(emitter.index, place))
+        return source.method(f"Place<AXES> {signature}", [*emitter.lines, f"return {{{values}}};"])

@@ -1,0 +1,124 @@
+"""Graphs of many small products, one of each kind of operand, for testing the matrix templates.
+
+The data are -1, 0 and 1, so every format computes them exactly and results can be compared for equality.
+"""
+
+import random
+
+import numpy as np
+
+from mlcc.ir import Builder, DType, interpret, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.ops import Window
+from mlcc.plan.problems import Product
+
+LENGTH, SIDE = ix.size("length", 1, 70, 150), ix.size("side", 3, 9, 20)
+SIZES = ({"length": 1, "side": 3}, {"length": 139, "side": 13})
+
+
+class Products:
+    def __init__(self, dtype):
+        self.b, self.dtype, self.outputs = Builder(), dtype, {}
+        self.random = np.random.default_rng(0)
+
+    def input(self, *shape, dtype=None):
+        return self.b.input(f"x{len(self.b.inputs)}", dtype or self.dtype, shape)
+
+    def weights(self, *shape):
+        return self.b.constant(self.random.integers(-1, 2, shape), self.dtype)
+
+    def turned(self, *shape):
+        """An input whose last two axes lie the other way round in memory."""
+        return self.b.move_axis(self.input(*shape[:-2], shape[-1], shape[-2]), -1, -2)
+
+    def planar(self, images, *shape):
+        """A float32 image with its channels first, as it comes from outside."""
+        x = self.input(images, shape[-1], *shape[:-1], dtype=DType.FLOAT32)
+        return self.b.cast(self.b.move_axis(x, 1, -1), self.dtype)
+
+    def matmul(self, name, left, right):
+        self.outputs[name] = self.b.matmul(left, right)
+
+    def conv(self, name, x, filters, windows, groups=1, weights=None):
+        shape = (filters, *(one.taps for one in windows), x.shape[-1] // groups)
+        op = ops.Conv(tuple(windows), groups)
+        self.outputs[name] = self.b.add(op, x, (weights or self.weights)(*shape), self.weights(filters))
+
+    def add_residual(self, name):
+        y = self.outputs[name]
+        bias, residual = self.weights(y.shape[-1]), self.input(*y.shape)
+        self.outputs[name] = self.b.map(lambda a, b, c: sc.call("maximum", a + b + c, -3), y, bias, residual)
+
+    def finish(self):
+        return self.b.finish(self.outputs)
+
+
+def same(taps, stride=1, dilation=1):
+    return Window(taps, stride, dilation, taps // 2 * dilation, taps // 2 * dilation)
+
+
+def every_kind(dtype):
+    p = Products(dtype)
+    p.matmul("weights", p.input(LENGTH, 328), p.weights(328, 200))
+    p.add_residual("weights")
+    p.matmul("whole tiles", p.input(256, 256), p.weights(256, 256))
+    p.matmul("odd", p.input(37, 203), p.weights(203, 75))
+    p.matmul("vector", p.input(1, 520), p.weights(520, 44))
+    p.matmul("short", p.input(130, 24), p.weights(24, 16))
+    p.matmul("batched weights", p.input(3, 20, 72), p.weights(3, 72, 40))
+    p.matmul("weights on the left", p.weights(2, 40, 136), p.input(2, 136, 72))
+    p.matmul("variable columns", p.input(2, 40, 136), p.turned(2, 136, LENGTH))
+    p.matmul("variable depth", p.turned(2, 72, LENGTH), p.input(2, LENGTH, 136))
+    p.matmul("gathered on both sides", p.turned(2, 37, LENGTH), p.input(2, LENGTH, 21))
+    sliced = p.b.slice(p.input(2, 40, 80), -1, 0, 75), p.b.slice(p.input(2, 75, 48), -1, 0, 43)
+    p.matmul("ragged chunks", *sliced)
+    p.conv("image", p.input(2, SIDE, 11, 24), 72, [same(3), same(3, 2)])
+    p.add_residual("image")
+    p.conv("line", p.input(2, LENGTH, 16), 40, [same(5, 1, 2)], weights=p.input)
+    p.conv("volume", p.input(1, 4, 5, SIDE, 8), 24, [Window(2), same(3), Window(3, 2, 1, 0, 1)])
+    p.conv("groups", p.input(1, 7, SIDE, 48), 60, [same(3), same(3)], groups=3)
+    p.conv("odd groups", p.input(1, 7, SIDE, 20), 36, [same(3), same(3)], groups=2)
+    p.conv("patch embedding", p.planar(2, 24, 32, 3), 96, [Window(8, 8), Window(8, 8)])
+    p.conv("stem", p.planar(2, SIDE, 21, 3), 32, [same(3, 2), same(3, 2)])
+    return p.finish()
+
+
+def stems(dtype):
+    p = Products(dtype)
+    p.conv("wide", p.planar(2, 32, 64, 3), 64, [same(7, 2), same(7, 2)])
+    p.conv("ragged", p.planar(2, SIDE, LENGTH, 3), 32, [same(3, 2), same(3, 2)])
+    p.add_residual("ragged")
+    p.conv("channels last", p.input(1, 19, SIDE, 5), 75, [same(3, 1, 2), Window(2, 1, 1, 1, 0)])
+    p.conv("one channel", p.planar(1, 12, 12, 1), 24, [Window(5), Window(5)])
+    p.conv("line", p.planar(3, LENGTH, 2), 136, [same(9, 4)])
+    p.conv("volume", p.planar(1, 3, SIDE, 10, 3), 16, [same(3), same(3, 2), same(3)])
+    shifted = p.b.map(lambda x: x + 1, p.planar(1, 9, 17, 3))  # The padding must stay zero.
+    p.conv("normalised", shifted, 48, [same(3), same(3)])
+    p.conv("more tiles than blocks", p.planar(600, 2, 2, 3), 16, [same(3), same(3)])
+    return p.finish()
+
+
+def sampler(template, seed):
+    """Chooses a random schedule of the template for every product."""
+    generator = random.Random(seed)
+
+    def choose(problem, schedules):
+        if not isinstance(problem, Product):
+            return schedules[0]
+        return generator.choice([one for one in schedules if one.template == template])
+
+    return choose
+
+
+def feeds_for(graph, sizes):
+    generator = np.random.default_rng(1)
+    return {
+        name: generator.integers(-1, 2, [ix.concrete(one, sizes) for one in node.shape]).astype(node.dtype.numpy)
+        for name, node in graph.inputs.items()
+    }
+
+
+def assert_exact(graph, feeds, outputs):
+    for name, expected in interpret(graph, feeds).items():
+        np.testing.assert_array_equal(outputs[name].astype(np.float32), expected.astype(np.float32), err_msg=name)
