@@ -30,6 +30,7 @@ _KERNEL_FLAGS = (
     *_NATIVE_FLAGS,
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-threadsafe-statics", "-Wno-psabi"),
     *("-fsanitize=integer-divide-by-zero", "-fno-sanitize-recover"),
+    "-Werror=frame-larger-than=131072",  # Half of a fiber's stack.
 )
 _FAST_FLAGS = (*_KERNEL_FLAGS, "-O2", "-ftree-vectorize")
 # The sanitizers only place the calls. The core defines the functions that they reach.

@@ -36,8 +36,9 @@ cudaError_t check_limits(const Kernel& kernel, const LaunchShape& shape) {
   const uint64_t most_in_cluster = options.compute_capability >= 90 ? kernel.most_cluster_blocks : 1;
   if (!volume(cluster) || volume(cluster) > most_in_cluster || grid.x % cluster.x || grid.y % cluster.y ||
       grid.z % cluster.z)
-    return refuse(cudaErrorInvalidClusterSize, formatted("a cluster of %ux%ux%u must divide the grid, and have at most "
-                                                         "%d blocks", cluster.x, cluster.y, cluster.z, int(most_in_cluster)));
+    return refuse(cudaErrorInvalidClusterSize,
+                  formatted("a cluster of %ux%ux%u must divide the grid, and have at most %d blocks", cluster.x,
+                            cluster.y, cluster.z, int(most_in_cluster)));
   const uint64_t resident = options.multiprocessors * blocks_per_multiprocessor(volume(block), shape.shared_bytes);
   if (shape.cooperative && volume(grid) > resident)
     return refuse(cudaErrorCooperativeLaunchTooLarge,
@@ -102,8 +103,9 @@ cudaError_t cudaFuncSetAttribute(const void* handle, cudaFuncAttribute attribute
   if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) kernel.most_cluster_blocks = value ? 16 : 8;
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   if (value < 0 || value > options.shared_bytes_per_block)
-    return device().refuse(cudaErrorInvalidValue, formatted("kernel %s: %d bytes of shared memory are beyond the "
-                                                            "device's %d", kernel.name, value, options.shared_bytes_per_block));
+    return device().refuse(cudaErrorInvalidValue,
+                           formatted("kernel %s: %d bytes of shared memory are beyond the device's %d", kernel.name,
+                                     value, options.shared_bytes_per_block));
   return kernel.most_shared_bytes = value, cudaSuccess;
 }
 

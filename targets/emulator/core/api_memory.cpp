@@ -13,7 +13,7 @@ cudaError_t check_range(const void* pointer, size_t bytes, bool on_device) {
   Memory& memory = device().memory;
   if (!options.strict || !(on_device || memory.nearest(pointer)) || memory.find(pointer, bytes)) return cudaSuccess;
   return device().refuse(cudaErrorInvalidValue,
-                         formatted("a copy or fill of %zu bytes at %p is not within a device allocation", bytes, pointer));
+                         formatted("a copy or fill of %zu bytes is not within a device allocation", bytes));
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
   const bool between = kind == cudaMemcpyDeviceToDevice;
   if (cudaError_t error = check_range(destination, bytes, between || kind == cudaMemcpyHostToDevice)) return error;
   if (cudaError_t error = check_range(source, bytes, between || kind == cudaMemcpyDeviceToHost)) return error;
-  return device().enqueue(CopyOperation{destination, source, bytes}, stream);
+  return device().enqueue(CopyOperation{destination, source, bytes, between}, stream);
 }
 
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes, cudaStream_t stream) {

@@ -10,7 +10,7 @@
 namespace emulator {
 
 Device& device() {
-  static Device instance;
+  static Device& instance = *new Device;  // Never destroyed, so that a model may be freed while the process exits.
   return instance;
 }
 
@@ -39,10 +39,11 @@ cudaError_t Device::enqueue(Operation operation, cudaStream_t stream) {
 
 cudaError_t Device::run(const Operation& operation, cudaStream_t stream) {
   if (fault) return fault;
-  ++counters.launches;
+  const auto* copy = std::get_if<CopyOperation>(&operation);
+  counters.launches += !copy || copy->within_device;  // Staging to and from the host is no part of a model.
   if (auto* kernel = std::get_if<KernelOperation>(&operation)) return run_kernel(*kernel, stream);
   memory.forget_launches();  // Only a kernel can overlap a kernel.
-  if (auto* copy = std::get_if<CopyOperation>(&operation)) std::memmove(copy->destination, copy->source, copy->bytes);
+  if (copy) std::memmove(copy->destination, copy->source, copy->bytes);
   if (auto* fill = std::get_if<FillOperation>(&operation)) std::memset(fill->destination, fill->value, fill->bytes);
   return cudaSuccess;
 }
@@ -59,7 +60,8 @@ cudaError_t Device::run_kernel(const KernelOperation& operation, cudaStream_t st
   if (launch.error) return fault = refuse(launch.error, formatted("kernel %s: %s", name, launch.fault));
   // Otherwise it could finish before its predecessor, and waiting for it would mean nothing.
   if (options.strict && operation.shape.programmatic && !launch.waited)
-    return fault = refuse(cudaErrorLaunchFailure, formatted("kernel %s: a dependent launch never called pdl_wait", name));
+    return fault = refuse(cudaErrorLaunchFailure,
+                          formatted("kernel %s: a dependent launch never called pdl_wait", name));
   return cudaSuccess;
 }
 
@@ -131,7 +133,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int num
     case cudaDevAttrL2CacheSize: *value = 0; break;
     case cudaDevAttrComputeCapabilityMajor: *value = options.compute_capability / 10; break;
     case cudaDevAttrComputeCapabilityMinor: *value = options.compute_capability % 10; break;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = options.shared_bytes_per_block + SHARED_WINDOW_START; break;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+      *value = options.shared_bytes_per_block + SHARED_WINDOW_START;
+      break;
     case cudaDevAttrCooperativeLaunch: *value = 1; break;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = options.shared_bytes_per_block; break;
     default: return device().refuse(cudaErrorInvalidValue, formatted("device attribute %d is not emulated", attribute));
@@ -146,6 +150,7 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = reinterpret_cast<CUcontext>(&device()), CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }  // There is only the one.
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
   return *text = cudaGetErrorString(cudaError_t(error)), CUDA_SUCCESS;
@@ -160,6 +165,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   MLCC_ENTRY_POINT(cuTensorMapEncodeIm2col)
   MLCC_ENTRY_POINT(cuTensorMapReplaceAddress)
   MLCC_ENTRY_POINT(cuCtxGetCurrent)
+  MLCC_ENTRY_POINT(cuCtxSetCurrent)
   MLCC_ENTRY_POINT(cuGetErrorString)
 #undef MLCC_ENTRY_POINT
   if (result) *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
@@ -169,7 +175,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Launches (copies and fills included), tensor-core multiply-adds, and how many of those were in wgmma.
+// Launches (with fills and device-to-device copies), tensor-core multiply-adds, and those of them in wgmma.
 void mlcc_emulator_counters(uint64_t out[3]) {
   const Call call;
   std::memcpy(out, &device().counters, sizeof(Counters));

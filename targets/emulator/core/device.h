@@ -22,6 +22,7 @@ struct CopyOperation {
   void* destination;
   const void* source;
   size_t bytes;
+  bool within_device;
 };
 struct FillOperation {
   void* destination;

@@ -62,7 +62,10 @@ Block& block_of_rank(Thread& thread, int rank) {
   std::vector<Block>& blocks = thread.block->cluster->blocks;
   if (size_t(rank) >= blocks.size())
     fault(thread, cudaErrorIllegalAddress, "there is no rank %d in a cluster of %zu", rank, blocks.size());
-  if (options.strict && !blocks[rank].live_warps)
+  if (!options.strict || rank == thread.block->rank) return blocks[rank];
+  if (!thread.block->cluster->generation)
+    fault(thread, cudaErrorIllegalAddress, "it touched the shared memory of rank %d before any cluster barrier", rank);
+  if (!blocks[rank].live_warps)
     fault(thread, cudaErrorIllegalAddress, "it touched the shared memory of rank %d, which has exited", rank);
   return blocks[rank];
 }
@@ -86,7 +89,8 @@ void mbarrier_arrive(uint64_t* pointer, int rank, uint32_t expected_bytes) {
   Block& block = block_of_rank(thread, rank);
   Mbarrier& barrier = find_mbarrier(thread, block, pointer);
   if (!barrier.missing_arrivals && !advance(block, barrier, true))
-    fault(thread, cudaErrorIllegalInstruction, "one arrival too many on the mbarrier at shared offset %u", barrier.offset);
+    fault(thread, cudaErrorIllegalInstruction, "one arrival too many on the mbarrier at shared offset %u",
+          barrier.offset);
   if ((barrier.missing_bytes += expected_bytes) > MOST_COUNTED)
     fault(thread, cudaErrorIllegalInstruction, "an mbarrier cannot count %u more bytes", expected_bytes);
   --barrier.missing_arrivals;

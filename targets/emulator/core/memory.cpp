@@ -40,10 +40,6 @@ bool ByteSet::overlaps(size_t offset, size_t bytes) const {
   return found;
 }
 
-Memory::~Memory() {
-  while (!empty()) release(reinterpret_cast<void*>(allocations_.begin()->first));
-}
-
 void* Memory::allocate(size_t bytes) {
   void* block;
   if (bytes >> 48 || posix_memalign(&block, 256, bytes + 2 * MARGIN_BYTES)) return nullptr;

@@ -41,7 +41,6 @@ struct Allocation {
 
 class Memory {
  public:
-  ~Memory();
   void* allocate(size_t bytes);
   bool release(void* pointer);
   bool empty() const { return allocations_.empty(); }

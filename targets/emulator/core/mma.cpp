@@ -13,7 +13,8 @@ struct MatrixOperands {
 
 unsigned char* checked_row(Warp& warp, int lane) {
   Thread& thread = warp.threads[lane];
-  return thread.block->shared + shared_offset(thread, warp.operands<MatrixOperands>(lane).row, 16, 16, thread.waiting_for);
+  const void* row = warp.operands<MatrixOperands>(lane).row;
+  return thread.block->shared + shared_offset(thread, row, 16, 16, thread.waiting_for);
 }
 
 template <bool TRANSPOSED> void run_ldmatrix(Warp& warp, uint32_t lanes) {
@@ -22,7 +23,7 @@ template <bool TRANSPOSED> void run_ldmatrix(Warp& warp, uint32_t lanes) {
     uint16_t rows[8][8];
     for (int row = 0; row < 8; ++row) std::memcpy(rows[row], checked_row(warp, 8 * matrix + row), 16);
     for (int lane = 0; lane < 32; ++lane) {
-      auto element = [&](int column) -> uint32_t { return TRANSPOSED ? rows[column][lane / 4] : rows[lane / 4][column]; };
+      auto element = [&](int i) -> uint32_t { return TRANSPOSED ? rows[i][lane / 4] : rows[lane / 4][i]; };
       warp.operands<MatrixOperands>(lane).registers[matrix] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
     }
   }
@@ -52,7 +53,8 @@ template <ptx::Format F> void run_mma(Warp& warp, uint32_t lanes) {
   for (int g = 0; g < 8; ++g) {
     const MmaOperands* quad[4];
     for (int q = 0; q < 4; ++q) quad[q] = &warp.operands<MmaOperands>(4 * g + q);
-    for (int i = 0; i < 4; ++i) widen_fragment<F>([&](int q) { return quad[q]->a[i]; }, &a[g + i % 2 * 8][i / 2 * CHUNK]);
+    for (int i = 0; i < 4; ++i)
+      widen_fragment<F>([&](int q) { return quad[q]->a[i]; }, &a[g + i % 2 * 8][i / 2 * CHUNK]);
     for (int i = 0; i < 2; ++i) widen_fragment<F>([&](int q) { return quad[q]->b[i]; }, &b_columns[g][i * CHUNK]);
   }
   Floats8 product[16] = {};

@@ -6,8 +6,8 @@
 namespace emulator {
 namespace {
 
-constexpr int ROWS = 64, MOST_COLUMNS = 256, WARPGROUP_THREADS = 128;
-typedef float Sums[MOST_COLUMNS][ROWS];
+constexpr int ROWS = 64, WARPGROUP_THREADS = 128;
+using Sums = decltype(Worker::wgmma_sums);
 
 // The shared-memory operand that a descriptor describes.
 class SharedOperand {

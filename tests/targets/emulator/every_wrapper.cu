@@ -56,6 +56,7 @@ DEVICE void on_hopper(const Parameters& p) {
   store_async_peer(reinterpret_cast<float4*>(shared), {1, 2, 3, 4}, bar, 1);
   store_async_peer(reinterpret_cast<float2*>(shared), {1, 2}, bar, 1);
   prefetch_tensor_map(&p.map), bulk_load_streaming(shared, p.data, 16, bar), fence_proxy_async();
+  bulk_load(shared, p.data, 16, bar);
   copy(&p.map, bar, {0}), copy(&p.map, bar, {0, 1}), copy(&p.map, bar, {0, 1, 2});
   copy(&p.map, bar, {0, 1, 2, 3}), copy(&p.map, bar, {0, 1, 2, 3, 4});
   tma_load_im2col(shared, &p.map, bar, 0, 1, 2, 3, 4, 5);

@@ -43,7 +43,8 @@ extern "C" __global__ void load_box(const __grid_constant__ Arguments p) {
   if (p.values[0] == 1) ptx::tma_load(tile, map, bar, {at[0]});
   if (p.values[0] == 2) ptx::tma_load(tile, map, bar, {at[0], at[1]});
   if (p.values[0] == 5) ptx::tma_load(tile, map, bar, {at[0], at[1], at[2], at[3], at[4]});
-  if (p.values[0] == -5) ptx::tma_load_im2col_3d(tile, map, bar, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
+  if (p.values[0] == -5)
+    ptx::tma_load_im2col_3d(tile, map, bar, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
   ptx::mbar_wait(bar, 0);
   for (int i = 0; i < bytes / 4; ++i) p.out[i] = shared_at<float>(0)[i];
 }
@@ -69,9 +70,9 @@ template <Format F, bool TRANSPOSE_B, bool REGISTER_A> DEVICE void multiply_tile
   ptx::mbar_wait(bar, 0);
   float d[64];
   for (int byte = 0; byte < row_bytes; byte += 32) {
-    const uint64_t right = TRANSPOSE_B
-                               ? ptx::wgmma_descriptor(b + byte / 2 * row_bytes, halves * row_bytes, group_bytes, row_bytes)
-                               : ptx::wgmma_descriptor(b, 16, group_bytes, row_bytes) + byte / 16;
+    const uint64_t right =
+        TRANSPOSE_B ? ptx::wgmma_descriptor(b + byte / 2 * row_bytes, halves * row_bytes, group_bytes, row_bytes)
+                    : ptx::wgmma_descriptor(b, 16, group_bytes, row_bytes) + byte / 16;
     uint32_t fragment[4];
     const int lane = threadIdx.x % 32, offset = (threadIdx.x / 32 * 16 + lane % 16) * row_bytes + byte + lane / 16 * 16;
     ptx::ldmatrix_x4(fragment, a + (offset ^ (offset >> 3 & (row_bytes - 16))));

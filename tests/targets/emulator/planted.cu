@@ -90,6 +90,14 @@ extern "C" __global__ void deadlock(const __grid_constant__ Arguments p) {
   p.out[threadIdx.x] = p.in[127 - threadIdx.x];
 }
 
+// In a cluster of two, the first block signals the second.
+extern "C" __global__ void cluster_barrier(const __grid_constant__ Arguments p) {
+  uint64_t* bar = new_mbarrier(0);
+  if (bug(p) != 1) ptx::cluster_sync();
+  if (ptx::cluster_rank() == 0 && threadIdx.x == 0) ptx::mbar_arrive_peer(bar, 1);
+  if (ptx::cluster_rank() == 1 && bug(p) != 2) ptx::mbar_wait(bar, 0);
+}
+
 // Copies `in` to `out`. values[0] says how it is ordered after the previous launch.
 enum Ordering { EveryThread, ThroughBarrier, ThroughMbarrier, OneThreadOnly, AtEnd, AtEndHavingTriggered, Never };
 extern "C" __global__ void dependent_copy(const __grid_constant__ Arguments p) {

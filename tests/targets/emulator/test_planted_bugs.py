@@ -72,6 +72,14 @@ def test_both_modes_survive_hangs_and_traps(machine, kernel, bug, cause):
     assert is_right(machine.reset(), kernel, 0)
 
 
+@pytest.mark.parametrize(("bug", "cause"), [(1, "before any cluster barrier"), (2, "which has exited")])
+def test_a_peer_must_have_started_and_not_exited(strict, bug, cause):
+    shape = {"grid": (64,), "cluster": 2, "threads": 32, "shared": 8}
+    strict.launch("cluster_barrier", values=[0], **shape)
+    with pytest.raises(LaunchError, match=cause):
+        strict.launch("cluster_barrier", values=[bug], **shape)
+
+
 def test_only_fast_mode_takes_host_memory(fast, strict):
     out = np.zeros(128, np.float32)
     copy(fast, out, DATA, EVERY_THREAD)

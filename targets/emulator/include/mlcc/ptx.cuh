@@ -121,6 +121,7 @@ inline void tma_load_im2col_3d(void* dst, const void* map, uint64_t* bar, int c,
   const uint16_t offsets[] = {dw, dh, dd};
   emulator::tma_load(dst, {map, 5, coordinates, offsets}, bar, 0);
 }
+using emulator::bulk_load;
 inline void bulk_load_streaming(void* dst, const void* src, uint32_t bytes, uint64_t* bar) {
   emulator::bulk_load(dst, src, bytes, bar);
 }

@@ -62,7 +62,12 @@ DEVICE void tma_load_im2col_3d(void* dst, const void* map, uint64_t* bar, int c,
                ::"r"(smem_addr(dst)), "l"(map), "r"(smem_addr(bar)), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(dw),
                "h"(dh), "h"(dd) : "memory");
 }
-// A contiguous copy (multiples of 16 bytes) of data read once: first in line for eviction from L2.
+// A contiguous copy, of a multiple of 16 bytes.
+DEVICE void bulk_load(void* dst, const void* src, uint32_t bytes, uint64_t* bar) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(smem_addr(dst)), "l"(src), "r"(bytes), "r"(smem_addr(bar)) : "memory");
+}
+// The same for data that is read once: first in line for eviction from L2.
 DEVICE void bulk_load_streaming(void* dst, const void* src, uint32_t bytes, uint64_t* bar) {
   asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
