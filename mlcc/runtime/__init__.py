@@ -1,0 +1,21 @@
+"""Loads and runs compiled models. It needs only NumPy: neither onnx nor the compiler is imported."""
+
+from mlcc.runtime.arrays import DeviceArray
+from mlcc.runtime.context import Context
+from mlcc.runtime.gpu import Gpu, find_gpu, has_gpu, native_target
+from mlcc.runtime.model import Model, find_library, load
+from mlcc.runtime.tensors import Dimension, Tensor
+
+__all__ = [
+    "Context",
+    "DeviceArray",
+    "Dimension",
+    "Gpu",
+    "Model",
+    "Tensor",
+    "find_gpu",
+    "find_library",
+    "has_gpu",
+    "load",
+    "native_target",
+]

@@ -1,0 +1,111 @@
+"""A compiled model's C interface, as ctypes sees it. `targets/cuda/runtime/library.h.in` documents it."""
+
+from __future__ import annotations
+
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from enum import IntEnum
+from typing import Any
+
+VERSION = 1
+
+
+class Status(IntEnum):
+    OK = 0
+    INVALID_ARGUMENT = 1
+    NO_DEVICE = 2
+    WRONG_DEVICE = 3
+    WRONG_CONTEXT = 4
+    OUT_OF_MEMORY = 5
+    CUDA_ERROR = 6
+    FILE_ERROR = 7
+
+
+# NumPy's and onnxruntime's names for each `mlcc_type`.
+TYPE_NAMES = {
+    1: ("float32", "float"),
+    2: ("uint8", "uint8"),
+    3: ("int8", "int8"),
+    4: ("uint16", "uint16"),
+    5: ("int16", "int16"),
+    6: ("int32", "int32"),
+    7: ("int64", "int64"),
+    9: ("bool", "bool"),
+    10: ("float16", "float16"),
+    11: ("float64", "double"),
+    12: ("uint32", "uint32"),
+    13: ("uint64", "uint64"),
+    16: ("bfloat16", "bfloat16"),
+}
+
+
+class AxisInfo(Structure):
+    _fields_ = (("extent", c_int64), ("formula", c_char_p))
+
+
+class TensorInfo(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("type", c_int),
+        ("element_bytes", c_int),
+        ("rank", c_int),
+        ("axes", POINTER(AxisInfo)),
+        ("optional", c_int),
+    )
+
+
+class DimensionInfo(Structure):
+    _fields_ = (("name", c_char_p), ("low", c_int64), ("usual", c_int64), ("high", c_int64))
+
+
+class ModelInfo(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("target", c_char_p),
+        ("input_count", c_int),
+        ("output_count", c_int),
+        ("dimension_count", c_int),
+        ("launch_count", c_int),
+        ("inputs", POINTER(TensorInfo)),
+        ("outputs", POINTER(TensorInfo)),
+        ("dimensions", POINTER(DimensionInfo)),
+        ("weights_bytes", c_size_t),
+        ("arena_bytes", c_size_t),
+    )
+
+
+_HANDLE = _STREAM = c_void_p
+_POINTERS = POINTER(c_void_p)
+
+# The parameters of the functions that return a status.
+CHECKED_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "model_create_from": (c_char_p, _POINTERS),
+    "context_create": (_HANDLE, _POINTERS),
+    "set_dimension": (_HANDLE, c_char_p, c_int64),
+    "input_shape": (_HANDLE, c_int, POINTER(c_int64), POINTER(c_size_t)),
+    "output_shape": (_HANDLE, c_int, POINTER(c_int64), POINTER(c_size_t)),
+    "enqueue": (_HANDLE, _POINTERS, _POINTERS, _STREAM),
+    "run": (_HANDLE, _POINTERS, _POINTERS),
+    "benchmark": (_HANDLE, _POINTERS, _POINTERS, c_int, c_int, POINTER(c_double)),
+    "profile": (_HANDLE, _POINTERS, c_double, POINTER(c_double)),
+    "device_allocate": (_HANDLE, c_size_t, _POINTERS),
+    "device_copy": (c_void_p, c_void_p, c_size_t, _STREAM),
+    "event_record": (_HANDLE, _STREAM),
+    "event_wait": (_HANDLE, _STREAM),
+    "event_synchronize": (_HANDLE,),
+}
+# The result and the parameters of the rest.
+PLAIN_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
+    "info": (POINTER(ModelInfo), ()),
+    "last_error": (c_char_p, ()),
+    "model_destroy": (None, (_HANDLE,)),
+    "context_destroy": (None, (_HANDLE,)),
+    "device_free": (None, (c_void_p,)),
+}
+
+
+def text(value: bytes) -> str:
+    return value.decode(errors="surrogateescape")
+
+
+def c_text(value: str) -> bytes:
+    return value.encode(errors="surrogateescape")

@@ -1,0 +1,152 @@
+"""Arrays and streams, from NumPy, PyCUDA and anything with the CUDA array interface."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mlcc.errors import InputError
+from mlcc.runtime.library import Library
+from mlcc.runtime.tensors import Tensor
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+LEGACY_STREAM = 1  # The array interface has no 0: it calls the default stream by CUDA's other name for it.
+
+
+class View(NamedTuple):
+    """An array of the right type whose elements are dense and row-major. `owner` keeps its memory alive."""
+
+    owner: Any
+    pointer: int
+    shape: Shape
+    on_device: bool
+    stream: int | None = None  # Work on the array may still be pending there.
+
+
+class DeviceArray:
+    """GPU memory, freed with this object. `torch.as_tensor(array, device="cuda")` and `cupy.asarray` share it."""
+
+    def __init__(self, library: Library, context: int, shape: Shape, dtype: np.dtype[Any], stream: Any = None) -> None:
+        self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
+        self._library, self._stream = library, stream
+        self.pointer = library.create("device_allocate", context, self.nbytes) if self.nbytes else 0
+        if self.pointer:
+            library.release_with(self, library.call, "device_free", self.pointer)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        stream = None if self._stream is None else stream_handle(self._stream)
+        data = (self.pointer, False)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": data,
+            "strides": None,
+            "stream": stream,
+        }
+
+    def set(self, array: Array) -> None:
+        """Copies a host array of the same shape into this one."""
+        if np.shape(array) != self.shape:
+            raise InputError(f"an array of shape {np.shape(array)} does not fit one of shape {self.shape}")
+        dense = np.asarray(array, self.dtype, order="C")
+        self._library.call("device_copy", self.pointer, dense.ctypes.data, self.nbytes, stream_handle(self._stream))
+
+    def get(self) -> Array:
+        """A copy on the host, made once the run that writes it has finished."""
+        array = np.empty(self.shape, self.dtype)
+        self._library.call("device_copy", array.ctypes.data, self.pointer, self.nbytes, stream_handle(self._stream))
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("an array on the GPU cannot be read by the host without a copy")
+        return np.asarray(self.get(), dtype)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)})"
+
+
+def stream_handle(stream: Any) -> int:
+    """The `cudaStream_t` of a PyCUDA, PyTorch or CuPy stream, or of a number. None is the default stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    for attribute in ("handle", "cuda_stream", "ptr"):
+        stream = getattr(stream, attribute, stream)
+    if stream is not None and not (isinstance(stream, int) and stream >= 0):
+        raise InputError(f"{stream!r} is not a CUDA stream", needed="a PyCUDA, PyTorch or CuPy stream, or its handle")
+    return stream or LEGACY_STREAM
+
+
+def is_pycuda(value: object) -> bool:
+    """PyCUDA is never imported here: whoever has one of its arrays has imported it already."""
+    module = sys.modules.get("pycuda.gpuarray")
+    return module is not None and isinstance(value, module.GPUArray)
+
+
+def empty_like_pycuda(example: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+    """A new `GPUArray`, from the same memory pool as the example."""
+    return sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, allocator=example.allocator)
+
+
+def view_of(value: Any, tensor: Tensor) -> View:
+    """Checks that the value has the tensor's type and rank. Only a host array is ever copied."""
+    if is_pycuda(value):
+        pointer = int(value.gpudata) if value.size else 0
+        return _device_view(value, tensor, pointer, value.dtype, tuple(value.shape), value.strides, None)
+    if not isinstance(value, np.ndarray) and (interface := getattr(value, "__cuda_array_interface__", None)):
+        if interface.get("mask") is not None:
+            raise InputError(f"{tensor.name!r} is a masked array")
+        dtype = np.dtype(interface["typestr"])
+        if dtype == np.dtype("V2") and tensor.dtype.name == "bfloat16":  # The interface has no name for it.
+            dtype = tensor.dtype
+        shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
+        return _device_view(value, tensor, interface["data"][0] or 0, dtype, shape, strides, stream)
+    array = _host_array(value, tensor)
+    return View(array, array.ctypes.data, array.shape, on_device=False)
+
+
+def _host_array(value: Any, tensor: Tensor) -> Array:
+    try:
+        array = np.asarray(value, tensor.dtype if isinstance(value, list | tuple | int | float) else None)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{tensor.name!r} is not an array of {tensor.dtype}", found=str(error)) from error
+    _check(tensor, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), array.shape)
+    return np.asarray(array, tensor.dtype, order="C")
+
+
+def _device_view(
+    owner: Any,
+    tensor: Tensor,
+    pointer: int,
+    dtype: np.dtype[Any],
+    shape: Shape,
+    strides: Sequence[int] | None,
+    stream: int | None,
+) -> View:
+    _check(tensor, dtype, shape)
+    if strides is not None and 0 not in shape:
+        dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        if any(extent > 1 and found != needed for extent, found, needed in zip(shape, strides, dense, strict=True)):
+            raise InputError(
+                f"{tensor.name!r} is on the GPU and not contiguous",
+                found=f"strides of {list(strides)} bytes",
+                needed=f"strides of {dense} bytes",
+                hint="pass a contiguous copy, such as tensor.contiguous()",
+            )
+    return View(owner, pointer, shape, True, stream)
+
+
+def _check(tensor: Tensor, dtype: np.dtype[Any], shape: Shape) -> None:
+    if dtype != tensor.dtype:
+        raise tensor.mismatch("type", dtype, shape)
+    if len(shape) != len(tensor.shape):
+        raise tensor.mismatch("rank", dtype, shape)

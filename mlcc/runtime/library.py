@@ -1,0 +1,140 @@
+"""Opens a compiled model's shared library."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+import os
+import re
+import struct
+import threading
+import weakref
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from mlcc.errors import DeviceError, InputError
+from mlcc.runtime import abi
+from mlcc.runtime.tensors import Signature
+
+_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+_DYNAMIC_SYMBOLS = 11  # A type of section.
+_NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
+
+
+class Library:
+    """One loaded file. Whatever holds a handle from it must hold this too, as it is unloaded once nothing does."""
+
+    def __init__(self, path: Path, spelling: str) -> None:
+        self._prefix = _symbol_prefix(path)
+        try:
+            self._native = ctypes.CDLL(spelling)
+        except OSError as error:
+            raise InputError(f"cannot load {path}", found=str(error).removeprefix(f"{spelling}: ")) from error
+        self.release_with(self, _unload, self._native._handle)
+        if (version := self._native[f"{self._prefix}_abi_version"]()) != abi.VERSION:
+            raise InputError(
+                f"{path} was compiled by another version of mlcc",
+                found=f"interface version {version}",
+                needed=f"version {abi.VERSION}",
+                hint="compile the model again",
+            )
+        self._functions = {name: self._function(name, *types) for name, types in abi.PLAIN_FUNCTIONS.items()}
+        self._functions |= {
+            name: self._function(name, ctypes.c_int, one) for name, one in abi.CHECKED_FUNCTIONS.items()
+        }
+        self.signature = Signature.read(self._functions["info"]().contents)
+        self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
+
+    def _function(self, name: str, result: Any, parameters: tuple[Any, ...]) -> Any:
+        function = self._native[f"{self._prefix}_{name}"]
+        function.restype, function.argtypes = result, parameters
+        return function
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Calls a function, and raises its failure."""
+        status = self._functions[name](*arguments)
+        if not status:
+            return
+        message = self._functions["last_error"]().decode(errors="replace")
+        if status in (abi.Status.INVALID_ARGUMENT, abi.Status.FILE_ERROR):
+            raise InputError(message)
+        raise DeviceError(message, hint=_NO_GPU_HINT if status == abi.Status.NO_DEVICE else "")
+
+    def create(self, name: str, *arguments: Any) -> int:
+        """Calls a function whose last parameter receives a pointer, and returns that."""
+        pointer = ctypes.c_void_p()
+        self.call(name, *arguments, ctypes.byref(pointer))
+        return pointer.value or 0
+
+    def emulator_function(self, name: str) -> Any:
+        return self._native[f"mlcc_emulator_{name}"]
+
+    @staticmethod
+    def release_with(owner: object, release: Any, *arguments: Any) -> weakref.finalize[Any, Any]:
+        """Calls `release` when `owner` is collected, but not at exit, when CUDA may have shut down already."""
+        finalizer = weakref.finalize(owner, release, *arguments)
+        finalizer.atexit = False
+        return finalizer
+
+
+def _unload(handle: int) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
+
+
+def _symbol_prefix(path: Path) -> str:
+    """What the library's symbols start with, from its table of dynamic symbols. The file may have been renamed."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            names = _dynamic_names(content)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, IndexError, OverflowError, struct.error):
+        names = b""
+    if match := re.search(rb"\0(\w+)_model_create_from\0", names):
+        return match[1].decode()
+    raise InputError(f"{path} is not a library that mlcc wrote, or it is damaged", hint="compile the model again")
+
+
+def _dynamic_names(content: mmap.mmap) -> bytes:
+    if content[:6] != _ELF_64_LITTLE_ENDIAN:
+        return b""
+    table, entry_bytes, count = struct.unpack_from("<40xQ10xHH", content)
+    sections = [struct.unpack_from("<4xI16xQQI20x", content, table + index * entry_bytes) for index in range(count)]
+    for kind, _, _, strings in sections:
+        if kind == _DYNAMIC_SYMBOLS:
+            _, offset, size, _ = sections[strings]
+            return content[offset : offset + size]
+    return b""
+
+
+_lock = threading.Lock()
+_loaded: weakref.WeakValueDictionary[tuple[int, ...], Library] = weakref.WeakValueDictionary()
+_load_numbers = itertools.count()
+# Unloading the last library would also end the CUDA context, which is slow to make again. So the first stays for
+# good, and recent ones stay for a while.
+_first: list[Library] = []
+_recent: deque[Library] = deque(maxlen=128)
+
+
+def open_library(path: Path) -> Library:
+    """The library that is at `path` now, even if another was loaded from that path before."""
+    path = Path(os.path.realpath(path))
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    identity = (status.st_dev, status.st_ino)  # A loaded file's inode is never given to another.
+    with _lock:
+        library = _loaded.get(identity)
+        if library is None:
+            library = _loaded[identity] = Library(path, _unused_spelling(path))
+            (_recent if _first or library.is_emulated else _first).append(library)
+        return library
+
+
+def _unused_spelling(path: Path) -> str:
+    """dlopen answers a name that it has seen with the library that it loaded then. This spells a count in slashes."""
+    detour = "".join("./" if digit == "0" else ".//" for digit in f"{next(_load_numbers):b}")
+    return f"{path.parent}/{detour}{path.name}"

@@ -1,0 +1,191 @@
+"""A loaded model, with the interface of onnxruntime's `InferenceSession`."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from mlcc.errors import DeviceError, InputError
+from mlcc.runtime.context import Context, Feeds
+from mlcc.runtime.library import open_library
+from mlcc.runtime.tensors import Dimension, Tensor
+
+_COUNTERS = ("launches", "tensor_core_macs", "wgmma_macs")
+
+
+class Model:
+    """A model's weights and kernels, on the GPU that is current. Threads may call `run` at the same time."""
+
+    def __init__(self, library: str | os.PathLike[str], *, folder: Path | None = None, strict: bool = False) -> None:
+        """Loads a library, whether built by nvcc or for the emulator.
+
+        `folder` holds a large model's weights file, if that is not beside the library. `strict` suits the strict
+        emulator: each run gets fresh memory of just the right size, so that a stray or missing store shows.
+        """
+        self._library = open_library(Path(library))
+        self._signature, self._strict = self._library.signature, strict
+        if self.is_emulated:
+            self._library.emulator_function("clear_fault")()
+        self._handle = self._library.create("model_create_from", os.fsencode(folder) if folder else None)
+        self._destroy = self._library.release_with(self, self._library.call, "model_destroy", self._handle)
+        self._lock = threading.Lock()
+        self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+        self._idle = [self.context()]
+        self._counters = dict.fromkeys(_COUNTERS, 0)
+
+    # ---- What it is ----
+
+    @property
+    def name(self) -> str:
+        return self._signature.name
+
+    @property
+    def target(self) -> str:
+        return self._signature.target
+
+    @property
+    def is_emulated(self) -> bool:
+        return self._library.is_emulated
+
+    def get_inputs(self) -> list[Tensor]:
+        """The inputs that every run must give."""
+        return [tensor for tensor in self._signature.inputs.values() if not tensor.optional]
+
+    def get_overridable_initializers(self) -> list[Tensor]:
+        """The inputs that have a default value."""
+        return [tensor for tensor in self._signature.inputs.values() if tensor.optional]
+
+    def get_outputs(self) -> list[Tensor]:
+        return list(self._signature.outputs.values())
+
+    def get_dimensions(self) -> list[Dimension]:
+        """The sizes that may vary between runs. Each run takes them from its inputs' shapes."""
+        return list(self._signature.dimensions.values())
+
+    # ---- Running ----
+
+    def run(self, output_names: Sequence[str] | None, feeds: Feeds, *, stream: Any = None) -> list[Any]:
+        """The named outputs, or all of them for None.
+
+        NumPy arrays give NumPy arrays. If any input is on the GPU the outputs are too, with no copy: `GPUArray`s for
+        PyCUDA's, and otherwise `DeviceArray`s. With a `stream` and all inputs on the GPU, the run is only enqueued;
+        otherwise it has finished on return.
+        """
+        with self._borrowed_context() as context:
+            if not self.is_emulated:
+                return context.run(output_names, feeds, stream=stream)
+            before = self._emulator_totals()
+            outputs = context.run(output_names, feeds, stream=stream)
+            self._counters = {name: total - before[name] for name, total in self._emulator_totals().items()}
+            return outputs
+
+    def context(self) -> Context:
+        """New working memory, for a thread or a stream of the caller's own."""
+        with self._lock:
+            if not self._destroy.alive:
+                raise InputError("the model has been closed")
+            context = Context(self._library, self._handle, exact_memory=self._strict)
+            self._contexts.add(context)
+            return context
+
+    @contextmanager
+    def _borrowed_context(self) -> Iterator[Context]:
+        try:
+            context = self._idle.pop()  # Atomic. The one used last has the graphs and staging memory.
+        except IndexError:
+            context = self.context()
+        try:
+            yield context
+        finally:
+            self._idle.append(context)
+
+    def close(self) -> None:
+        """Frees the GPU memory of the model and its contexts, once their runs have finished."""
+        with self._lock, ExitStack() as stack:
+            stack.callback(self._destroy)
+            for context in list(self._contexts):
+                stack.callback(context.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<mlcc model {self.name!r} for {self.target}{', emulated' if self.is_emulated else ''}>"
+
+    # ---- Measuring ----
+
+    def benchmark(
+        self, feeds: Feeds, *, rounds: int = 20, replays: int | None = None, copies: bool = False
+    ) -> list[float]:
+        """Each round's microseconds per run. A round is `replays` runs back to back: by default, about 10 ms of them.
+
+        `feeds` are NumPy arrays. They are copied to the GPU just once, unless `copies` asks for whole blocking calls.
+        """
+        self._refuse_emulated_timing()
+        with self._borrowed_context() as context:
+            return context.benchmark(feeds, rounds=rounds, replays=replays, copies=copies)
+
+    def profile(self, feeds: Feeds, *, seconds: float = 3.0) -> list[float]:
+        """The microseconds that each launch adds to a run, in the order of the manifest's `kernels`."""
+        self._refuse_emulated_timing()
+        with self._borrowed_context() as context:
+            return context.profile(feeds, seconds=seconds)
+
+    def _refuse_emulated_timing(self) -> None:
+        if self.is_emulated:
+            raise DeviceError("the emulator is not a source of timings", needed="a GPU")
+
+    def counters(self) -> dict[str, int]:
+        """What an emulated model's last `run` executed: `launches`, `tensor_core_macs`, and of those `wgmma_macs`."""
+        if not self.is_emulated:
+            raise InputError("only an emulated model counts what it executes")
+        return dict(self._counters)
+
+    def _emulator_totals(self) -> dict[str, int]:
+        totals = (ctypes.c_uint64 * len(_COUNTERS))()
+        self._library.emulator_function("counters")(totals)
+        return dict(zip(_COUNTERS, totals, strict=True))
+
+
+def find_library(location: str | os.PathLike[str]) -> Path:
+    """The library at `location`, which is the file itself or the folder that `mlcc compile` wrote."""
+    path = Path(location)
+    if not path.exists():
+        raise InputError(f"{path} does not exist", needed="a folder that `mlcc compile` wrote, or the library in it")
+    if not path.is_dir():
+        return path
+    try:
+        libraries = [path / json.loads((path / "manifest.json").read_bytes())["library"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        libraries = sorted(path.glob("lib*.so"))
+    if len(libraries) > 1:
+        raise InputError(f"{path} holds several libraries", hint=f"name one, such as {libraries[0]}")
+    if not libraries:
+        raise InputError(f"{path} holds no compiled library", hint=f"mlcc compile MODEL.onnx -o {path}")
+    return libraries[0]
+
+
+def load(
+    location: str | os.PathLike[str], *, emulate: bool = False, build: Callable[[Path], Path] | None = None
+) -> Model:
+    """Loads the folder that `mlcc compile` wrote, or its library alone.
+
+    Emulating takes a compiler, which this package does not import: `build` turns the model's folder into the path of
+    an emulated library. `mlcc.load` supplies it.
+    """
+    if not emulate:
+        return Model(find_library(location))
+    if build is None:
+        raise InputError("mlcc.runtime cannot build an emulated library", hint="use mlcc.load(folder, emulate=True)")
+    folder = Path(location).parent if Path(location).is_file() else Path(location)
+    return Model(build(folder), folder=folder)

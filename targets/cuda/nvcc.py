@@ -1,0 +1,94 @@
+"""Compiles kernels to machine code, each on its own, so that each is cached on its own."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mlcc.errors import ToolchainError
+from mlcc.targets.cuda import build_cache
+from mlcc.targets.cuda.toolchain import Progress, Toolchain, find_toolchain, in_parallel, run_tool, scratch_folder
+from mlcc.targets.gpus import Target
+
+INCLUDE_FOLDER = Path(__file__).parent / "include"
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """A fatbin, with what ptxas said of it. Spills and remarks (such as C7510, serialised wgmma) mean slow code."""
+
+    image: bytes
+    registers: int
+    spill_bytes: int
+    remarks: tuple[str, ...]
+
+
+def included_headers(sources: Iterable[str]) -> dict[str, str]:
+    """The text of each of mlcc's headers that the sources need, by its path in the include folder."""
+    headers: dict[str, str] = {}
+    pending = [("", source) for source in sources]
+    while pending:
+        folder, text = pending.pop()
+        for included in _INCLUDE.findall(text):
+            places = (posixpath.normpath(posixpath.join(folder, included)), included)
+            path = next((one for one in places if one in headers or (INCLUDE_FOLDER / one).is_file()), None)
+            if path and path not in headers:
+                headers[path] = (INCLUDE_FOLDER / path).read_text(encoding="utf-8")
+                pending.append((posixpath.dirname(path), headers[path]))
+    return dict(sorted(headers.items()))
+
+
+def compile_kernels(sources: Sequence[str], target: Target, progress: Progress | None = None) -> list[CompiledKernel]:
+    """Compiles CUDA files in parallel. The first that fails raises `ToolchainError`."""
+    toolchain = find_toolchain()
+    compiled = in_parallel([partial(_compile, toolchain, source, target) for source in sources], progress)
+    build_cache.trim()
+    return compiled
+
+
+def try_compile_kernels(
+    sources: Sequence[str], target: Target, progress: Progress | None = None
+) -> list[CompiledKernel | ToolchainError]:
+    """As `compile_kernels`, but a file that fails has its error in its place."""
+    toolchain = find_toolchain()
+
+    def attempt(source: str) -> CompiledKernel | ToolchainError:
+        try:
+            return _compile(toolchain, source, target)
+        except ToolchainError as error:
+            return error
+
+    compiled = in_parallel([partial(attempt, source) for source in sources], progress)
+    build_cache.trim()
+    return compiled
+
+
+def _compile(toolchain: Toolchain, source: str, target: Target) -> CompiledKernel:
+    files = {"kernel.cu": source} | {f"include/{path}": text for path, text in included_headers([source]).items()}
+    # -arch=sm_90a would also build for plain compute_90, which has no wgmma.
+    architecture = f"arch=compute_{target.nvcc_architecture},code=sm_{target.nvcc_architecture}"
+    flags = ["-fatbin", "-std=c++17", "-O3", "-Xptxas", "-v", "-gencode", architecture, "-Iinclude"]
+
+    def build() -> bytes:
+        symbol = re.search(r"__global__[^{]*?\bvoid\s+(\w+)", source)
+        with scratch_folder(files) as folder:
+            command = [toolchain.nvcc, "-ccbin", toolchain.gxx, *flags, "kernel.cu", "-o", "kernel.fatbin"]
+            log = run_tool(command, folder, f"on kernel {symbol[1]}" if symbol else "")
+            return log.encode() + b"\0" + (folder / "kernel.fatbin").read_bytes()
+
+    log, _, image = build_cache.cached([toolchain.versions, flags, files], build).partition(b"\0")
+    return read_log(image, log.decode())
+
+
+def read_log(image: bytes, log: str) -> CompiledKernel:
+    """Picks the figures out of what `ptxas -v` printed."""
+    registers = max(map(int, re.findall(r"Used (\d+) registers", log)), default=0)
+    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    remarks = dict.fromkeys(remark.strip() for remark in re.findall(r"\(C75\d\d\).*", log))
+    return CompiledKernel(image, registers, spill_bytes, tuple(remarks))

@@ -1,0 +1,67 @@
+"""Compiles graphs and runs them: on the strict emulator or, with pytest's --gpu, on hardware."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlcc.compiler import lower
+from mlcc.options import Options, Precision
+from mlcc.runtime import Model, find_library
+from mlcc.targets.cuda.library import write_library
+from mlcc.targets.emulator.build import build_emulated
+from mlcc.targets.gpus import find_target
+
+gpu_target = None  # The GPU's architecture, under --gpu.
+
+
+class HardwareModel(Model):
+    def counters(self):
+        pytest.skip("only the emulator counts what it executes")
+
+
+def target_for(name="sm_90", emulate=False):
+    """The target to compile for: on hardware, always the GPU's own."""
+    return find_target(name if emulate or gpu_target is None else gpu_target)
+
+
+def load_launches(plan, launches, target, *, strict=True, emulate=False):
+    """The loaded model of a plan that is scheduled for `target_for(...)`."""
+    on_gpu = gpu_target is not None and not emulate
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent) / "model"
+        write_library(folder, "model", plan, launches, target, {}, link=on_gpu)
+        if on_gpu:
+            return HardwareModel(find_library(folder))
+        return Model(build_emulated(folder / "src", strict=strict, target=target), folder=folder, strict=strict)
+
+
+def load_graph(graph, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True, emulate=False):
+    """`(model, program)`. With `emulate` the model is emulated even under --gpu, so that it has `counters()`."""
+    target = target_for(target, emulate)
+    program = lower(graph, Options(precision=Precision(precision), level=level), target, choose=choose)
+    return load_launches(program.plan, program.launches, target, strict=strict, emulate=emulate), program
+
+
+def run_model(model, feeds):
+    """The outputs by name."""
+    return dict(zip((output.name for output in model.get_outputs()), model.run(None, feeds), strict=True))
+
+
+def run_graph(graph, feeds, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True):
+    """The compiled graph's outputs by name."""
+    model, _ = load_graph(graph, precision=precision, target=target, level=level, choose=choose, strict=strict)
+    with model:
+        return run_model(model, feeds)
+
+
+def relative_error(actual, expected):
+    """Relative L2 error. It is infinite unless the shapes are equal, with NaN and infinity in the same places."""
+    actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
+    finite = np.isfinite(expected)
+    if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    if not np.isfinite(actual[finite]).all():
+        return np.inf
+    return float(np.linalg.norm(actual[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) or 1.0))
