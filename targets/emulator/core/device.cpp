@@ -149,8 +149,10 @@ cudaError_t cudaDeviceSynchronize() {
   return device().fault;
 }
 
-CUresult cuCtxGetCurrent(CUcontext* context) { return *context = reinterpret_cast<CUcontext>(&device()), CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }  // There is only the one.
+// A thread starts in the device's one context. It may be given any other value, to see that being refused.
+static thread_local CUcontext current_context = reinterpret_cast<CUcontext>(&device());
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current_context, CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current_context = context, CUDA_SUCCESS; }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
   return *text = cudaGetErrorString(cudaError_t(error)), CUDA_SUCCESS;

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlcc.errors import InputError, ToolchainError
+from mlcc.targets.cuda.nvcc import INCLUDE_FOLDER
 from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.emulator.sources import KernelEntry, find_kernels
 from mlcc.targets.emulator.store import Store
@@ -78,6 +79,16 @@ def test_an_unusable_cache_folder_is_named(source, monkeypatch):
 def test_every_wrapper_has_a_twin(tmp_path):
     library = build_emulated(write_source(tmp_path / "src", "every_wrapper.cu"), target=HOPPER)
     assert b"call_every_wrapper" in library.read_bytes()
+
+
+def test_all_kernel_headers_fit_in_one_file(tmp_path):
+    """The emulator compiles a model's kernels together, so no two headers may define the same name."""
+    headers = sorted(
+        path.relative_to(INCLUDE_FOLDER) for path in INCLUDE_FOLDER.rglob("*.cuh") if path.parent.name != "ptx"
+    )
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "all.cu").write_text("".join(f"#include <{header}>\n" for header in headers))
+    assert len(headers) > 1 and build_emulated(tmp_path, target=HOPPER).is_file()
 
 
 def test_the_store_drops_what_was_used_longest_ago(tmp_path):
