@@ -1,0 +1,59 @@
+# Needs Python 3.11 or newer and g++. Everything else, nvcc included, is installed into $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WORKERS ?= 2
+PYTEST_FLAGS ?=
+
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo install lint test test-gpu test-models clean
+.DELETE_ON_ERROR:
+
+# Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
+demo: $(VENV)/installed-mlcc
+	$(BIN)/python samples/make_cnn.py build/cnn.onnx
+	$(BIN)/mlcc compile build/cnn.onnx -t sm_90 -o build/cnn
+	$(BIN)/mlcc verify build/cnn.onnx build/cnn
+
+install: $(VENV)/installed-dev
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict mlcc
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not models" $(PYTEST_FLAGS)
+
+# Installs nothing if $(PYTHON) already has the dependencies, so it also runs on a machine with no network.
+HAS_DEPENDENCIES = $(shell $(PYTHON) -c "import click, onnx_ir, onnxruntime, pytest, rich, xdist" 2>/dev/null && echo yes)
+test-gpu:
+	$(if $(HAS_DEPENDENCIES),,$(MAKE) install)
+	$(if $(HAS_DEPENDENCIES),$(PYTHON),$(BIN)/python) -m pytest --gpu -n logical \
+		-m "(numerical or gpu) and not models" $(PYTEST_FLAGS)
+
+# Downloads and exports pretrained models into build/models, unless MODELS names a folder that has them.
+test-models: install $(if $(MODELS),,build/models/exported)
+	$(BIN)/python -m pytest tests/models -m models --models $(or $(MODELS),build/models) -v -rs $(PYTEST_FLAGS)
+
+build/models/exported: tests/models/export.py | $(VENV)/installed-models
+	$(BIN)/python tests/models/export.py build/models
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-mlcc: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+# One extra of pyproject.toml, on top of mlcc itself.
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@ $(VENV)/installed-mlcc
+
+clean:
+	rm -rf build dist

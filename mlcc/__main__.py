@@ -1,0 +1,6 @@
+"""`python -m mlcc`."""
+
+from mlcc.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="mlcc")

@@ -1,0 +1,65 @@
+"""`mlcc.compile` and `mlcc.load`. Progress and notices go to the logger named `mlcc`.
+
+The compiler is imported only inside the functions that need it, so loading a model needs nothing but NumPy.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, Unpack
+
+from mlcc import runtime
+
+if TYPE_CHECKING:
+    from mlcc.flags import Flags
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+def compile(
+    path: Location,
+    target: str = "sm_90",
+    output: Location | None = None,
+    precision: str | None = None,
+    *,
+    name: str | None = None,
+    depfile: Location | None = None,
+    **flags: Unpack[Flags],
+) -> Path:
+    """Compiles an ONNX file into the folder `output`, by default `build/<name>`, and returns that folder.
+
+    The keywords are the flags of `mlcc compile`. The others are `level=2`, `dims={"seq": 128}` or
+    `dims={"seq": (1, 128, 512)}`, `shapes={"image": (1, 3, 224, 224)}`, `freeze_initializers=True` and
+    `keep_fp32=["pattern"]`. Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
+    """
+    from mlcc.building import analyse, choose_target, write_build
+    from mlcc.files import check_distinct, format_depfile, write_text
+    from mlcc.flags import library_name, parse_options
+
+    model = Path(path)
+    name, options = library_name(model, name), parse_options(precision, flags)
+    folder = Path("build", name) if output is None else Path(output)
+    analysis = analyse(model, name, options, choose_target(target))
+    rules = None if depfile is None else Path(depfile)
+    check_distinct(rules, *analysis.sources)
+    write_build(analysis, folder)
+    if rules:
+        write_text(rules, format_depfile(folder / f"lib{name}.so", analysis.sources))
+    return folder
+
+
+def load(location: Location, emulate: bool = False) -> runtime.Model:
+    """Loads a build's folder, or its library alone, onto the GPU.
+
+    With `emulate`, it builds the folder's `src/` for the CPU and loads that instead. Without it, no GPU is an error.
+    """
+    return runtime.load(location, emulate=emulate, build=_build_emulated)
+
+
+def _build_emulated(folder: Path) -> Path:
+    from mlcc.description.stored import read_manifest
+    from mlcc.targets.emulator.build import build_emulated
+    from mlcc.targets.gpus import find_target
+
+    return build_emulated(folder / "src", target=find_target(read_manifest(folder)["target"]))

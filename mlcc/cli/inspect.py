@@ -1,0 +1,36 @@
+"""`mlcc inspect`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, cast
+
+import click
+
+from mlcc.cli import parameters
+from mlcc.cli.command import Command
+
+
+@click.command("inspect", cls=Command)
+@click.argument("path", metavar="MODEL.onnx|DIR", type=parameters.PATH)
+@parameters.compile_flags
+@parameters.as_json
+@click.option("--html", metavar="FILE", type=parameters.PATH, help="Write the report as one offline page.")
+@click.option(
+    "--ir", "stage", metavar="[PASS]", is_flag=False, flag_value="fusion",
+    help="Print the graph after a pass: import, a pass's name, or all. [default: the final graph]",
+)  # fmt: skip
+def command(
+    path: Path, target: str, precision: str, as_json: bool, html: Path | None, stage: str | None, **flags: Any
+) -> None:
+    """Show what the compiler does to a model, and where the time goes.
+
+    For an ONNX file it also shows what would stop it compiling. It needs neither a GPU nor nvcc.
+    """
+    from mlcc.files import check_distinct
+    from mlcc.flags import Flags, parse_options
+    from mlcc.report.inspection import inspect, show
+
+    check_distinct(html, path)
+    options = parse_options(precision, cast(Flags, flags))
+    show(inspect(path, options, target), as_json=as_json, html=html, stage=stage)

@@ -1,0 +1,55 @@
+"""Arguments and flags that several commands take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from mlcc.options import Options, Precision
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)  # Whoever opens it says what is wrong with it.
+
+model = click.argument("model", metavar="MODEL.onnx", type=PATH)
+folder = click.argument("folder", metavar="DIR", type=PATH)
+inputs = click.option("--inputs", metavar="IN.npz", type=PATH, help="Input arrays by name. [default: seeded ones]")
+emulate = click.option("--emulate", is_flag=True, help="Run on the emulator even if there is a GPU.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+
+# Each reaches its command as the keyword of `mlcc.compile` with the same name. A new one is a line here and a
+# key of `mlcc.flags.Flags`.
+_COMPILE_FLAGS = (
+    click.option(
+        "-t", "--target", metavar="GPU", default="sm_90", show_default=True,
+        help="sm_80, sm_86, sm_89, sm_90, sm_100, sm_120, or native to ask this machine's GPU.",
+    ),
+    click.option(
+        "--precision", type=click.Choice([one.value for one in Precision], case_sensitive=False),
+        default=Options.precision.value, show_default=True,
+        help="fp32 is strict, tf32 puts float32 products on tensor cores, fp16 and bf16 are mixed precision.",
+    ),
+    click.option(
+        "--dim", "dims", metavar="NAME=N", multiple=True,
+        help="Fix a named dimension, or keep it variable with NAME=MIN:USUAL:MAX. Repeatable.",
+    ),
+    click.option("--shape", "shapes", metavar="INPUT=1x3x224x224", multiple=True, help="Fix an input. Repeatable."),
+    click.option(
+        "-O", "level", metavar="LEVEL", type=click.IntRange(0, 3), default=Options.level, show_default=True,
+        help="-O0 makes one plain kernel per node; higher levels fold and fuse.",
+    ),
+    click.option("--freeze-initializers", is_flag=True, help="Treat inputs that have default values as constants."),
+    click.option(
+        "--keep-fp32", metavar="PATTERN", multiple=True,
+        help="Keep in float32 the ONNX nodes whose names contain this, or match it as a glob. Repeatable.",
+    ),
+)  # fmt: skip
+
+
+def compile_flags(function: Function) -> Function:
+    """Adds the flags that decide what the compiler writes."""
+    for flag in reversed(_COMPILE_FLAGS):
+        function = flag(function)
+    return function

@@ -1,0 +1,111 @@
+"""The trace: the graph's text after each pass, and how nodes, kernels and memory relate to each other."""
+
+from __future__ import annotations
+
+import json
+import lzma
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from mlcc.compiler import Program
+from mlcc.description import Json
+from mlcc.ir import Graph, Node
+from mlcc.ir.printer import format_graph
+from mlcc.plan.kernels import Buffer, Home, Kernel, Plan
+from mlcc.plan.problems import Access
+
+_WINDOW_BYTES = 1 << 22  # Wide enough for each stage's text to refer back to the one before.
+
+
+class Tracer:
+    """Watches a graph go through the compiler. It keeps text, since graphs would keep their weights alive."""
+
+    def __init__(self, imported: Graph, operators: Mapping[str, str]) -> None:
+        """`operators` has the ONNX operator of each node name."""
+        self._imported, self._operators = imported, operators
+        self._stages: list[Json] = []
+        self.observe("import", imported)
+
+    def observe(self, name: str, graph: Graph) -> None:
+        """Records the graph as the pass `name` left it."""
+        self._stages.append({"name": name, "text": format_graph(graph)})
+
+    def finish(self, program: Program) -> Json:
+        """The trace, as plain data."""
+        kernels = program.plan.kernels
+        listing = "".join(
+            f"kernel {kernel.name}  # {', '.join(map(json.dumps, kernel.origins))}\n" for kernel in kernels
+        )
+        sources: dict[str, int] = {}
+        wiring = [
+            {"inputs": inputs, "source": sources.setdefault(launch.usual.code.named(kernel.name)[1], len(sources))}
+            for launch, kernel, inputs in zip(program.launches, kernels, _producers(kernels), strict=True)
+        ]
+        return {
+            "stages": [*self._stages, {"name": "fusion", "text": format_graph(program.graph) + listing}],
+            "nodes": _onnx_nodes(self._imported, self._operators, kernels),
+            "kernels": wiring,
+            "sources": list(sources),
+            "buffers": _arena_buffers(program.plan),
+        }
+
+
+def pack_trace(trace: Json) -> bytes:
+    """The trace as a build stores it."""
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": _WINDOW_BYTES}]
+    return lzma.compress(json.dumps(trace, separators=(",", ":")).encode(), filters=filters)
+
+
+def _onnx_nodes(graph: Graph, operators: Mapping[str, str], kernels: Sequence[Kernel]) -> list[Json]:
+    """The file's graph, without its weights. Each input comes just before its first reader, to keep edges short."""
+    homes = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        for origin in kernel.origins:
+            homes[origin].append(number)
+    input_names = {node: name for name, node in graph.inputs.items()}
+    rows: list[Json] = []
+    row_of: dict[Node, int] = {}
+
+    def add(name: str, operator: str, members: Sequence[Node], operands: Sequence[Node], port: bool) -> None:
+        for operand in operands:
+            if operand in input_names and operand not in row_of:
+                add(input_names[operand], "Input", [operand], [], port=True)
+        inputs = sorted({row_of[operand] for operand in operands if operand in row_of})
+        row_of.update({node: len(rows) for node in members if node not in row_of})
+        place = {"port": port, "inputs": inputs, "kernels": [] if port else homes[name]}
+        rows.append({"name": name, "operator": operator, "type": str(members[-1].type), **place})
+
+    for origin, members in _runs_by_origin(graph):
+        operands = [operand for node in members for operand in node.inputs]
+        add(origin, operators.get(origin, members[-1].op.name), members, operands, port=False)
+    for name, node in graph.outputs.items():
+        add(name, "Output", [node], [node], port=True)
+    return rows
+
+
+def _runs_by_origin(graph: Graph) -> list[tuple[str, list[Node]]]:
+    """The nodes that each ONNX node was lowered to. A loop's body appears once for each trip."""
+    computed = (node for node in graph.nodes if node.inputs and node.origins)
+    return [(origin, list(members)) for origin, members in groupby(computed, lambda node: node.origins[-1])]
+
+
+def _producers(kernels: Sequence[Kernel]) -> list[list[int]]:
+    """For each kernel, the earlier ones whose results it reads."""
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    producers = []
+    for number, kernel in enumerate(kernels):
+        producers.append(sorted({writer for buffer in kernel.accessed(Access.READ) for writer in writers[buffer]}))
+        for buffer in kernel.accessed(Access.WRITE):
+            writers[buffer].append(number)
+    return producers
+
+
+def _arena_buffers(plan: Plan) -> list[Json]:
+    spans: dict[Buffer, Json] = {}
+    for number, kernel in enumerate(plan.kernels):
+        for buffer in kernel.buffers:
+            if buffer.home is Home.ARENA:
+                place = {"offset": plan.arena.offsets[buffer], "bytes": buffer.most_bytes, "first": number}
+                spans.setdefault(buffer, place)["last"] = number
+    return list(spans.values())

@@ -1,0 +1,129 @@
+"""Turns the compile flags, as the command line and `mlcc.compile` take them, into checked `Options`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar
+
+from mlcc.errors import InputError
+from mlcc.options import DimensionRange, Options, Precision
+
+Value = TypeVar("Value")
+LARGEST_EXTENT = 2**31 - 1  # Kernels take sizes as C ints.
+
+
+class Flags(TypedDict, total=False):
+    """The keywords of `mlcc.compile` besides the precision. `dims` and `shapes` also take `NAME=VALUE` strings."""
+
+    level: int
+    dims: Mapping[str, int | str | Sequence[int]] | Iterable[str]
+    shapes: Mapping[str, str | Sequence[int]] | Iterable[str]
+    freeze_initializers: bool
+    keep_fp32: Iterable[str]
+
+
+def parse_options(precision: str | None, flags: Flags) -> Options:
+    """The options that the flags spell, or an `InputError` that shows the right spelling."""
+    if unknown := sorted(set(flags) - set(Flags.__annotations__)):
+        raise InputError(f"unknown option {unknown[0]!r}", needed=f"one of {', '.join(Flags.__annotations__)}")
+    level = flags.get("level", Options.level)
+    if level not in range(4):
+        raise InputError(f"unknown optimisation level {level!r}", needed="0, 1, 2 or 3")
+    return Options(
+        precision=_precision(precision),
+        level=level,
+        dims=_assignments("--dim", flags.get("dims", ()), _dimension),
+        shapes=_assignments("--shape", flags.get("shapes", ()), _shape),
+        freeze_initializers=flags.get("freeze_initializers", False),
+        keep_fp32=tuple(dict.fromkeys(_strings(flags.get("keep_fp32", ())))),
+    )
+
+
+def flags_of(options: Options) -> Flags:
+    """The inverse of `parse_options`, as plain JSON data."""
+    return {
+        "level": options.level,
+        "dims": {name: [one.low, one.usual, one.high] for name, one in options.dims.items()},
+        "shapes": {name: list(shape) for name, shape in options.shapes.items()},
+        "freeze_initializers": options.freeze_initializers,
+        "keep_fp32": list(options.keep_fp32),
+    }
+
+
+def library_name(model: Path, chosen: str | None) -> str:
+    """The prefix of the C symbols: `chosen`, or else the file's stem made into an identifier."""
+    if chosen is None:
+        stem = re.sub(r"[^A-Za-z0-9_]+", "_", model.stem).strip("_")
+        return stem if stem[:1].isalpha() else f"model_{stem}".rstrip("_")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", chosen):
+        raise InputError(
+            f"the name {chosen!r} cannot prefix C symbols",
+            needed="ASCII letters, digits and underscores, with no digit first",
+            hint=f"--name {library_name(Path(chosen + '.onnx'), None)}",
+        )
+    return chosen
+
+
+def _precision(text: str | None) -> Precision:
+    try:
+        return Options.precision if text is None else Precision(str(text).lower())
+    except ValueError:
+        raise InputError(f"unknown precision {text!r}", needed=f"one of {', '.join(Precision)}") from None
+
+
+def _strings(given: Iterable[str]) -> Iterable[str]:
+    return [given] if isinstance(given, str) else given
+
+
+def _assignments(
+    flag: str, given: Mapping[str, Any] | Iterable[str], parse: Callable[[str, list[int] | None], Value]
+) -> dict[str, Value]:
+    """Sorted by name, so that the order of the flags does not change the output."""
+    pairs = given.items() if isinstance(given, Mapping) else (text.rpartition("=")[::2] for text in _strings(given))
+    values: dict[str, Value] = {}
+    for name, spelled in pairs:
+        what = f"{flag} {name}={spelled}" if name else f"{flag} {spelled}"
+        value = parse(what, _extents(spelled, ":" if flag == "--dim" else "[xX,]") if name else None)
+        if values.setdefault(name, value) != value:
+            raise InputError(f"{flag} gives {name!r} two different values")
+    return dict(sorted(values.items()))
+
+
+def _extents(spelled: object, separator: str) -> list[int] | None:
+    """The sizes in `1x3x8`, `[1, 3, 8]`, a number or a sequence of numbers; None for anything else."""
+    if isinstance(spelled, DimensionRange):
+        return [spelled.low, spelled.usual, spelled.high]
+    if isinstance(spelled, str):
+        text = spelled.strip("[]() ")
+        parts: list[Any] = re.split(separator, text) if text else []
+        parts = [int(part) if re.fullmatch(r"\s*[0-9]{1,10}\s*", part) else part for part in parts]
+    else:
+        parts = list(spelled) if isinstance(spelled, Iterable) else [spelled]
+    valid = all(isinstance(part, Integral) and 0 <= int(part) <= LARGEST_EXTENT for part in parts)
+    return [int(part) for part in parts] if valid else None
+
+
+def _dimension(what: str, extents: list[int] | None) -> DimensionRange:
+    match extents:
+        case [fixed]:
+            return DimensionRange(fixed, fixed, fixed)
+        case [low, usual, high] if low <= usual <= high:
+            return DimensionRange(low, usual, high)
+    raise InputError(
+        f"{what} is not a size or a range of sizes",
+        needed="NAME=N, or NAME=MIN:USUAL:MAX in rising order",
+        hint="--dim seq=128 or --dim seq=1:128:512",
+    )
+
+
+def _shape(what: str, extents: list[int] | None) -> tuple[int, ...]:
+    if extents is None:
+        raise InputError(
+            f"{what} is not a shape",
+            needed="an input's name, then '=' and its sizes",
+            hint="--shape image=1x3x224x224 or --shape image=1,3,224,224",
+        )
+    return tuple(extents)

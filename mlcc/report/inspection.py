@@ -1,0 +1,96 @@
+"""`mlcc inspect`: gathers what is known about a build or an ONNX file, and shows the part that was asked for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlcc.description import FORMAT, Json
+from mlcc.description.stored import build_folder, read_manifest, read_trace, with_profile
+from mlcc.errors import InputError, ModelError
+from mlcc.files import write_text
+from mlcc.flags import library_name
+from mlcc.options import Options
+from mlcc.report.page import render_page
+from mlcc.report.tables import print_description
+from mlcc.report.terminal import print_json, print_verbatim
+
+log = logging.getLogger("mlcc")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """`description` is a manifest; a file's has more keys. `trace` raises if there is none to be had."""
+
+    description: Json
+    trace: Callable[[], Json]
+
+
+def inspect(path: Path, options: Options, target: str) -> Inspection:
+    """Reads a build's folder, or takes an ONNX file through the compiler as far as it goes, short of nvcc."""
+    path = build_folder(path)
+    if not path.is_dir():
+        return _inspect_file(path, options, target)
+    if options != Options():
+        log.warning("compile flags apply to an ONNX file; a build is shown as it was compiled")
+    return Inspection(with_profile(path, read_manifest(path)), lambda: read_trace(path))
+
+
+def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str | None) -> None:
+    """Prints tables, unless JSON, the IR or a page is asked for."""
+    if as_json and stage:
+        raise InputError("--json and --ir both print to stdout", needed="one of them")
+    if stage:
+        print_verbatim(_stage_text(inspection, stage))
+    if html:
+        write_text(html, render_page(inspection.description, inspection.trace()))
+        log.info("wrote %s", html)
+    if as_json:
+        print_json(inspection.description)
+    elif not stage and not html:
+        print_description(inspection.description)
+
+
+def _inspect_file(path: Path, options: Options, target_name: str) -> Inspection:
+    from mlcc.building import analyse, choose_target
+    from mlcc.importer import describe
+
+    target, summary, name = choose_target(target_name), describe(path), library_name(path, None)
+    contents = {
+        "file": {"producer": summary.producer, "ir_version": summary.ir_version, "opsets": dict(summary.opsets)},
+        "operators": dict(summary.operators),
+        "unsupported": [{"operator": operator, "node": node} for operator, node in summary.unsupported],
+    }
+    try:
+        analysis = analyse(path, name, options, target)
+    except ModelError as error:
+        obstacle = error
+
+        def no_trace() -> Json:
+            raise obstacle
+
+        ports = {
+            key: [{"name": name, "declared": declared} for name, declared in declarations.items()]
+            for key, declarations in (("inputs", summary.inputs), ("outputs", summary.outputs))
+        }
+        heading = {"format": FORMAT, "name": name, "target": target.name, "precision": options.precision.value}
+        return Inspection({**heading, **ports, **contents, "problems": [str(error)]}, no_trace)
+    return Inspection({**analysis.manifest, **contents, "problems": []}, lambda: analysis.trace)
+
+
+def _stage_text(inspection: Inspection, wanted: str) -> str:
+    """The IR after the last change that a pass made, or with `all`, after every change."""
+    stages = inspection.trace()["stages"]
+    if wanted == "all":
+        return "\n".join(f"# after {stage['name']}\n{stage['text']}" for stage in stages)
+    latest: dict[str, str] = {stage["name"]: stage["text"] for stage in stages}
+    names = ["import", *(record["name"] for record in inspection.description["passes"])]
+    if wanted not in latest and wanted not in names:
+        raise InputError(f"no pass named {wanted!r} ran", needed=f"one of {', '.join(names)}, or all")
+    if wanted not in latest:
+        earlier = next(name for name in reversed(names[: names.index(wanted)]) if name in latest)
+        log.warning("%s changed nothing; this is the graph after %s", wanted, earlier)
+        wanted = earlier
+    return latest[wanted]

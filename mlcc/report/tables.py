@@ -1,0 +1,114 @@
+"""The tables of `mlcc inspect`, and the summary that `mlcc compile` ends with."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mlcc.description import Json
+from mlcc.report.terminal import print_table, say
+from mlcc.report.units import counted, format_bytes, format_flops, format_names, format_type
+
+
+def print_compiled(folder: Path, manifest: Json) -> None:
+    """One line about a fresh build."""
+    memory = manifest["memory"]
+    say(
+        f"{folder / ('lib' + manifest['name'] + '.so')}: {manifest['target']}, {manifest['precision']}, "
+        f"{counted(manifest['launches'], 'launch', 'launches')}, {format_bytes(memory['weights_bytes'])} of weights, "
+        f"{format_bytes(memory['arena_bytes'])} of arena"
+    )
+
+
+def print_description(description: Json) -> None:
+    """Whatever the description has: a file's contents, what the compiler makes of it, and what stops it."""
+    say(f"{description['name']}: {description['target']}, {description['precision']}", "bold")
+    if file := description.get("file"):
+        opsets = ", ".join(f"{domain} {version}" for domain, version in file["opsets"].items())
+        say(f"from {file['producer'] or 'an unnamed producer'}; IR version {file['ir_version']}; opsets {opsets}")
+    _print_ports(description)
+    if operators := description.get("operators"):
+        print_table(["operator", ">nodes"], operators.items(), "Operators")
+    if unsupported := description.get("unsupported"):
+        print_table(["operator", "node"], ([one["operator"], one["node"]] for one in unsupported), "Unsupported")
+    for problem in description.get("problems", ()):
+        say()
+        say("What stops it compiling", "bold red")
+        for line in problem.splitlines():
+            say(line)
+    if not description.get("problems"):
+        _print_passes(description)
+        print_kernels(description)
+        _print_totals(description)
+
+
+def print_kernels(manifest: Json) -> None:
+    """A row for each launch."""
+    total = sum(kernel["time_us"] for kernel in manifest["kernels"])
+    rows = [
+        (
+            number,
+            kernel["name"],
+            f"{kernel['time_us']:.1f}",
+            _percent(kernel["time_us"], total),
+            _percent(kernel["roofline_us"], kernel["time_us"]),
+            kernel["time_source"],
+            kernel.get("registers") or "-",
+            format_bytes(kernel["shared_bytes"]),
+            " ".join([kernel["template"], *(f"{knob}={value}" for knob, value in kernel["schedule"].items())]),
+            format_names(kernel["nodes"], 6),
+        )
+        for number, kernel in enumerate(manifest["kernels"])
+    ]
+    numbers = [">us", ">of run", ">of roofline", "time is", ">registers", ">shared"]
+    print_table([">#", "kernel", *numbers, "schedule", "ONNX nodes"], rows, "Kernels")
+
+
+def _print_ports(description: Json) -> None:
+    rows = [
+        (kind + " (optional)" * port.get("optional", False), port["name"], _type_of(port))
+        for kind in ("input", "output")
+        for port in description[kind + "s"]
+    ]
+    rows += [
+        ("dimension", one["name"], f"{one['low']} to {one['high']}, usually {one['usual']}")
+        for one in description.get("sizes", ())
+    ]
+    print_table(["kind", "name", "type"], rows, "Interface")
+
+
+def _type_of(port: Json) -> str:
+    return str(port["declared"]) if "declared" in port else format_type(port["dtype"], port["shape"])
+
+
+def _print_passes(manifest: Json) -> None:
+    rows = [
+        (one["name"], one["nodes_before"], one["nodes_after"], f"{one['nodes_after'] - one['nodes_before']:+}")
+        for one in manifest["passes"]
+    ]
+    print_table(["pass", ">nodes before", ">after", ">change"], rows, "Passes")
+    if rewrites := manifest["rewrites"]:
+        changes = [
+            (one["kind"], one["name"], f"{one['corrected_fraction']:.1%}", format_names(one["nodes"]))
+            for one in rewrites
+        ]
+        print_table(["kind", "name", ">corrected", "ONNX nodes"], changes, "Rewrites")
+
+
+def _print_totals(manifest: Json) -> None:
+    kernels, memory = manifest["kernels"], manifest["memory"]
+    sources = " and ".join(sorted({kernel["time_source"] for kernel in kernels})) or "predicted"
+    device = manifest.get("measured_on", manifest["gpu"]["card"])
+    rows = [
+        ("launches", manifest["launches"]),
+        ("kernel time", f"{sum(kernel['time_us'] for kernel in kernels):.1f} us, {sources} ({device})"),
+        ("work", format_flops(manifest["flops"])),
+        ("memory traffic", f"at least {format_bytes(manifest['bytes'])}"),
+        ("weights", format_bytes(memory["weights_bytes"])),
+        ("arena", format_bytes(memory["arena_bytes"])),
+        ("live at the peak", format_bytes(memory["peak_live_bytes"])),
+    ]
+    print_table(["total", "for one run"], rows, "Totals")
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"

@@ -1,0 +1,1 @@
+"""Checks a build against onnxruntime, and finds the kernel at which it goes wrong."""

@@ -1,0 +1,95 @@
+"""Finds the kernel at which a build goes wrong.
+
+The model is compiled again with the same flags and the same fusion, except that every tensor between kernels is also
+an output. Each is compared with what the interpreter gives for the same node when nothing is rounded below float32.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ml_dtypes
+import numpy as np
+
+from mlcc.building import analyse, write_build
+from mlcc.flags import parse_options
+from mlcc.ir import Array, Graph, Node, ops
+from mlcc.ir.interpreter import sizes_of
+from mlcc.ir.types import widen
+from mlcc.plan.kernels import Kernel
+from mlcc.targets.gpus import find_target
+from mlcc.verify.comparison import Comparison, compare
+from mlcc.verify.outputs import Verdict, bound_of
+from mlcc.verify.running import run_build
+
+log = logging.getLogger("mlcc")
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """One tensor that a launch wrote. `largest` is the greatest finite magnitude among its right values."""
+
+    launch: int
+    kernel: Kernel
+    node: Node
+    comparison: Comparison
+    largest: float
+
+    @property
+    def limit(self) -> float:
+        """The greatest finite value of the type that the tensor is stored in."""
+        return float(ml_dtypes.finfo(self.node.dtype.numpy).max) if self.node.dtype.is_float else np.inf
+
+    @property
+    def overflows(self) -> bool:
+        return self.largest > self.limit
+
+    @property
+    def passed(self) -> bool:
+        return self.comparison.passed and not self.overflows
+
+
+def check_kernels(model: Path, verdict: Verdict) -> list[KernelCheck]:
+    """A check for each tensor between kernels, in launch order, on the inputs that `verdict` was reached with."""
+    manifest = verdict.manifest
+    options, target = parse_options(manifest["precision"], manifest["flags"]), find_target(manifest["target"])
+    analysis = analyse(model, manifest["name"], options, target, expose=True)
+    program = analysis.program
+    if [one["nodes"] for one in analysis.manifest["kernels"]] != [one["nodes"] for one in manifest["kernels"]]:
+        log.warning("%s now compiles to other kernels than the build has; the numbers below are the new ones'", model)
+    with TemporaryDirectory(prefix="mlcc-") as scratch:
+        write_build(analysis, Path(scratch), link=not verdict.emulated)
+        found = run_build(Path(scratch), verdict.feeds, emulate=verdict.emulated).outputs
+    log.info("interpreting the optimised graph in float32")
+    bound = max(bound_of(port, manifest) for port in manifest["outputs"])
+    boundaries = {boundary.node: boundary for boundary in program.boundaries}
+    checks = []
+    for node, expected in _unrounded_values(program.graph, verdict.feeds):
+        if boundary := boundaries.get(node):
+            comparison = compare(widen(found.pop(boundary.name)), expected, bound)
+            largest = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
+            checks.append(
+                KernelCheck(boundary.launch, program.plan.kernels[boundary.launch], node, comparison, largest)
+            )
+    return sorted(checks, key=lambda check: check.launch)
+
+
+def _unrounded_values(graph: Graph, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
+    """Each node's value, in its arithmetic type. A value is dropped once its last reader has run."""
+    sizes = sizes_of(graph, feeds)
+    values: dict[Node, Array] = {}
+    for node in graph.nodes:
+        with np.errstate(all="ignore"):
+            if isinstance(node.op, ops.Input) and node.op.label in feeds:
+                value = feeds[node.op.label]
+            else:
+                value = node.op.reference([values[one] for one in node.inputs], sizes)
+            values[node] = np.asarray(value).astype(node.dtype.arithmetic.numpy, copy=False)
+        yield node, values[node]
+        for operand in dict.fromkeys(node.inputs):
+            if graph.users[operand][-1] is node:
+                del values[operand]

@@ -1,0 +1,46 @@
+"""The answers that a build is held to: onnxruntime's, on the CPU, for the graph exactly as the file has it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from mlcc.errors import InputError, ModelError
+from mlcc.ir import Array
+
+FATAL_ONLY = 4
+
+
+class Reference:
+    """An onnxruntime session with its graph optimisations off, since they change the arithmetic."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise InputError(f"{path} is not a file", needed="the ONNX model that was compiled")
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Checking a model should not use the network.
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.log_severity_level = FATAL_ONLY
+        self._path = path
+        try:
+            self._session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        except Exception as error:  # Its exceptions have no common base.
+            raise ModelError(
+                f"onnxruntime cannot load {path}, so there is nothing to compare with", found=str(error).strip()
+            ) from error
+        self.inputs: list[str] = [one.name for one in self._session.get_inputs()]
+        self.outputs: list[str] = list(dict.fromkeys(one.name for one in self._session.get_outputs()))
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Every output, by name."""
+        try:
+            return dict(zip(self.outputs, self._session.run(self.outputs, dict(feeds)), strict=True))
+        except Exception as error:
+            raise InputError(
+                f"onnxruntime cannot run {self._path} on these inputs, so there is nothing to compare with",
+                found=str(error).strip(),
+                hint="pass inputs that the model is meant for with --inputs IN.npz",
+            ) from error
