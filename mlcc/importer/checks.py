@@ -53,7 +53,7 @@ def check_node(
             raise ModelError(f"the attribute {name!r} is missing")
     for name, attribute in attributes.items():
         if attribute.type != (expected := definition.attribute_types.get(name, attribute.type)):
-            needed = onnx.AttributeProto.AttributeType.Name(expected).lower()  # type: ignore[arg-type]
+            needed = onnx.AttributeProto.AttributeType.Name(expected).lower()
             raise ModelError(f"the attribute {name!r} has the wrong type", needed=needed)
 
 
@@ -74,6 +74,6 @@ def _definition(domain: str, op_type: str, opset: int) -> _Definition | None:
         )
         for one in schema.inputs
     )
-    types = {name: int(one.type) for name, one in schema.attributes.items()}
+    types = {name: one.type.value for name, one in schema.attributes.items()}
     required = tuple(sorted(name for name, one in schema.attributes.items() if one.required))
     return _Definition(operands, schema.min_input, schema.max_input, types, required)

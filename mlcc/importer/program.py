@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from mlcc.importer.registry import has_body, operators, schema_of
 from mlcc.importer.structure import Body, Step, canonical_domain, check_closed, opsets_of, parse_function, parse_graph
 
 _NAMES_SHOWN = 3
+_DATA_DEPENDENT = ("ImageDecoder", "NonMaxSuppression", "Unique")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,8 @@ class Program:
 
     def _check_opset(self) -> None:
         newest = onnx.defs.onnx_opset_version()
-        if not OLDEST_OPSET <= (opset := self.opsets.get("", newest)) <= newest:
+        opset = self.opsets.get("", newest)
+        if opset > newest or (opset < OLDEST_OPSET and not all(_is_unchanged(step, opset) for step, _ in self.steps())):
             hint = "upgrade the onnx package" if opset > newest else "convert the model with onnx.version_converter"
             raise ModelError(f"opset {opset} is not supported", needed=f"{OLDEST_OPSET} to {newest}", hint=hint)
 
@@ -94,12 +95,22 @@ class Program:
             yield function.body, function.opsets
 
 
+def _is_unchanged(step: Step, opset: int) -> bool:
+    """Whether the operator means in this older opset what it means in the oldest supported one."""
+    schema = schema_of(step.domain, step.op_type, OLDEST_OPSET)
+    return bool(step.domain) or (schema is not None and schema.since_version <= opset)
+
+
 def _unsupported(steps: list[Step]) -> ModelError:
     lines = []
-    for title, count in Counter(step.title for step in steps).items():
-        names = [repr(step.name) for step in steps if step.title == title][:_NAMES_SHOWN]
+    by_title: dict[str, list[str]] = {}
+    for step in steps:
+        by_title.setdefault(step.title, []).append(repr(step.name))
+    for title, every in by_title.items():
+        count, names = len(every), every[:_NAMES_SHOWN]
         more = f" and {count - len(names)} more" if count > len(names) else ""
-        lines.append(f"{title}: {', '.join(names)}{more}")
+        reason = " (the shape of its result depends on data)" if title in _DATA_DEPENDENT else ""
+        lines.append(f"{title}{reason}: {', '.join(names)}{more}")
     return ModelError(
         f"{len(steps)} node(s) have unsupported operators",
         found=("\n" + " " * 10).join(lines),

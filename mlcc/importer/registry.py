@@ -11,7 +11,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeVar
 
 import onnx
@@ -26,23 +26,28 @@ class Operator:
     lower: Callable[..., Any]
     takes_sequences: bool
     takes_narrow_types: bool
-
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.lower)
+    attributes: frozenset[str]
 
 
 _OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
 def operator(
-    *op_types: str, domain: str = "", sequences: bool = False, narrow: bool = False
+    *op_types: str,
+    domain: str = "",
+    like: Callable[..., Any] | None = None,
+    sequences: bool = False,
+    narrow: bool = False,
 ) -> Callable[[Function], Function]:
-    """Registers a lowering. `sequences` and `narrow` admit operands that are sequences, or of 8-bit floats and less."""
+    """Registers a lowering, which also accepts the attributes of the function that it is `like`.
+
+    `sequences` and `narrow` admit operands that are sequences, or that the file holds in a narrow type.
+    """
 
     def register(lower: Function) -> Function:
+        attributes = frozenset(name for one in (lower, like or lower) for name in inspect.signature(one).parameters)
         for op_type in op_types:
-            _OPERATORS[domain, op_type] = Operator(lower, sequences, narrow)
+            _OPERATORS[domain, op_type] = Operator(lower, sequences, narrow, attributes)
         return lower
 
     return register

@@ -96,7 +96,8 @@ def _parse(
             if name in producers or name in given:
                 raise ModelError(f"the tensor {name!r} is defined twice", found=f"again by {step.title} {step.name!r}")
             producers[name] = position
-    needed, pending = dict.fromkeys(outputs), list(outputs)
+    needed = dict.fromkeys(filter(None, outputs))
+    pending = list(needed)
     live: set[int] = set()
     while pending:
         if (position := producers.get(pending.pop(), -1)) >= 0 and position not in live:

@@ -14,7 +14,7 @@ from mlcc.errors import ModelError
 from mlcc.importer.limits import check_size
 from mlcc.ir import Array, DType, TensorType
 
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 # Types that only quantised weights may have: their bits, and the type that holds them exactly.
 NARROW_TYPES = {
     "int2": (2, DType.INT8),
@@ -33,7 +33,7 @@ def type_name(code: int) -> str:
     """The name of any ONNX element type, supported or not."""
     if code in _DTYPES:
         return str(_DTYPES[code])
-    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"type {code}"  # type: ignore[arg-type]
+    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"type {code}"
 
 
 def dtype_of(code: int) -> DType:

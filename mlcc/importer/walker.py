@@ -146,9 +146,9 @@ class Walker:
             if isinstance(one, tuple) and not operator.takes_sequences:
                 raise ModelError("an input is a sequence where a tensor is needed")
             if one in b.narrow and not operator.takes_narrow_types:
-                raise ModelError(f"the element type {b.narrow[one]} is supported only for dequantising")  # type: ignore[index]
+                raise ModelError(f"the element type {b.narrow[one]} is supported only for dequantising")
         for name in attributes:
-            if name not in operator.signature.parameters:
+            if name not in operator.attributes:
                 raise ModelError(f"the attribute {name!r} is not supported")
         try:
             results = operator.lower(b, *inputs, **attributes)
@@ -220,6 +220,9 @@ def _standard_body(
     proto = onnx.FunctionProto.FromString(text)
     if not proto.node:
         raise ModelError("ONNX does not define the operator for these operands and attributes")
+    for position in range(len(proto.output)):  # A body does not define the outputs that the node leaves out.
+        if position >= len(step.outputs) or not step.outputs[position]:
+            proto.output[position] = ""
     return replace(Function.parse(proto, opsets), defaults=defaults)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -22,8 +21,7 @@ def activation(op_type: str) -> Callable[[Function], Function]:
         def lower(b: Lowering, x: Node, **attributes: Any) -> Node:
             return b.map(partial(formula, **attributes), x)
 
-        lower.__signature__ = inspect.signature(formula)  # type: ignore[attr-defined]
-        operator(op_type)(lower)
+        operator(op_type, like=formula)(lower)
         return formula
 
     return register

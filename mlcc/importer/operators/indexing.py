@@ -12,8 +12,9 @@ from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
+from mlcc.ir.ops.indexing import Axes
 
-_COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
 
 
 @operator("Gather")
@@ -54,24 +55,33 @@ def gather_nd(b: Lowering, x: Node, indices: Node, *, batch_dims: int = 0) -> No
     return b.add(ops.Gather(shape, axes), x, *_coordinates(b, indices, len(shape)))
 
 
+def _scatter(b: Lowering, axes: Axes, reduction: str, x: Node, updates: Node, *indices: Node) -> Node:
+    one_of(reduction, "reduction", *_COMBINE)
+    scatter = ops.Scatter(axes, _COMBINE[reduction])
+    if reduction != "mean":
+        return b.add(scatter, x, updates, *indices)
+    wide = x.dtype.arithmetic if x.dtype.is_float else DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
+    totals = b.add(scatter, b.cast(x, wide), b.cast(updates, wide), *indices)
+    counts = b.add(scatter, b.full(x.shape, 1, wide), b.full(updates.shape, 1, wide), *indices)
+    return b.cast(b.call("divide", totals, counts), x.dtype)
+
+
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
     b: Lowering, x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
 ) -> Node:
-    one_of(reduction, "reduction", *_COMBINE)
     require(indices.shape == updates.shape, "the indices and the updates must have the same shape")
     axes = tuple(None if one == normalise_axis(axis, x.rank) else one for one in range(x.rank))
-    return b.add(ops.Scatter(axes, _COMBINE[reduction]), x, updates, indices)
+    return _scatter(b, axes, reduction, x, updates, indices)
 
 
 @operator("ScatterND")
 def scatter_nd(b: Lowering, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    one_of(reduction, "reduction", *_COMBINE)
     require(indices.rank > 0, "the indices need at least one axis")
     depth = fixed(indices.shape[-1], "the last dimension of the indices")
     require(updates.shape == (*indices.shape[:-1], *x.shape[depth:]), "the shape of the updates does not fit")
     axes = (*[None] * depth, *range(indices.rank - 1, updates.rank))
-    return b.add(ops.Scatter(axes, _COMBINE[reduction]), x, updates, *_coordinates(b, indices, updates.rank))
+    return _scatter(b, axes, reduction, x, updates, *_coordinates(b, indices, updates.rank))
 
 
 @operator("TensorScatter")

@@ -7,7 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from mlcc.errors import ShapeError
-from mlcc.importer.lowering import Lowering, require
+from mlcc.importer.limits import check_steps
+from mlcc.importer.lowering import Lowering, fixed, require
+from mlcc.importer.operators.movement import cut
+from mlcc.importer.operators.reductions import position_of_extreme
 from mlcc.importer.registry import operator
 from mlcc.ir import DType, Node
 from mlcc.ir import index as ix
@@ -41,8 +44,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    require(left.rank == right.rank == 2, "both operands must be matrices")
-    product = b.matmul(b.swap_last(left) if transA else left, b.swap_last(right) if transB else right)
+    require(right.rank == 2 and (left.rank == 2 or b.opset >= 29), "an operand is not a matrix")
+    product = b.matmul(b.swap_last(left) if transA and left.rank > 1 else left, b.swap_last(right) if transB else right)
     if bias is None or beta == 0:
         return product if alpha == 1 else b.map(lambda one: sc.cast(scaled(one, alpha), one.dtype), product)
 
@@ -54,6 +57,29 @@ def gemm(
     result = b.map(formula, product, bias)
     require(result.shape == product.shape, "the shape of the bias does not broadcast to that of the product")
     return result
+
+
+@operator("Det")
+def determinant(b: Lowering, x: Node) -> Node:
+    """Gaussian elimination with partial pivoting, one column for each unrolled step."""
+    require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
+    rest, result = b.cast(x, x.dtype.arithmetic), b.full((*x.shape[:-2], 1, 1), 1, x.dtype.arithmetic)
+
+    def eliminate(value: sc.Scalar, first: sc.Scalar, above: sc.Scalar, pivot: sc.Scalar) -> sc.Scalar:
+        return sc.where(sc.call("equal", pivot, 0), value, value - first / pivot * above)
+
+    for size in range(check_steps(fixed(x.shape[-1], "the size of the matrices")), 0, -1):
+        best = position_of_extreme(b, "maximum", b.call("abs", b.slice(rest, -1, 0, 1)), x.rank - 2)
+        order = b.map(
+            lambda row, chosen: sc.where(row < 1, chosen, sc.where(sc.call("equal", row, chosen), 0, row)),
+            b.arange(size, -2, x.rank),
+            best,
+        )
+        top, below = cut(b, b.take_along(rest, b.broadcast(order, rest.shape), -2), -2, [1, size - 1])
+        (pivot, above), (first, others) = (cut(b, rows, -1, [1, size - 1]) for rows in (top, below))
+        result = b.map(lambda product, value, row: product * sc.where(row > 0, -value, value), result, pivot, best)
+        rest = b.map(eliminate, others, first, above, pivot)
+    return b.reshape(b.cast(result, x.dtype), x.shape[:-2])
 
 
 @operator("Einsum")

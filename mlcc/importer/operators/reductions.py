@@ -121,10 +121,13 @@ def softmax(b: Lowering, x: Node, *, axis: int | None = None) -> Node:
 
 @operator("LogSoftmax")
 def log_softmax(b: Lowering, x: Node, *, axis: int | None = None) -> Node:
+    """The largest term of the sum is exactly 1. Leaving it out keeps log-probabilities near 0 accurate."""
     axes = _softmax_axes(b, x, axis)
     shifted = b.wide(lambda value, top: value - top, x, b.reduce("maximum", x, axes))
-    total = b.reduce("add", b.call("exp", shifted), axes)
-    return b.map(lambda value, whole: value - sc.call("log", whole), shifted, total, dtype=x.dtype)
+    ties = b.map(lambda value: sc.cast(sc.call("equal", value, 0), value.dtype), shifted)
+    others = b.map(lambda value, tie: sc.call("exp", value) - tie, shifted, ties)
+    sums = b.reduce("add", others, axes), b.reduce("add", ties, axes)
+    return b.map(lambda value, rest, count: value - sc.call("log1p", count - 1 + rest), shifted, *sums, dtype=x.dtype)
 
 
 @operator("Hardmax")

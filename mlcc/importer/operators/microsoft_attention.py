@@ -1,0 +1,190 @@
+"""onnxruntime's attention operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlcc.errors import ModelError
+from mlcc.importer.lowering import Lowering, one_of, require
+from mlcc.importer.operators.attention import attend, band_mask, length_mask, merge_heads, rotary_embedding, split_heads
+from mlcc.importer.operators.indexing import update_cache
+from mlcc.importer.operators.microsoft_fused import microsoft, plus
+from mlcc.importer.operators.movement import cut
+from mlcc.ir import DType, Node
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.index import Dim
+
+
+def _refuse_extra(inputs: Sequence[Node | None], first: int) -> None:
+    for position, one in enumerate(inputs, first):
+        if one is not None:
+            raise ModelError(f"input {position} is not supported")
+
+
+def _padding_bias(b: Lowering, mask: Node, q: Node, keys: Dim, hidden: float) -> Node:
+    """What to add to the scores, from a mask of zeros and ones, or from each row's end and perhaps its start."""
+    batch = q.shape[0]
+    if mask.rank == 1:
+        require(mask.shape[0] in (batch, 2 * batch), "a mask of one dimension holds ends, or ends and then starts")
+        allowed = length_mask(b, keys, b.slice(mask, 0, 0, batch))
+        if mask.shape[0] != batch:
+            allowed = b.map(
+                lambda end, start: end & ~start, allowed, length_mask(b, keys, b.slice(mask, 0, batch, batch))
+            )
+    else:
+        require(mask.rank in (2, 3), "the mask must have one, two or three dimensions")
+        allowed = b.map(lambda value: value > 0, b.unsqueeze(mask, range(1, 5 - mask.rank)))
+    return b.wide(lambda seen: sc.where(seen, sc.literal(0, q.dtype), hidden), allowed)
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(
+    b: Lowering,
+    q: Node,
+    k: Node | None = None,
+    v: Node | None = None,
+    bias: Node | None = None,
+    mask: Node | None = None,
+    score_bias: Node | None = None,
+    past_key: Node | None = None,
+    past_value: Node | None = None,
+    *unsupported: Node | None,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Node]:
+    _refuse_extra(unsupported, 8)
+    if k is None or v is None:  # Packed as [batch, sequence, heads, 2 or 3, size].
+        packed = k or q
+        require(packed.rank == 5 and packed.shape[3] == (2 if k else 3), "the packed operands have the wrong shape")
+        parts = [b.pick(packed, 3, part) for part in range(2 if k else 3)]
+        *own, k, v = (b.reshape(one, (*one.shape[:2], ix.product(one.shape[2:]))) for one in parts)
+        q = own[0] if own else q
+    if bias and k.rank == 3:
+        shifts = cut(b, bias, 0, [one.shape[2] for one in (q, k, v)])
+        q, k, v = (plus(b, *pair) for pair in zip((q, k, v), shifts, strict=True))
+    elif bias:
+        q = plus(b, q, b.slice(bias, 0, 0, q.shape[2]))
+    q, k, v = (split_heads(b, one, num_heads) if one.rank == 3 else one for one in (q, k, v))
+    past: Dim = 0
+    if past_key and past_value:
+        past, k, v = past_key.shape[2], b.concat([past_key, k], 2), b.concat([past_value, v], 2)
+    masks = [score_bias] if score_bias else []
+    masks += [_padding_bias(b, mask, q, k.shape[2], mask_filter_value)] if mask else []
+    masks += band_mask(b, q.shape[2], k.shape[2], past, -1, 0 if unidirectional else -1)
+    return [merge_heads(b, attend(b, q, k, v, masks, scale or None)[0]), k, v]
+
+
+@microsoft("Attention")
+def projected_attention(
+    b: Lowering,
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    mask: Node | None = None,
+    past: Node | None = None,
+    score_bias: Node | None = None,
+    *unsupported: Node | None,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Node]:
+    _refuse_extra(unsupported, 6)
+    one_of(do_rotary, "do_rotary", 0)
+    one_of(past_present_share_buffer, "past_present_share_buffer", 0)
+    widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    require(ix.total(widths) == weights.shape[1], "the weights do not split into queries, keys and values")
+    q, k, v = cut(b, plus(b, b.matmul(x, weights), bias), -1, widths)
+    result, *present = multi_head_attention(
+        b,
+        *(q, k, v, None, mask, score_bias),
+        *((b.pick(past, 0, 0), b.pick(past, 0, 1)) if past else ()),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return [result, b.stack(present, 0)] if b.wants(1) else [result]
+
+
+@microsoft("RotaryEmbedding")
+def rotary(
+    b: Lowering,
+    x: Node,
+    positions: Node,
+    cos: Node,
+    sin: Node,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Node:
+    one_of(is_packed_batching, "is_packed_batching", 0)
+    one_of(scale, "scale", 1.0)
+    if positions.rank < 2:  # Only the first position is given.
+        positions = b.call("add", b.reshape(positions, ()), b.arange(x.shape[-2], 1, 2))
+    width = rotary_embedding_dim or 2 * cos.shape[1]
+    heads = num_heads or x.shape[-1] // width
+    return rotary_embedding(
+        b, x, cos, sin, positions, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=width
+    )
+
+
+@microsoft("GroupQueryAttention")
+def grouped_query_attention(
+    b: Lowering,
+    q: Node,
+    k: Node | None,
+    v: Node | None,
+    past_key: Node | None,
+    past_value: Node | None,
+    last_positions: Node,
+    total_length: Node,
+    cos: Node | None = None,
+    sin: Node | None = None,
+    positions: Node | None = None,
+    score_bias: Node | None = None,
+    *unsupported: Node | None,
+    num_heads: int,
+    kv_num_heads: int,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+) -> list[Node]:
+    """Each row of the batch appends to its own length of cache, which `last_positions` gives."""
+    _refuse_extra(unsupported, 11)
+    one_of(smooth_softmax, "smooth_softmax", 0, -1)
+    if k is None or v is None:
+        size = q.shape[2] // (num_heads + 2 * kv_num_heads)
+        q, k, v = cut(b, q, 2, [num_heads * size, kv_num_heads * size, kv_num_heads * size])
+    q, k, v = split_heads(b, q, num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    new, keys = q.shape[2], ix.maximum(b.dim(total_length), past_key.shape[2] if past_key else 0)
+    lengths = b.map(lambda last: last + 1, b.reshape(last_positions, [q.shape[0]]))
+    starts = b.map(lambda length: sc.call("maximum", sc.cast(length, DType.INT64) - sc.index_value(new), 0), lengths)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs the tables of cosines and sines")
+        places = positions or b.call("add", b.along(starts, 0, 2), b.arange(new, 1, 2))
+        q, k = (rotary(b, one, places, cos, sin, interleaved=rotary_interleaved) for one in (q, k))
+
+    def appended(past: Node | None, fresh: Node) -> Node:
+        past = past or b.slice(fresh, 2, 0, 0)
+        room = b.pad(past, [(0, 0), (0, 0), (0, keys - past.shape[2]), (0, 0)])
+        return update_cache(b, room, fresh, starts)
+
+    k, v = appended(past_key, k), appended(past_value, v)
+    masks = [score_bias] if score_bias else []
+    masks += [*band_mask(b, new, keys, starts, max(local_window_size, 0) - 1, 0), length_mask(b, keys, lengths)]
+    return [merge_heads(b, attend(b, q, k, v, masks, scale or None, softcap)[0]), k, v]
