@@ -22,7 +22,7 @@ def _divide(top: Array, bottom: Array) -> Any:
 def _power(base: Array, exponent: Array) -> Any:
     if base.dtype.kind == "f":
         return np.power(base, exponent)
-    magnitude = np.power(base, np.abs(exponent))
+    magnitude = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 

@@ -39,6 +39,10 @@ class Inliner:
             self._elements[node, index] = self._compute(node, index)
         return self._elements[node, index]
 
+    def provide(self, node: Node, index: tuple[Index, ...], element: sc.Scalar) -> None:
+        """Uses `element` in place of the node's own formula."""
+        self.computed[node], self._elements[node, index] = None, element
+
     def _compute(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
         if 0 in node.shape:
             return sc.literal(0, node.dtype)

@@ -18,6 +18,7 @@ from mlcc.plan.kernels import Kernel, Plan
 from mlcc.plan.naming import kernel_name
 from mlcc.plan.problems import Access, LoopNest, Problem, RowNest, Store
 from mlcc.plan.products import MatrixLowering
+from mlcc.plan.sequences import sequence_problem
 from mlcc.plan.storage import Memory
 
 
@@ -47,6 +48,8 @@ def _problem(inliner: Inliner, exact: bool) -> Problem:
     group = inliner.group
     if group.kind is Kind.MATRIX:
         return MatrixLowering(inliner, exact).problem()
+    if (sequence := sequence_problem(inliner, exact)) is not None:
+        return sequence
     axes = ix.axes_of(group.shape)
     stores = inliner.stores(axes)
     slots = tuple(inliner.buffers.values())

@@ -118,6 +118,61 @@ class RowNest(Problem):
         return self.rows + self.columns
 
 
+@dataclass(frozen=True)
+class SequenceProblem(Problem):
+    """For each `row`, turns `term` at every `source` into a `result` at every `column`.
+
+    `term` is in terms of row and source, and the stores of row, column and `result`. The variables have those names.
+    """
+
+    row: Index
+    column: Index
+    source: Index
+    term: sc.Scalar
+
+    @property
+    def result(self) -> sc.Scalar:
+        return sc.argument(0, self.term.dtype)
+
+    def expressions(self) -> Iterator[sc.Scalar]:
+        yield from (self.term, *super().expressions())
+
+    def variables(self) -> tuple[Index, ...]:
+        return self.row, self.column
+
+    def _inner_extents(self) -> list[Dim]:
+        return [extent_of(self.source)]
+
+
+@dataclass(frozen=True)
+class ScanProblem(SequenceProblem):
+    """The result combines the terms up to and including the column's own."""
+
+    combine: str
+
+
+@dataclass(frozen=True)
+class SortProblem(SequenceProblem):
+    """The result is the source whose term has `column` others ahead of it, in the order of `ops.Sort`."""
+
+    descending: bool
+
+    @property
+    def result(self) -> sc.Scalar:
+        return sc.argument(0, DType.INT32)
+
+
+@dataclass(frozen=True)
+class ScatterProblem(SequenceProblem):
+    """The result combines the terms whose `target` is the column. A term is evaluated only if its target is one."""
+
+    combine: str
+    target: sc.Scalar  # An int32, in terms of row and source.
+
+    def expressions(self) -> Iterator[sc.Scalar]:
+        yield from (self.target, *super().expressions())
+
+
 class Format(StrEnum):
     """What a matrix product's operands are rounded to. Sums are always float32."""
 

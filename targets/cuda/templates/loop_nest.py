@@ -24,7 +24,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.strided import stride_along
-from mlcc.plan.problems import LoopNest, extent_of
+from mlcc.plan.problems import LoopNest, Store, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, Run, index_method, run_along
 from mlcc.targets.cuda.template import KernelCode, Knobs, Template
@@ -33,7 +33,7 @@ from mlcc.targets.cuda.templates.nests import Axes, Stores
 from mlcc.targets.gpus import Target
 
 _EARLY_REGISTERS = 112  # For loads that are issued ahead of all arithmetic.
-_LARGEST_TILE = 64  # Elements.
+_TILE_REGISTERS = 96
 _LARGEST_BODY = 1200  # Operations, after unrolling.
 
 
@@ -160,9 +160,11 @@ def _tilings(problem: LoopNest) -> Iterator[Tiling]:
     elif not tiled:
         tiled += [Tiling(width=widest, tile=2), Tiling(width=widest, tile=4), Tiling(width=1, tile=4)]
     operations = sum(1 for _ in sc.walk(*nests.values_of(stores)))
+    accesses: list[sc.Load | Store] = [*stores, *(() if has_windows else nests.loads_of(stores))]
     for tiling in tiled:
         room = ix.upper(extents[-1 - tiling.axis]) // (1 if tiling.axis else tiling.width)
-        if room >= tiling.tile <= min(_LARGEST_TILE // tiling.width, _LARGEST_BODY // operations):
+        registers = max(nests.vector_registers(problem, accesses, axes[-1], tiling.width), tiling.width)
+        if tiling.tile <= min(room, _TILE_REGISTERS // registers, _LARGEST_BODY // operations):
             yield tiling
 
 

@@ -31,10 +31,18 @@ def loads_of(stores: Stores) -> list[sc.Load]:
 
 
 def widest_vector(problem: Problem, axis: Index, stores: Stores) -> int:
-    """The lanes in 16 bytes of the narrowest type that is accessed along the axis, or as many as the axis fills."""
+    """The lanes in 16 bytes of the narrowest type that is accessed along the axis, but at most 32 of the widest."""
     accesses: list[sc.Load | Store] = [*loads_of(stores), *stores]
     sizes = [problem.slots[one.buffer].dtype.bytes for one in accesses if ix.depends_on(one.offset, axis)]
-    return 16 // min(sizes, default=16)
+    return min(16 // min(sizes, default=16), 32 // max(sizes, default=1))
+
+
+def vector_registers(problem: Problem, accesses: Sequence[sc.Load | Store], axis: Index, width: int) -> int:
+    """What the accesses occupy once the axis is vectorised."""
+    sizes = (
+        problem.slots[one.buffer].dtype.bytes * (width if ix.depends_on(one.offset, axis) else 1) for one in accesses
+    )
+    return sum(-(-size // 4) for size in sizes)
 
 
 def power_of_two_above(count: int) -> int:

@@ -37,6 +37,7 @@ from mlcc.targets.gpus import Target
 
 _SHUFFLE_CYCLES, _BARRIER_CYCLES, _CLUSTER_CYCLES = 28, 70, 700
 _LARGEST_BODY = 1200  # Operations, after unrolling.
+_ROW_REGISTERS = 64
 _MOST_SHARED_BYTES = 48 * 1024
 _CLUSTER = 8  # The largest that every GPU with clusters can schedule.
 
@@ -229,7 +230,8 @@ def _layouts(problem: RowNest, target: Target, sizes: Sizes) -> Iterator[Layout]
             spreads = list(dict.fromkeys(min(max(count // width, 1), whole) for count in (16, 64)))
         else:
             places, spreads = ix.product([*map(extent_of, columns[:-1]), chunks]), [1]
-        most_steps = max(min(32 // width, 8, _LARGEST_BODY // max(operations, 1)), 1)
+        registers = max(nests.vector_registers(problem, nests.loads_of(stores), axis, width), 2 * width)
+        most_steps = max(min(8, _ROW_REGISTERS // registers, _LARGEST_BODY // max(operations, 1)), 1)
         for across in spreads:
             base = Layout(width=width, across=across)
             yield from _teams(base, ix.concrete(places, sizes), ix.upper(places), most_steps, target)

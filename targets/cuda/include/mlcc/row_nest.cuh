@@ -10,14 +10,10 @@
 //   tasks(p)                      how many there are
 //   run(p, task, team, hooks)     in each phase: team.offer() every partial result, team.meet(), team.total()
 #pragma once
+#include <mlcc/combine.cuh>
 #include <mlcc/kernel.cuh>
 
 namespace mlcc {
-
-struct Add { template <class T> static DEVICE T of(T a, T b) { return ExactMath::add(a, b); } };
-struct Multiply { template <class T> static DEVICE T of(T a, T b) { return ExactMath::multiply(a, b); } };
-struct Maximum { template <class T> static DEVICE T of(T a, T b) { return ExactMath::maximum(a, b); } };
-struct Minimum { template <class T> static DEVICE T of(T a, T b) { return ExactMath::minimum(a, b); } };
 
 // Combines the lanes pairwise, which keeps the chain of dependent instructions short.
 template <class Combine, class T, int WIDTH> DEVICE Vector<T, 1> fold(const Vector<T, WIDTH>& values) {
@@ -28,11 +24,6 @@ template <class Combine, class T, int WIDTH> DEVICE Vector<T, 1> fold(const Vect
     EACH_LANE(WIDTH / 2) halved[lane] = Combine::of(values[lane], values[lane + WIDTH / 2]);
     return fold<Combine>(halved);
   }
-}
-
-template <class T> DEVICE T shuffle_xor(T value, int distance) {
-  if constexpr (sizeof(T) < 4) return T(__shfl_xor_sync(~0u, int(value), distance));
-  else return __shfl_xor_sync(~0u, value, distance);
 }
 
 template <class Body> struct Team {

@@ -48,11 +48,15 @@ struct ExactMath {
   template <class T> static DEVICE T subtract(T a, T b) { return T(uint64_t(a) - uint64_t(b)); }
   template <class T> static DEVICE T multiply(T a, T b) { return T(uint64_t(a) * uint64_t(b)); }
   template <class T> static DEVICE T negate(T x) { return subtract(T(0), x); }
-  template <class T> static DEVICE bool is_minus_one(T x) { return x < T(0) && x == T(-1); }
+  template <class T> static DEVICE bool is_negative(T x) {
+    if constexpr (T(-1) < T(1)) return x < T(0);
+    else return false;
+  }
+  template <class T> static DEVICE bool is_minus_one(T x) { return is_negative(x) && x == T(-1); }
   template <class T> static DEVICE T divide(T a, T b) { return b == 0 ? T(0) : is_minus_one(b) ? negate(a) : T(a / b); }
   template <class T> static DEVICE T remainder(T a, T b) { return b == 0 || is_minus_one(b) ? T(0) : T(a % b); }
   template <class T> static DEVICE T power(T base, T exponent) {
-    if (exponent < T(0)) return base == 1 || is_minus_one(base) ? (exponent & 1 ? base : T(1)) : T(0);
+    if (is_negative(exponent)) return base == 1 || is_minus_one(base) ? (exponent & 1 ? base : T(1)) : T(0);
     T result = 1;
     for (; exponent; exponent /= 2, base = multiply(base, base))
       if (exponent & 1) result = multiply(result, base);
@@ -60,15 +64,15 @@ struct ExactMath {
   }
   template <class T> static DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
   template <class T> static DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
-  template <class T> static DEVICE T abs(T x) { return x < T(0) ? negate(x) : x; }
-  template <class T> static DEVICE T sign(T x) { return x > T(0) ? T(1) : x < T(0) ? T(-1) : x; }
+  template <class T> static DEVICE T abs(T x) { return is_negative(x) ? negate(x) : x; }
+  template <class T> static DEVICE T sign(T x) { return x > T(0) ? T(1) : is_negative(x) ? T(-1) : x; }
   template <class T> static DEVICE bool is_nan(T x) { return x != x; }
   template <class T> static DEVICE T bit_and(T a, T b) { return a & b; }
   template <class T> static DEVICE T bit_or(T a, T b) { return a | b; }
   template <class T> static DEVICE T bit_xor(T a, T b) { return a ^ b; }
   template <class T> static DEVICE T bit_not(T x) { return T(~x); }
   template <class T> static DEVICE T shift_left(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(uint64_t(x) << by) : T(0); }
-  template <class T> static DEVICE T shift_right(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(x < T(0) ? -1 : 0); }
+  template <class T> static DEVICE T shift_right(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(is_negative(x) ? -1 : 0); }
 
   template <class To, class From> static DEVICE To cast(From x) {
     // A float goes to a narrow integer by way of a wide one, so that it wraps as it does on a CPU.

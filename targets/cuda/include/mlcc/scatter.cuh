@@ -1,0 +1,63 @@
+// Combines updates into the columns that they name. A block owns a tile of the result and looks through all the
+// updates of its rows, so blocks need no order among themselves and whatever follows the scatter can be fused.
+//
+// The generated Body has THREADS, ROWS and COLUMNS (of a tile), SAME_TARGETS (in every row), Value, Combine,
+// nothing(), rows(p), sources(p), columns(p), target(p, row, source), term(p, row, source) and
+// store(p, row, column, result).
+#pragma once
+#include <mlcc/combine.cuh>
+#include <mlcc/kernel.cuh>
+
+namespace mlcc {
+
+template <class Body> struct Scatter {
+  using Value = typename Body::Value;
+  using Cell = Bits<Value>;
+  static constexpr int THREADS = Body::THREADS, ROWS = Body::ROWS, COLUMNS = Body::COLUMNS, ITEMS = 4;
+  static constexpr int ACROSS = Body::SAME_TARGETS ? 1 : ROWS;  // Threads that look at one source.
+
+  template <class Combine, class T> static DEVICE void update(Cell* cell, T value, Combine) {
+    for (Cell expected = to_bits(Body::nothing());;) {
+      const Cell seen = atomicCAS(cell, expected, to_bits(Combine::of(from_bits<T>(expected), value)));
+      if (seen == expected) return;
+      expected = seen;
+    }
+  }
+  static DEVICE void update(Cell* cell, int value, Maximum) { atomicMax(reinterpret_cast<int*>(cell), value); }
+  static DEVICE void update(Cell* cell, float value, Add) { atomicAdd(reinterpret_cast<float*>(cell), value); }
+
+  template <class Parameters, class Hooks>
+  static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {
+    Cell* const cells = reinterpret_cast<Cell*>(shared);  // [COLUMNS][ROWS]
+    const int column_tiles = max(ceil_divide(Body::columns(p), COLUMNS), 1);
+    const int first_row = quotient(tile, column_tiles) * ROWS, first_column = remainder_of(tile, column_tiles) * COLUMNS;
+    const int rows = min(Body::rows(p) - first_row, ROWS), columns = min(Body::columns(p) - first_column, COLUMNS);
+    for (int cell = threadIdx.x; cell < ROWS * COLUMNS; cell += THREADS) cells[cell] = to_bits(Body::nothing());
+    __syncthreads();
+    hooks.wait_inputs();
+
+    const int own_row = threadIdx.x % ACROSS, sources = own_row < rows ? Body::sources(p) : 0;
+    for (int first = threadIdx.x / ACROSS; first < sources; first += THREADS / ACROSS * ITEMS) {
+      Vector<int, ITEMS> targets;
+      EACH_LANE(ITEMS) {
+        const int source = first + lane * (THREADS / ACROSS);
+        targets[lane] = source < sources ? Body::target(p, first_row + own_row, source) - first_column : -1;
+      }
+      EACH_LANE(ITEMS) if (targets[lane] >= 0 && targets[lane] < columns) {
+        for (int row = own_row; row < rows; row += ACROSS) {
+          const Value value = Body::term(p, first_row + row, first + lane * (THREADS / ACROSS));
+          update(cells + targets[lane] * ROWS + row, value, typename Body::Combine());
+        }
+      }
+    }
+    __syncthreads();
+
+    for (int cell = threadIdx.x; cell < ROWS * columns; cell += THREADS) {
+      if (cell % ROWS < rows)
+        Body::store(p, first_row + cell % ROWS, first_column + cell / ROWS, from_bits<Value>(cells[cell]));
+    }
+    hooks.signal_done();
+  }
+};
+
+}  // namespace mlcc
