@@ -9,7 +9,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
-from mlcc.plan.problems import AttentionProblem, Problem, Product, extent_of
+from mlcc.plan.problems import AttentionProblem, Problem, Product, RowNest, extent_of
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ def work_of(problem: Problem, sizes: Sizes | None = None) -> Work:
         return Work(multiply_adds, traffic + count(problem.batch) * read * problem.format.dtype.bytes)
     if isinstance(problem, Product):
         return Work(count(*problem.variables(), problem.depth), traffic)
-    products = [
-        node.variables
-        for node in sc.walk(*problem.expressions())
-        if isinstance(node, sc.Reduction) and any(isinstance(one, sc.Call) and one.name == "multiply" for one in node.operands)
-        and not any(one is not node and isinstance(one, sc.Reduction) for one in sc.walk(node))
-    ]  # fmt: skip
-    outer = [one for one in problem.variables() if one not in getattr(problem, "columns", ())]
-    return Work(sum(count(*outer, *inner) for inner in products), traffic)
+    outer = problem.rows if isinstance(problem, RowNest) else problem.variables()
+    sums = [node for node in sc.walk(*problem.expressions()) if isinstance(node, sc.Reduction)]
+    return Work(sum(count(*outer, *one.variables) for one in sums if _is_dot_product(one)), traffic)
+
+
+def _is_dot_product(node: sc.Reduction) -> bool:
+    is_product = isinstance(node.body, sc.Call) and node.body.name == "multiply"
+    return node.combine == "add" and is_product and len(set(node.body.operands)) == 2

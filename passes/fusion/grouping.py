@@ -101,19 +101,19 @@ class _Grouping:
     def _adopt(self, group: Group, reader: Node) -> None:
         """Lazy nodes that the group evaluates once per element become members, so that later readers can load them."""
         for node in reader.inputs:
-            if self.enabled and node in self.lazy_cost and node.shape == group.shape:
-                if isinstance(node.op, _POINTWISE) and isinstance(reader.op, _POINTWISE | ops.Reduce):
-                    self._adopt(group, node)
-                    self._join(group, node, ix.axes_of(group.shape))
+            in_step = isinstance(node.op, _POINTWISE) and isinstance(reader.op, _POINTWISE | ops.Reduce)
+            if self.enabled and in_step and node in self.lazy_cost and node.shape == group.shape:
+                self._adopt(group, node)
+                self._join(group, node, ix.axes_of(group.shape))
 
     def _place_lazily(self, node: Node) -> None:
         for operand in node.inputs:
             repeats = ix.concrete(node.type.elements) > 2 * ix.concrete(operand.type.elements)
             self._limit_cost(operand, _MOST_REPEATED_COST if repeats else _MOST_LAZY_COST)
         self.latest[node] = latest = max((self.latest[one] for one in node.inputs), default=-1)
-        if latest >= 0 and self._has_room(self.groups[latest]):
-            if (place := self._pushed_place(self.groups[latest], node)) is not None:
-                return self._join(self.groups[latest], node, place)
+        group = self.groups[latest] if latest >= 0 else None
+        if group and self._has_room(group) and (place := self._pushed_place(group, node)) is not None:
+            return self._join(group, node, place)
         self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(one, 0) for one in node.inputs)
 
     def _has_room(self, group: Group) -> bool:

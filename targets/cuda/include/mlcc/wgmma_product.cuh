@@ -1,0 +1,202 @@
+// Matrix products and implicit-GEMM convolutions on Hopper.
+//
+// One producer thread fills a ring of shared-memory stages through TMA, 128 bytes of depth at a time,
+// and consumer warpgroups drain it with wgmma. TMA fills what lies outside a tensor with zeros, so the
+// main loop has no code for ragged edges or padding. The consumers share the work in one of three ways:
+//
+//   by rows    each takes TILE_M / CONSUMERS rows of every tile;
+//   by depth   (DEPTH_GROUPS > 1) they take turns by step, since one alone cannot keep the tensor cores
+//              busy on a narrow tile;
+//   by tile    (TURNS == 2, "ping-pong") they take turns by tile, so one's epilogue overlaps the other's loop.
+//
+// `Operands` is generated, and says where a step of each operand lies.
+#pragma once
+#include <mlcc/wgmma_stores.cuh>
+
+namespace mlcc {
+
+// Weights packed as [batch][step][column][128 bytes], already swizzled: any tile of a step is one copy.
+template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED> struct PackedWeights {
+  const unsigned char* first;
+  int bytes;
+
+  DEVICE PackedWeights(const void* weights, TileOrigin origin) {
+    first = static_cast<const unsigned char*>(weights) + (size_t(BATCHED ? origin.batch : 0) * STEPS * COLUMNS + origin.column) * 128;
+    bytes = 128 * (COLUMNS % TILE_N ? min(TILE_N, COLUMNS - origin.column) : TILE_N);  // Columns past the end are never stored.
+  }
+  DEVICE const void* at(int step) const { return first + size_t(step) * COLUMNS * 128; }
+  DEVICE void load(void* stage, uint64_t* full, int step) const { ptx::bulk_load(stage, at(step), bytes, full); }
+  DEVICE void prefetch(int step) const { ptx::bulk_prefetch_l2(at(step), bytes); }
+};
+
+// Tiles run down bands 16 high, so that one wave's operands stay in L2 together.
+DEVICE TileOrigin banded_tile(int tile, int tiles_m, int tiles_n) {
+  const int batch = quotient(tile, tiles_m * tiles_n), within = tile - batch * tiles_m * tiles_n;
+  if (tiles_m <= 16) return {batch, remainder_of(within, tiles_m), quotient(within, tiles_m)};
+  const int top = quotient(within, 16 * tiles_n) * 16, index = within - top * tiles_n, height = min(16, tiles_m - top);
+  return {batch, top + remainder_of(index, height), quotient(index, height)};
+}
+
+template <class T, class Parameters, class Operands, class Epilogue, template <class, class, class> class StoreKind>
+struct WgmmaProduct {
+  using Rows = ConsecutiveRows<T::RAGGED_ROWS>;
+  using Store = StoreKind<T, Epilogue, Rows>;
+  static constexpr int ROW_GROUPS = T::CONSUMERS / (T::TURNS * T::DEPTH_GROUPS), LEFT_BYTES = T::TILE_M * 128;
+  static_assert(ROW_GROUPS * T::SLABS * 64 == T::TILE_M);
+
+  struct Shared {
+    unsigned char left[T::STAGES][LEFT_BYTES], right[T::STAGES][T::TILE_N * 128];
+    typename Store::Shared store;
+    uint64_t full[T::STAGES], empty[T::STAGES], turn[2];
+  };
+  static_assert(sizeof(Shared) <= T::SHARED_BYTES);
+
+  // A block's share: tiles `first`, `first + T::BLOCKS`, ... if it is persistent, and a range of steps in each.
+  struct Share {
+    int rank, first, tiles, tiles_m, tiles_n, first_step, steps;
+
+    DEVICE Share(const Parameters& p, int block) {
+      rank = remainder_of(block, T::CLUSTER), first = quotient(block, T::CLUSTER);
+      tiles_m = ceil_divide(Epilogue::rows(p), T::TILE_M);
+      tiles_n = ceil_divide(Epilogue::chunks(p) * Epilogue::WIDTH, T::TILE_N);
+      tiles = Epilogue::batches(p) * tiles_m * tiles_n;
+      first_step = quotient(Operands::steps(p) * rank, T::CLUSTER);
+      steps = Operands::steps(p) % T::CLUSTER ? quotient(Operands::steps(p) * (rank + 1), T::CLUSTER) - first_step
+                                              : Operands::steps(p) / T::CLUSTER;
+    }
+    DEVICE TileOrigin origin(int tile) const {
+      const TileOrigin at = banded_tile(tile, tiles_m, tiles_n);
+      return {at.batch, at.row * T::TILE_M, at.column * T::TILE_N};
+    }
+  };
+
+  template <class Hooks> static DEVICE void run(const Parameters& p, int block, unsigned char* memory, Hooks& hooks) {
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = warp_index();
+    if (warp == 0 && ptx::elect_one()) {
+      for (const auto& map : p.maps) ptx::prefetch_tensor_map(&map);
+      for (int stage = 0; stage < T::STAGES; ++stage)
+        ptx::mbar_init(&shared.full[stage], 1), ptx::mbar_init(&shared.empty[stage], 4 * ROW_GROUPS);
+      if (T::TURNS > 1) ptx::mbar_init(&shared.turn[0], 4), ptx::mbar_init(&shared.turn[1], 4);
+      Store::initialise(shared.store);
+      ptx::mbar_init_fence();
+    }
+    if constexpr (T::CLUSTER > 1) ptx::cluster_sync();
+    else __syncthreads();
+
+    if (warp >= 4 * T::CONSUMERS) {  // Last, because a warpgroup must start at a multiple of four warps.
+      if constexpr (T::CONSUMER_REGISTERS > 0) hooks.template shrink_registers<40>();
+      if (warp == 4 * T::CONSUMERS && ptx::elect_one()) produce(p, Share(p, block), shared, hooks);
+    } else {
+      if constexpr (T::CONSUMER_REGISTERS > 0) hooks.template grow_registers<T::CONSUMER_REGISTERS>();
+      consume(p, Share(p, block), shared, warp, hooks);
+    }
+  }
+
+  template <class Hooks> static DEVICE void produce(const Parameters& p, const Share& share, Shared& shared, Hooks& hooks) {
+    TileOrigin origin = share.origin(share.first);
+    auto load_right = [&](int stage, int step) {
+      const auto right = Operands::right(p, origin);
+      ptx::mbar_arrive_expect(&shared.full[stage], LEFT_BYTES + right.bytes);
+      right.load(shared.right[stage], &shared.full[stage], share.first_step + step);
+    };
+    auto load_left = [&](int stage, int step) {
+      Operands::load_left(p, shared.left[stage], &shared.full[stage], origin.batch, origin.row, share.first_step + step);
+    };
+
+    // Weights do not depend on the previous kernel. Fill the ring with them while it still runs, and
+    // have the top row of tiles pull the rest into L2.
+    const int early = min(T::STAGES, share.steps);
+    if constexpr (T::HAS_WEIGHTS) {
+      for (int step = 0; step < early; ++step) load_right(step, step);
+      if (origin.row == 0)
+        for (int step = early; step < share.steps; ++step) Operands::right(p, origin).prefetch(share.first_step + step);
+    }
+    hooks.wait_inputs();
+    for (int step = 0; step < early; ++step) {
+      if constexpr (!T::HAS_WEIGHTS) load_right(step, step);
+      load_left(step, step);
+    }
+
+    unsigned filled = early;
+    for (int tile = share.first, step = early;; step = 0) {
+      UNROLL(1) for (; step < share.steps; ++step, ++filled) {
+        const int stage = filled % T::STAGES;
+        ptx::mbar_wait(&shared.empty[stage], (filled / T::STAGES + 1) % 2);
+        load_left(stage, step);
+        load_right(stage, step);
+      }
+      if (T::BLOCKS == 0 || (tile += T::BLOCKS) >= share.tiles) return;
+      origin = share.origin(tile);
+    }
+  }
+
+  template <class Hooks>
+  static DEVICE void consume(const Parameters& p, const Share& share, Shared& shared, int warp, Hooks& hooks) {
+    const int group = warp / 4, first_row = group % ROW_GROUPS * T::SLABS * 64;
+    const int turn = T::TURNS > 1 ? group : 0, depth_group = T::DEPTH_GROUPS > 1 ? group / ROW_GROUPS : 0;
+    const bool leads = threadIdx.x % 32 == 0;
+
+    for (int count = turn, tile; (tile = share.first + count * T::BLOCKS) < share.tiles; count += T::TURNS) {
+      const TileOrigin origin = share.origin(tile);
+      Store store(origin, Rows{origin.row, Epilogue::rows(p)}, first_row + warp % 4 * 16, warp, share.rank);
+      store.load_constants(p);
+      // Without inputs, the stages' barriers order the stores after the producer's wait.
+      if (T::HAS_INPUTS && count == turn) hooks.wait_inputs();
+      store.load_inputs(p);
+
+      // Turns are needed for correctness too: a parity wait cannot look more than one lap ahead.
+      if (T::TURNS > 1) ptx::mbar_wait(&shared.turn[turn], (count / 2 + 1 - turn) % 2);
+      float sums[T::SLABS][T::TILE_N / 2];
+      unsigned position = count * share.steps + depth_group;
+      UNROLL(1) for (int step = depth_group; step < share.steps; step += T::DEPTH_GROUPS, position += T::DEPTH_GROUPS) {
+        const int stage = position % T::STAGES;
+        ptx::mbar_wait(&shared.full[stage], position / T::STAGES % 2);
+        multiply(sums, shared.left[stage] + first_row * 128, shared.right[stage], step > depth_group);
+        if constexpr (T::REUSES_STAGES) {
+          ptx::wgmma_wait<1>();  // This step stays in flight; the one before it is done with its stage.
+          if (step > depth_group && leads) ptx::mbar_arrive(&shared.empty[(position - T::DEPTH_GROUPS) % T::STAGES]);
+        }
+      }
+      if (T::TURNS > 1 && leads) ptx::mbar_arrive(&shared.turn[1 - turn]);
+      ptx::wgmma_wait<0>();
+      if (T::BLOCKS > 0 && leads) ptx::mbar_arrive(&shared.empty[(position - 1) % T::STAGES]);
+
+      UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab) ptx::pin_registers(sums[slab]);
+      store.store(p, shared.store, sums);
+      if (T::BLOCKS == 0) break;
+    }
+    hooks.signal_done();
+  }
+
+  // One step: 32 bytes of depth per instruction, in every format.
+  static DEVICE void multiply(float (&sums)[T::SLABS][T::TILE_N / 2], const void* left, const void* right, bool accumulate) {
+    // A transposed right operand is in blocks of [64 depth][64 columns].
+    const uint64_t a = ptx::wgmma_descriptor(left), b = ptx::wgmma_descriptor(right, T::TRANSPOSED_RIGHT ? 8192 : 16);
+    ptx::wgmma_fence();
+    UNROLL_ALL for (int k = 0; k < T::INSTRUCTIONS; ++k) {
+      UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab)
+        ptx::wgmma<T::FORMAT, T::TRANSPOSED_RIGHT>(sums[slab], a + (slab * 8192 + k * 32) / 16,
+                                                   b + k * (T::TRANSPOSED_RIGHT ? 2048 : 32) / 16, accumulate || k > 0);
+    }
+    ptx::wgmma_commit();
+  }
+};
+
+// A right operand that is an activation, read through a three-dimensional tensor map.
+template <int TILE_N, int STEP_DEPTH, bool TRANSPOSED> struct MappedOperand {
+  const void* map;
+  int column, plane;
+  static constexpr int bytes = TILE_N * 128;
+
+  DEVICE void load(unsigned char* stage, uint64_t* full, int step) const {
+    if constexpr (TRANSPOSED) {
+      for (int block = 0; block < TILE_N / 64; ++block)
+        ptx::tma_load<3>(stage + block * 8192, map, full, {column + 64 * block, step * STEP_DEPTH, plane});
+    } else {
+      ptx::tma_load<3>(stage, map, full, {step * STEP_DEPTH, column, plane});
+    }
+  }
+};
+
+}  // namespace mlcc

@@ -1,0 +1,187 @@
+"""How the wgmma templates reach their operands: tensor maps, coordinates and packed weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlcc.ir import Array
+from mlcc.ir import index as ix
+from mlcc.ir.index import Dim, Index
+from mlcc.ir.ops import Window
+from mlcc.plan.problems import Format, Image, Product, Strided, Weights, extent_of
+from mlcc.targets.cuda import source
+from mlcc.targets.cuda.emitter import Emitter, index_method
+from mlcc.targets.cuda.template import Im2colMap, TensorMap
+
+STEP_BYTES = 128  # Of depth, in each stage: one row of the 128-byte swizzle.
+PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
+
+
+def step_depth(format: Format) -> int:
+    return STEP_BYTES // format.dtype.bytes
+
+
+def packed_width(problem: Product) -> int:
+    """How many adjacent columns of the result a thread ends up with."""
+    return 16 // problem.format.dtype.bytes if isinstance(problem.right.layout, Weights) else 2
+
+
+def tap_count(problem: Product) -> int:
+    left = problem.left.layout
+    return math.prod(window.taps for window in left.windows) if isinstance(left, Image) else 1
+
+
+def steps_per_tap(problem: Product) -> Dim:
+    """A tap's channels are padded to whole steps. TMA reads zeros there, or meets zeros in the weights."""
+    return ix.ceil_divide(extent_of(problem.depth) // tap_count(problem), step_depth(problem.format))
+
+
+def step_count(problem: Product) -> Dim:
+    return tap_count(problem) * steps_per_tap(problem)
+
+
+def is_addressable(problem: Product) -> bool:
+    """Whether TMA can fetch both operands in a layout that wgmma reads."""
+    left, right = problem.left.layout, problem.right.layout
+    if problem.format is Format.FLOAT32 or ix.bounds(extent_of(problem.depth))[0] < 1:
+        return False
+    if isinstance(left, Image):
+        return isinstance(right, Weights) and _fits_im2col(left)
+    transposable = isinstance(right, Strided) and (right.depth_stride == 1 or problem.format.dtype.is_half)
+    return isinstance(left, Strided) and left.depth_stride == 1 and (isinstance(right, Weights) or transposable)
+
+
+def is_transposed(problem: Product) -> bool:
+    return isinstance(problem.right.layout, Strided) and problem.right.layout.depth_stride != 1
+
+
+def _fits_im2col(image: Image) -> bool:
+    """The corners and the tap offsets are small signed fields, narrower in three dimensions."""
+    limit = 127 if len(image.windows) <= 2 else 15
+    reaches = [ix.upper(value) for one in image.windows for value in (one.before, one.after, one.reach)]
+    return len(image.windows) <= 3 and max(reaches) <= limit and all(one.stride <= 8 for one in image.windows)
+
+
+@dataclass(frozen=True)
+class WeightPacking:
+    """`[batch, column, tap * channel]` to `[batch, step, column, 128 bytes]`, as `PackedWeights` reads it."""
+
+    format: Format
+    taps: int
+
+    def __call__(self, weights: Array) -> Array:
+        batches, columns, depth = weights.shape
+        vector, channels = 16 // weights.itemsize, depth // self.taps
+        bits = weights.view(f"u{weights.itemsize}")
+        if self.format is Format.TFLOAT32:  # To nearest, since wgmma truncates.
+            bits = np.where(np.isfinite(weights), (bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000), bits)
+        rows, padded_channels = (
+            -(-columns // PACKED_COLUMNS) * PACKED_COLUMNS,
+            -(-channels // (8 * vector)) * 8 * vector,
+        )
+        padded = np.zeros((batches, rows, self.taps, padded_channels), bits.dtype)
+        padded[:, :columns, :, :channels] = bits.reshape(batches, columns, self.taps, channels)
+        # Stored row 8j + 2q + e of a group is column vector * q + 2j + e, and chunk c of row r goes to c ^ r % 8.
+        chunks = padded.reshape(batches, rows, -1, 8 * vector).view("V16")
+        stored = np.arange(rows)
+        within = stored % (4 * vector)
+        column = stored - within + within % 8 // 2 * vector + within // 8 * 2 + within % 2
+        swizzled = np.arange(8) ^ stored[:, None] % 8
+        packed = np.ascontiguousarray(chunks.transpose(0, 2, 1, 3)[:, :, column[:, None], swizzled])
+        return packed.view(weights.dtype)
+
+
+def matrix_map(
+    layout: Strided, format: Format, shape: tuple[Dim, Dim], box: tuple[int, int]
+) -> tuple[TensorMap, Index]:
+    """A map of (adjacent axis, other axis, plane), and the plane of the current batch.
+
+    Planes are as far apart as the common factor of all the batches' starts, so any strided batch has a plane.
+    """
+    pitch = layout.outer_stride if layout.depth_stride == 1 else layout.depth_stride
+    fixed = ix.total(term for term in _terms(layout.start) if ix.is_dim(term))
+    if not ix.never_negative(layout.start - fixed):
+        fixed = 0
+    spacing = ix.common_factor(layout.start - fixed) or 16
+    plane = (layout.start - fixed) // spacing
+    return TensorMap(layout.buffer, fixed, format, (*shape, ix.span(plane)[1] + 1), (pitch, spacing), (*box, 1)), plane
+
+
+def _terms(index: Index) -> list[Index]:
+    return [ix.product([factor, *(atom.expression for atom in atoms)]) for atoms, factor in ix.terms_of(index).items()]
+
+
+def packed_weights_type(problem: Product, layout: Weights, tile_n: int) -> str:
+    columns = ix.round_up(extent_of(problem.column), PACKED_COLUMNS)
+    return f"PackedWeights<{step_count(problem)}, {columns}, {tile_n}, {str(layout.batched).lower()}>"
+
+
+class Operands:
+    """The tensor maps of a product, and the generated `Operands` struct that loads through them."""
+
+    def __init__(self, problem: Product, tile_m: int, tile_n: int) -> None:
+        self.problem, self.tile_m, self.tile_n = problem, tile_m, tile_n
+        self.depth, self.step = step_depth(problem.format), ix.variable("step", step_count(problem))
+        self.maps: list[TensorMap | Im2colMap] = []
+        members = [index_method(problem, "steps", step_count(problem)), self._left(), self._right()]
+        self.definition = source.struct("Operands", members)
+
+    def _left(self) -> str:
+        problem, layout, emitter = self.problem, self.problem.left.layout, Emitter(self.problem)
+        if isinstance(layout, Image):
+            function, coordinates = self._im2col(layout)
+            arguments = ", ".join(map(emitter.index, coordinates))
+        elif isinstance(layout, Strided):
+            shape = extent_of(problem.depth), extent_of(problem.row)
+            described, plane = matrix_map(layout, problem.format, shape, (self.depth, self.tile_m))
+            self.maps.append(described)
+            function = "tma_load<3>"
+            arguments = f"{{{', '.join(map(emitter.index, (self.step * self.depth, problem.row, plane)))}}}"
+        emitter.write(f"ptx::{function}(stage, &p.maps[0], full, {arguments});")
+        signature = "void load_left(const Parameters& p, void* stage, uint64_t* full, int batch, int row, int step)"
+        return source.method(signature, emitter.lines)
+
+    def _im2col(self, image: Image) -> tuple[str, list[Index]]:
+        """The walk starts under the first tap of the tile's first pixel, and reads each pixel at one tap's offset."""
+        shape, strides, windows = list(image.shape), list(image.strides), list(image.windows)
+        if len(windows) == 1:  # A line is an image of height 1.
+            shape.insert(1, 1), strides.insert(1, strides[0]), windows.insert(0, Window(1))  # type: ignore[func-returns-value]
+        outputs = [window.outputs(extent) for window, extent in zip(windows, shape[1:-1], strict=True)]
+        number, *pixel = ix.unflatten(self.problem.row, (shape[0], *outputs))
+        *taps, block = ix.unflatten(self.step, (*(window.taps for window in windows), steps_per_tap(self.problem)))
+        channel = self.problem.batch * (shape[-1] // extent_of(self.problem.batch)) + block * self.depth
+        inner = windows[::-1]
+        self.maps.append(
+            Im2colMap(
+                image.buffer,
+                image.start,
+                self.problem.format,
+                shape=tuple(shape[::-1]),
+                strides=tuple(strides[-2::-1]),
+                lower=tuple(-window.before for window in inner),
+                upper=tuple(window.after - window.reach for window in inner),
+                steps=tuple(window.stride for window in inner),
+                channels=self.depth,
+                pixels=self.tile_m,
+            )
+        )
+        corner = [window.source(output, 0) for window, output in zip(inner, pixel[::-1], strict=True)]
+        offsets = [tap * window.dilation for window, tap in zip(inner, taps[::-1], strict=True)]
+        return "tma_load_im2col" + "_3d" * (len(windows) == 3), [channel, *corner, number, *offsets]
+
+    def _right(self) -> str:
+        problem, layout, emitter = self.problem, self.problem.right.layout, Emitter(self.problem)
+        if isinstance(layout, Weights):
+            emitter.write(f"return {packed_weights_type(problem, layout, self.tile_n)}(p.b{layout.buffer}, origin);")
+        elif isinstance(layout, Strided):
+            shape, transposed = (extent_of(problem.depth), extent_of(problem.column)), is_transposed(problem)
+            box = (64, self.depth) if transposed else (self.depth, self.tile_n)
+            described, plane = matrix_map(layout, problem.format, (shape[1], shape[0]) if transposed else shape, box)
+            self.maps.append(described)
+            emitter.write("[[maybe_unused]] const int batch = origin.batch;")
+            kind = f"MappedOperand<{self.tile_n}, {self.depth}, {str(transposed).lower()}>"
+            emitter.write(f"return {kind}{{&p.maps[1], origin.column, {emitter.index(plane)}}};")
+        return source.method("auto right(const Parameters& p, TileOrigin origin)", emitter.lines)

@@ -1,0 +1,150 @@
+"""The shape of a wgmma kernel's block: its warpgroups, its registers and the way out for its sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.strided import stride_along
+from mlcc.plan.problems import Product, extent_of
+from mlcc.targets.cuda import source
+from mlcc.targets.cuda.epilogue import Epilogue
+from mlcc.targets.cuda.templates.wgmma_operands import packed_width
+
+_WORKING_REGISTERS = 36  # Addresses, counters, and the chunk that the epilogue is working on.
+_COSTLY = {"erf": 8, "tanh": 3, "sigmoid": 6, "exp": 3, "divide": 3, "power": 40}
+
+
+@dataclass(frozen=True)
+class EpilogueNeeds:
+    """What a product's epilogue costs, whatever the tile."""
+
+    epilogue: Epilogue
+    staged: bool
+    constant_registers: int  # For one chunk.
+    input_registers: int
+    instructions: int  # For one element.
+    bytes: int  # Loaded and stored for one element.
+
+
+@lru_cache(maxsize=256)
+def epilogue_needs(problem: Product) -> EpilogueNeeds:
+    width = packed_width(problem)
+    starts = [stride_along(store.offset, problem.column) for store in problem.stores]
+    staged = any(one is not None and one[1] == 1 and not ix.divides(2, one[0]) for one in starts)
+    epilogue = Epilogue(problem, 1 if staged else width)
+    calls = [node for node in sc.walk(*(store.value for store in problem.stores)) if isinstance(node, sc.Call)]
+    touched = [*(store.buffer for store in problem.stores), *(load.buffer for load in epilogue.inputs)]
+    return EpilogueNeeds(
+        epilogue,
+        staged,
+        epilogue.registers(epilogue.constants),
+        epilogue.registers(epilogue.inputs),
+        1 + len(touched) + sum(_COSTLY.get(call.name, 1) for call in calls) + 4 * staged,
+        sum(problem.slots[buffer].dtype.bytes for buffer in touched),
+    )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a block's consumer warpgroups share tiles. See wgmma_product.cuh."""
+
+    problem: Product
+    tile_m: int
+    tile_n: int
+    consumers: int
+    turns: int = 1
+    depth_groups: int = 1
+    cluster: int = 1
+
+    @cached_property
+    def needs(self) -> EpilogueNeeds:
+        return epilogue_needs(self.problem)
+
+    @property
+    def slabs(self) -> int:
+        """The 64-row instructions that cover a warpgroup's rows."""
+        return self.tile_m * self.turns * self.depth_groups // (64 * self.consumers)
+
+    @property
+    def is_split(self) -> bool:
+        return self.cluster * self.depth_groups > 1
+
+    @property
+    def groups(self) -> int:
+        return self.tile_n // (4 * packed_width(self.problem))
+
+    @property
+    def _group_registers(self) -> int:
+        if self.needs.staged:
+            return 8 + self.needs.constant_registers + 8 * self.needs.input_registers
+        return self.needs.constant_registers + 2 * self.slabs * self.needs.input_registers
+
+    @property
+    def _fixed_registers(self) -> int:
+        return self.slabs * self.tile_n // 2 + _WORKING_REGISTERS
+
+    @property
+    def least_registers(self) -> int:
+        """What a consumer thread needs to do without spills."""
+        if not self.is_split:
+            return self._fixed_registers + max(0, self._group_registers - 8)
+        units = -(-self.tile_m // 16 * self.groups * 2 // (self.cluster * 4 * self.consumers))
+        return self._fixed_registers + units * (2 + self.needs.constant_registers + self.needs.input_registers)
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the consumers take the producer's registers, which only a whole warpgroup can give away."""
+        return self.consumers in (2, 3) and self._fixed_registers + 2 * self._group_registers > self._even_share(1)
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.consumers + (128 if self.moves_registers else 32)
+
+    def _even_share(self, resident: int) -> int:
+        """Each of a multiprocessor's four schedulers has 512 registers for each lane, in units of 8."""
+        warps = -(-resident * (4 * self.consumers + 1) // 4)
+        return min(512 // warps // 8 * 8, 248)
+
+    def register_limit(self, resident: int = 1) -> int:
+        if self.moves_registers:
+            return {2: 232, 3: 152}[self.consumers] if resident == 1 else 0
+        return self._even_share(resident)
+
+    @property
+    def store_kind(self) -> str:
+        return "SplitStore" if self.is_split else "StagedStore" if self.needs.staged else "DirectStore"
+
+    @property
+    def store_bytes(self) -> int:
+        """The shared memory that the way out needs."""
+        if self.is_split:
+            owned = -(-self.tile_m // 16 * self.groups * 2 // self.cluster)
+            return self.cluster * self.depth_groups * owned * 128 * packed_width(self.problem) + 16
+        return 4 * self.consumers * 16 * 36 * 4 if self.needs.staged else 16
+
+    @property
+    def is_legal(self) -> bool:
+        can_split = self.slabs == 1 and packed_width(self.problem) >= 4 and not self.needs.staged
+        return (can_split or not self.is_split) and self.least_registers <= self.register_limit()
+
+    def members(self, resident: int) -> list[str]:
+        """The constants that the stores, and the kernels built on them, read from their configuration."""
+        spare = self.register_limit(resident) - self._fixed_registers - 8
+        values: dict[str, int | bool] = {
+            "TILE_M": self.tile_m,
+            "TILE_N": self.tile_n,
+            "SLABS": self.slabs,
+            "CONSUMERS": self.consumers,
+            "TURNS": self.turns,
+            "DEPTH_GROUPS": self.depth_groups,
+            "CLUSTER": self.cluster,
+            "CONSUMER_REGISTERS": self.register_limit() if self.moves_registers else 0,
+            "PACKED_WIDTH": packed_width(self.problem),
+            "GROUPS_AHEAD": max(0, min(self.groups, spare // max(self._group_registers, 1))),
+            "HAS_INPUTS": bool(self.needs.epilogue.inputs),
+            "RAGGED_COLUMNS": not ix.divides(self.tile_n, extent_of(self.problem.column)),
+        }
+        return [f"static constexpr auto FORMAT = ptx::Format::{self.problem.format};", *source.constants(values)]
