@@ -74,7 +74,7 @@ class Values:
         if (dims := self.try_dims(node)) is None:
             message = "a shape depends on variable sizes in a way that cannot be followed"
             raise ModelError(message, found=f"{node.type} from {list(node.origins)}", hint="fix the sizes with --dim")
-        return dims
+        return list(dims)  # A copy, since the caller may change it and the original is remembered.
 
     def try_dims(self, node: Node) -> list[Dim] | None:
         """As `dims`, for a node that does not depend on data. None unless it is small and its elements are exact."""

@@ -63,7 +63,12 @@ def _scatter(b: Lowering, axes: Axes, reduction: str, x: Node, updates: Node, *i
     wide = x.dtype.arithmetic if x.dtype.is_float else DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
     totals = b.add(scatter, b.cast(x, wide), b.cast(updates, wide), *indices)
     counts = b.add(scatter, b.full(x.shape, 1, wide), b.full(updates.shape, 1, wide), *indices)
-    return b.cast(b.call("divide", totals, counts), x.dtype)
+
+    def mean(total: sc.Scalar, count: sc.Scalar) -> sc.Scalar:
+        """Integers round down."""
+        return total / count if wide.is_float else total / count - sc.cast(sc.call("remainder", total, count) < 0, wide)
+
+    return b.cast(b.map(mean, totals, counts), x.dtype)
 
 
 @operator("ScatterElements", "Scatter")
