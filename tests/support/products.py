@@ -7,14 +7,20 @@ import random
 
 import numpy as np
 
+from mlcc.compiler import lower
 from mlcc.ir import Builder, DType, interpret, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.ops import Window
+from mlcc.options import Options, Precision
 from mlcc.plan.problems import Product
+from mlcc.targets.cuda.nvcc import compile_kernels
+from mlcc.targets.gpus import find_target
+from tests.support.execution import load_graph, run_model
 
 LENGTH, SIDE = ix.size("length", 1, 70, 150), ix.size("side", 3, 9, 20)
-SIZES = ({"length": 1, "side": 3}, {"length": 139, "side": 13})
+MANY = ix.size("many", 1, 20000, 20000)  # Scheduled as a large problem, and run as a small one.
+SIZES = ({"length": 1, "side": 3, "many": 1}, {"length": 139, "side": 13, "many": 300})
 
 
 class Products:
@@ -84,6 +90,16 @@ def every_kind(dtype):
     return p.finish()
 
 
+def large(dtype):
+    p = Products(dtype)
+    p.matmul("weights", p.input(MANY, 264), p.weights(264, 504))
+    p.add_residual("weights")
+    p.matmul("three quarters", p.input(MANY, 200), p.weights(200, 192))
+    p.matmul("transposed", p.input(2, MANY, 136), p.input(2, 136, 256))
+    p.conv("image", p.input(1, MANY, 64), 128, [same(3)])
+    return p.finish()
+
+
 def stems(dtype):
     p = Products(dtype)
     p.conv("wide", p.planar(2, 32, 64, 3), 64, [same(7, 2), same(7, 2)])
@@ -111,6 +127,11 @@ def sampler(template, seed):
     return choose
 
 
+def best_of(template):
+    """Chooses the template's best schedule wherever it has one."""
+    return lambda problem, schedules: next((one for one in schedules if one.template == template), schedules[0])
+
+
 def feeds_for(graph, sizes):
     generator = np.random.default_rng(1)
     return {
@@ -119,6 +140,21 @@ def feeds_for(graph, sizes):
     }
 
 
-def assert_exact(graph, feeds, outputs):
-    for name, expected in interpret(graph, feeds).items():
-        np.testing.assert_array_equal(outputs[name].astype(np.float32), expected.astype(np.float32), err_msg=name)
+def check_exactly(graph, choose, **settings):
+    """Runs the chosen schedules at the smallest sizes and at ragged larger ones, and returns the program."""
+    model, program = load_graph(graph, choose=choose, **settings)
+    with model:
+        for sizes in SIZES:
+            feeds = feeds_for(graph, sizes)
+            outputs = run_model(model, feeds)
+            for name, expected in interpret(graph, feeds).items():
+                np.testing.assert_array_equal(outputs[name].astype(np.float32), expected.astype(np.float32), name)
+    return program
+
+
+def spills_of(graph, template, target, precision=Precision.TF32):
+    """Compiles the best schedule of the template for each product."""
+    target = find_target(target)
+    launches = lower(graph, Options(precision=precision), target, choose=best_of(template)).launches
+    sources = [one.usual.code.source for one in launches if one.usual.schedule.template == template]
+    return [kernel.spill_bytes for kernel in compile_kernels(sources, target)]

@@ -140,7 +140,9 @@ class Feed:
             addresses = 0 if self.route.is_vectorised else 3 * self.route.width
             return self.passes * (self.route.registers + 6) + addresses + 8
         affine = not self.route.limits and ix.divides(self.outer, extent_of(self.axis))
-        return 4 if affine or self.transposed else self.passes * (2 + len(self.route.limits))
+        if self.transposed:
+            return 4 + self.passes
+        return 4 if affine else self.passes * (2 + len(self.route.limits))
 
     @property
     def instructions(self) -> float:

@@ -40,6 +40,8 @@ _MOST_THREADS = 512
 _MOST_STAGES = 8
 _MOST_CANDIDATES = 40
 _BOOKKEEPING_REGISTERS = 36
+_STRETCH = 1.06  # Measured over modelled time, for large products on an H100.
+_REFILL_CYCLES = 40  # For late arrivals, which a deeper ring absorbs.
 _BARRIER_CYCLES = 130  # The bubble in each step, which only another block can fill.
 
 
@@ -138,15 +140,16 @@ class MmaProduct(Template[Product]):
         starved = max(0, tiled.MEMORY_LATENCY_CYCLES / ahead - step - _BARRIER_CYCLES)
         instructions, moved = tiled.epilogue_cost(problem)
         results = kernel.rows * kernel.columns
-        epilogue = results * max(instructions / min(kernel.team_threads, 128), moved / tiled.L2_BYTES_PER_CYCLE)
+        epilogue = results * (instructions / min(kernel.team_threads, 128) + moved / tiled.L2_BYTES_PER_CYCLE)
         waiting = (
             tiled.MEMORY_LATENCY_CYCLES * (1.5 if kernel.plan.early_inputs and kernel.plan.early_constants else 2)
             + steps * _BARRIER_CYCLES
             + max(0, steps - max(ahead, 2)) * starved
+            + max(0, steps - kernel.stages + 1) * _REFILL_CYCLES / kernel.stages
             + (kernel.split > 1) * (100 + 16 * kernel.split * kernel.down * kernel.across)
         )
         tiles = ix.concrete(tiled.count_tiles(problem, kernel.rows, kernel.columns), sizes)
-        computing = tiled.grid_us(target, tiles, kernel.resident(target), steps * step + epilogue, waiting)
+        computing = tiled.grid_us(target, tiles, kernel.resident(target), steps * step * _STRETCH + epilogue, waiting)
         return tiled.LAUNCH_US + tiled.with_memory(computing, tiled.memory_us(problem, target, sizes))
 
     def generate(self, problem: Product, knobs: Knobs, target: Target) -> KernelCode:

@@ -27,7 +27,7 @@ _KNOBS = ("warps", "warp_pixels", "columns")
 _BLOCKS = ((4, 16), (8, 16), (4, 32), (8, 32), (4, 64))  # Warps, and the pixels of each.
 _CELL_BYTES = 8
 _MOST_CHANNELS = 16
-_MOST_SLICES = 40  # They are all unrolled, and each keeps an address in a register.
+_MOST_SLICES = 40  # They are all unrolled.
 _MOST_FILTERS = 64  # Of one block.
 _BOOKKEEPING_REGISTERS = 40
 
@@ -121,12 +121,14 @@ class _Kernel:
         self.shared_bytes = packing.slices * self.down * 512 + 2 * packing.planes * self.points * _CELL_BYTES
 
         self.epilogue = tiled.epilogue_of(problem, packing.width)
-        kept = 4 * self.down * self.across + self.passes * (self.gather.registers + 3) + packing.slices
+        kept = 4 * self.down * self.across + self.passes * (self.gather.registers + 3) + min(packing.slices, 12)
         loop = kept + 4 * self.across + 8 + _BOOKKEEPING_REGISTERS
         chunks = packing.tile_filters // 8 // packing.width
-        self.plan = tiled.EpiloguePlan.within(self.epilogue, 2 * self.across, chunks, min(24, 250 - loop))
+        self.plan = tiled.EpiloguePlan.within(
+            self.epilogue, 2 * self.across, chunks, min(24, tiled.register_limit(self.threads) - loop)
+        )
         self.registers = max(loop + self.plan.held_registers, kept + self.plan.working_registers + 24)
-        self.resident = tiled.resident_blocks(target, self.threads, self.registers, self.shared_bytes)
+        self.resident = tiled.resident_blocks(target, self.threads, self.registers + 16, self.shared_bytes)
         self.tile_stride = max(1, target.multiprocessors * self.resident // packing.filter_tiles)
 
     def _corner(self) -> list[Index]:

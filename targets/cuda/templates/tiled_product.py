@@ -26,6 +26,7 @@ MEMORY_LATENCY_CYCLES = 700  # Of a load under way with many others, some of whi
 L2_BYTES_PER_CYCLE = 36  # What one multiprocessor can draw.
 _MMA_SHARE_OF_PEAK = {90: 0.74, 100: 0.3}  # These reach their peak only with newer instructions than mma.sync.
 _REGISTER_FILE = 65536
+_MOST_REGISTERS = 248  # Of the 255 there are, since our counts are estimates and a spill is a fault.
 
 epilogue_of = lru_cache(maxsize=256)(Epilogue)
 
@@ -69,7 +70,7 @@ def round_weights(weights: Array, to: Format) -> Array:
 def register_limit(threads: int, resident: int = 1) -> int:
     """What each thread may use. A multiprocessor has four register files, which warps are dealt out to."""
     warps_per_file = math.ceil(threads // 32 * resident / 4)
-    return min(255, _REGISTER_FILE // 4 // 32 // warps_per_file // 8 * 8)
+    return min(_MOST_REGISTERS, _REGISTER_FILE // 4 // 32 // warps_per_file // 8 * 8)
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:

@@ -82,6 +82,10 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
       const int outer = first + S::staged_at(this->thread / 8) + S::staged_at(i * LINES);
       // A line beyond the end repeats the last one. Its results are never stored.
       lines[i] = Operand::outer_place(p, batch, Operand::RAGGED_OUTER ? min(outer, Operand::outers(p) - 1) : outer);
+      if constexpr (Operand::AXES > 0) {  // The divisions behind these belong before the wait.
+        lines[i].offset = pinned(lines[i].offset);
+        EACH(axis, Operand::AXES) lines[i].coordinates[axis] = pinned(lines[i].coordinates[axis]);
+      }
     }
   }
 

@@ -90,13 +90,25 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
     }
   }
 
+  // The cell of item 4 * slice + q, as an even stride plus the jumps where a row of taps ends. All but q is known when
+  // compiling, so slices that jump alike share a register and differ only in the load's immediate offset.
+  template <class Parameters> static DEVICE int item_cell(const Parameters& p, int slice, int q) {
+    const int stride = Patch::item_cell(p, 1) - Patch::item_cell(p, 0);
+    int cell = q * stride;
+    EACH(k, 3) {
+      const int jump = Patch::item_cell(p, 4 * slice + k + 1) - Patch::item_cell(p, 4 * slice + k) - stride;
+      cell += q > k ? jump : 0;
+    }
+    return cell + Patch::item_cell(p, 4 * slice);
+  }
+
   template <class Parameters>
   static DEVICE void multiply(const Parameters& p, Sums& sums, const uint4* weights, const uint2* patch, int warp, int lane) {
     EACH(slice, SLICES) {
       const int item = 4 * slice + lane % 4;
       // Zero weights are not enough for the items beyond the last, since the input may be infinite.
       const bool exists = 4 * slice + 3 < Config::ITEMS || item < Config::ITEMS;
-      const uint2* under_tap = patch + Patch::item_cell(p, item);
+      const uint2* under_tap = patch + item_cell(p, slice, lane % 4);
       uint2 pixels[ACROSS] = {};
       EACH(j, ACROSS) if (exists) pixels[j] = under_tap[Patch::pixel_cell(p, warp, j, lane / 4)];
       EACH(i, DOWN) {

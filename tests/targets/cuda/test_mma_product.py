@@ -1,0 +1,112 @@
+"""The mma.sync template and the stem template, which shares its instructions."""
+
+import numpy as np
+import pytest
+
+from mlcc.compiler import lower
+from mlcc.ir import DType, interpret
+from mlcc.options import Options
+from mlcc.plan.problems import Format, Product
+from mlcc.schedules.selection import generate, rank
+from mlcc.targets.cuda.templates.mma_product import MmaProduct
+from mlcc.targets.cuda.templates.tiled_product import round_weights
+from mlcc.targets.gpus import TARGETS
+from tests.support.execution import run_graph
+from tests.support.products import Products, best_of, check_exactly, every_kind, large, same, sampler, spills_of, stems
+
+
+def problems_of(graph, target):
+    kernels = lower(graph, Options(), target).plan.kernels
+    return [kernel.problem for kernel in kernels if isinstance(kernel.problem, Product)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "seed"),
+    [(DType.FLOAT16, "sm_90", 0), (DType.BFLOAT16, "sm_80", 1), (DType.FLOAT32, "sm_86", 2)],
+)
+def test_every_kind_of_operand(dtype, target, seed):
+    program = check_exactly(every_kind(dtype), sampler("mma", seed), target=target)
+    sources = "".join(launch.usual.code.source for launch in program.launches)
+    assert all(f"Route::{route};" in sources for route in ("Copied", "CopiedTransposed", "Gathered"))
+
+
+def test_large_tiles():
+    program = check_exactly(large(DType.FLOAT16), best_of("mma"), target="sm_80")
+    knobs = [launch.usual.schedule.knobs for launch in program.launches if launch.usual.schedule.template == "mma"]
+    assert max(one["rows"] * one["columns"] for one in knobs) >= 128 * 128
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(DType.FLOAT16, "sm_90"), (DType.FLOAT32, "sm_86")])
+def test_stems(dtype, target):
+    program = check_exactly(stems(dtype), sampler("stem", 0), target=target)
+    assert any("LOOPS = true" in launch.usual.code.source for launch in program.launches)
+
+
+def test_tf32_operands_are_rounded_to_nearest_on_every_route():
+    p = Products(DType.FLOAT32)
+    almost = np.float32(1 - 2.0**-13)  # Truncation would make it 1 - 2^-11.
+
+    def weights(*shape):
+        return p.b.constant(np.full(shape, almost))
+
+    p.matmul("copied", p.input(16, 32), weights(32, 16))
+    p.matmul("transposed", p.turned(2, 16, 32), p.input(2, 32, 16))
+    p.conv("gathered", p.planar(1, 4, 4, 3), 16, [same(3), same(3)], weights=weights)
+    graph = p.finish()
+    feeds = {name: np.full(node.shape, almost) for name, node in graph.inputs.items()}
+    outputs = run_graph(graph, feeds, choose=sampler("mma", 0))
+    for name, expected in interpret(graph, feeds).items():
+        np.testing.assert_array_equal(outputs[name], np.round(expected), name)
+
+
+def test_rounding_weights_keeps_what_is_not_finite():
+    nan = np.array([0x7FFFFFFF, 0x7F800001], np.uint32).view(np.float32)
+    rounded = round_weights(np.array([1 + 2.0**-11, -1 - 2.0**-12, np.inf, *nan], np.float32), Format.TFLOAT32)
+    np.testing.assert_array_equal(rounded, [1 + 2.0**-10, -1, np.inf, np.nan, np.nan])
+
+
+def test_an_infinite_input_reaches_only_the_outputs_over_it():
+    p = Products(DType.FLOAT16)
+    p.conv("y", p.planar(1, 9, 9, 3), 16, [same(3), same(3)], weights=lambda *shape: p.b.constant(np.ones(shape, "f2")))
+    graph, x = p.finish(), np.ones((1, 3, 9, 9), np.float32)
+    x[0, 1, 4, 4] = np.inf
+    outputs = run_graph(graph, {"x0": x}, choose=sampler("stem", 0))
+    np.testing.assert_array_equal(outputs["y"], interpret(graph, {"x0": x})["y"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_large_convolution_does_not_spill(target):
+    p = Products(DType.FLOAT32 if target in ("sm_86", "sm_100") else DType.FLOAT16)
+    p.conv("y", p.input(31, 28, 28, 128), 256, [same(3), same(3)])
+    p.add_residual("y")
+    assert spills_of(p.finish(), "mma", target) == [0]
+
+
+def test_a_large_stem_takes_its_own_template_and_does_not_spill():
+    p = Products(DType.FLOAT16)
+    p.conv("y", p.planar(32, 224, 224, 3), 64, [same(7, 2), same(7, 2)])
+    (problem,) = problems_of(p.finish(), TARGETS["sm_90"])
+    assert rank(problem, TARGETS["sm_90"], {})[0].schedule.template == "stem"
+    assert spills_of(p.finish(), "stem", "sm_90") == [0]
+
+
+def test_schedules_fit_a_small_shared_memory_and_share_their_packed_weights():
+    target, p = TARGETS["sm_120"], Products(DType.FLOAT16)
+    p.matmul("y", p.input(512, 2048), p.weights(2048, 512))
+    (problem,) = problems_of(p.finish(), target)
+    codes = [generate(problem, candidate.schedule, target) for candidate in rank(problem, target, {})]
+    assert len(codes) >= 8
+    assert max(code.shared_bytes for code in codes) <= target.shared_bytes_per_block
+    assert len({packing for code in codes for packing in code.packing.values()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "measured_us"),
+    [(4096, 4096, 4096, 352.5), (4096, 3072, 768, 67.0), (4096, 768, 3072, 56.0), (128, 768, 768, 4.16)],
+)
+def test_estimates_are_near_a_hand_written_kernel_on_an_h100(rows, columns, depth, measured_us):
+    target, p, template = TARGETS["sm_90"], Products(DType.FLOAT16), MmaProduct()
+    p.matmul("y", p.input(rows, depth), p.b.transpose(p.input(columns, depth), [1, 0]))
+    (problem,) = problems_of(p.finish(), target)
+    best = min(template.estimate(problem, knobs, target, {}) for knobs in template.candidates(problem, target, {}))
+    assert best == pytest.approx(measured_us, rel=0.2)
