@@ -13,7 +13,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Argument, Call, Literal, Scalar
 from mlcc.passes.common import views
-from mlcc.passes.common.algebra import calls_in, is_cheap, is_moderate, simplify_scalar
+from mlcc.passes.common.algebra import calls_in, has_step, is_cheap, is_moderate, simplify_scalar
 from mlcc.passes.common.constants import band_formula
 from mlcc.passes.common.formulas import Operands, compact, elementwise, with_least_operands
 
@@ -159,7 +159,7 @@ def _grow_score(rewriter: Rewriter, node: Node) -> Node | None:
     extras = operands.nodes
     while True:
         score, extras = with_least_operands(rewriter, score, extras, kept=[_DOT])
-        score, extras = compact(simplify_scalar(score, may_round=True), extras, first=1)
+        score, extras = compact(simplify_scalar(score, may_round=not has_step(score)), extras, first=1)
         if (grown := _with_a_mask_inlined(rewriter, score, extras)) is None:
             break
         score, extras = grown

@@ -23,6 +23,7 @@ from mlcc.passes.common.constants import as_literal, index_formula, without_repe
 _GROWTH = 2
 _CHEAP_ELEMENTS = 1 << 14
 _COSTLY_ELEMENTS = 1 << 22
+_PASSING_ELEMENTS = 1 << 26  # The same for a value that is only needed on the way.
 _LONGEST_FORMULA = 96
 _LONGEST_DEFERRAL = 16
 
@@ -69,8 +70,10 @@ class _Folder:
                 allowance = _CHEAP_ELEMENTS
             case _:
                 allowance = _COSTLY_ELEMENTS
-        stored = sum(one.array.size for one in self._sources(node) if one.array is not None)
-        return ix.concrete(node.type.elements) <= max(_GROWTH * stored, allowance)
+        sources = self._sources(node)
+        stored = _GROWTH * sum(one.array.size for one in sources if one.array is not None)
+        fits_in_memory = all(ix.concrete(one.type.elements) <= max(stored, _PASSING_ELEMENTS) for one in sources)
+        return fits_in_memory and ix.concrete(node.type.elements) <= max(stored, allowance)
 
     def _sources(self, node: Node) -> list[Node]:
         """The node and all that it is computed from, inputs first."""

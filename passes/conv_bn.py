@@ -91,16 +91,9 @@ def _before_view(affine: Affine, view: ops.View, source: ix.Shape) -> Affine | N
 
 
 def _spelled_out(rewriter: Rewriter, node: Node, epsilon: float) -> Node:
-    x, gain, shift, mean, variance = node.inputs
+    x, *statistics = node.inputs
     wide = x.dtype.arithmetic
-    scale = rewriter.map(
-        lambda gain, variance: sc.cast(gain, wide) / sc.call("sqrt", sc.cast(variance, wide) + epsilon),
-        gain,
-        variance,
-        dtype=wide,
-    )
-    return rewriter.map(
-        lambda x, mean, scale, shift: (x - sc.cast(mean, wide)) * scale + sc.cast(shift, wide),
-        *(x, mean, scale, shift),
-        dtype=node.dtype,
-    )
+    gain, shift, mean, variance = (rewriter.cast(one, wide) for one in statistics)
+    scale = rewriter.map(lambda gain, variance: gain / sc.call("sqrt", variance + epsilon), gain, variance)
+    shift = rewriter.map(lambda shift, mean, scale: shift - mean * scale, shift, mean, scale)
+    return rewriter.map(lambda x, scale, shift: x * scale + shift, x, scale, shift, dtype=node.dtype)

@@ -150,12 +150,12 @@ class _Narrower:
             case ops.View(fill=sc.Literal(value=fill)) if self._largest < abs(fill) < np.inf:
                 return DType.FLOAT32
             case ops.Gather() if source.array is not None and original not in self._pinned:
-                is_large = source.array.size >= _LARGE_TABLE
-                return self._half if is_large and largest_finite(source.array) <= self._largest else source.dtype
+                pays = wanted is self._half or source.array.size >= _LARGE_TABLE
+                return self._half if pays and largest_finite(source.array) <= self._largest else source.dtype
         return source.dtype
 
     def _operand(self, rewriter: Rewriter, x: Node) -> Node:
-        """`x` as a half. The copy comes before a view if it can then be made as the source is written, or is smaller."""
+        """`x` as a half. A copy comes before a view if it is then smaller, or made as the source is written."""
         if x.dtype is not self._half and isinstance(x.op, ops.View) and not x.op.conditions:
             (source,) = x.inputs
             is_computed_whole = not isinstance(source.op, ops.Input) and x.type.elements == source.type.elements

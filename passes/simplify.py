@@ -13,7 +13,7 @@ from mlcc.ir.primitives import identity_of
 from mlcc.ir.scalar import Call, Scalar
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import calls_in, has_step, simplify_scalar, with_replaced
-from mlcc.passes.common.formulas import compact, elementwise, with_least_operands
+from mlcc.passes.common.formulas import before_widening, compact, elementwise, with_least_operands
 from mlcc.passes.common.products import PRODUCTS
 
 _MOST_PARTS = 64
@@ -90,13 +90,17 @@ def _multiply_by_inverse_roots(
 
 
 def _simplify_reduce(rewriter: Rewriter, node: Node, op: ops.Reduce) -> Node | None:
-    (x,) = node.inputs
+    x = before_widening(node.inputs[0])
     if any(x.shape[axis] == 0 for axis in op.axes):
         return rewriter.full(node.shape, identity_of(op.combine, node.dtype.arithmetic), node.dtype)
     axes = tuple(axis for axis in op.axes if x.shape[axis] != 1)
     if not axes:
         return elementwise(rewriter, sc.argument(0, x.dtype), [x], node.type)
-    return None if axes == op.axes else rewriter.add(ops.Reduce(op.combine, axes), x, dtype=node.dtype)
+    return (
+        None
+        if (axes, x) == (op.axes, node.inputs[0])
+        else rewriter.add(ops.Reduce(op.combine, axes), x, dtype=node.dtype)
+    )
 
 
 # ---- Data movement -------------------------------------------------------------------------------------------

@@ -70,7 +70,13 @@ def least_operand(builder: Builder, x: Node) -> Node | Scalar:
             least_view = views.unbroadcast(view)
             if least_view.shape != x.shape and not _could_read_nothing(least_view, x.inputs[0]):
                 return views.viewed(builder, least_view, x.inputs[0])
-    return x
+    return before_widening(x)
+
+
+def before_widening(x: Node) -> Node:
+    """The half tensor that `x` is a float32 copy of, or else `x`. Arithmetic widens as it reads."""
+    is_copy = isinstance(x.op, ops.Elementwise) and x.op.is_copy and len(x.inputs) == 1
+    return x.inputs[0] if is_copy and x.inputs[0].dtype.is_half and not x.dtype.is_half else x
 
 
 def _could_read_nothing(view: ops.View, source: Node) -> bool:

@@ -64,7 +64,9 @@ class _Generator:
             shape[self.random.randrange(len(shape))] = self.size
         self.values.append(self.fed(shape))
         kinds = [name for name in dir(self) if name.startswith("step_")]
-        kinds += ["step_unary", "step_binary", "step_transpose", "step_reshape", "step_conv", "step_linear"] * 2
+        kinds += [
+            f"step_{name}" for name in ("unary", "binary", "transpose", "reshape", "conv", "linear", "attention")
+        ] * 2
         for number in range(steps or self.random.randint(3, 12)):
             kind = self.random.choice(kinds)
             self.b.origins = (f"{kind[5:]}_{number}",)
@@ -294,7 +296,7 @@ class _Generator:
             )
         )
         mask = [self.b.with_rank(one, q.rank) for one in mask]
-        if self.chance(0.3):
+        if self.chance(0.4):
             op = ops.Attention(score(sc.argument(0, F32), *(sc.argument(1, one.dtype) for one in mask)))
             mixed = self.b.add(op, q, k, v, *mask)
         else:
