@@ -45,6 +45,13 @@ class Score:
     remainder: tuple[sc.Scalar, ...]  # What is computed for each query and key.
 
     @property
+    def key_loads(self) -> tuple[sc.Scalar, ...]:
+        """The loads that the key terms are computed from, other than those inside a reduction."""
+        loads = (node for node in sc.walk(*self.key_terms) if isinstance(node, sc.Load))
+        own = [ix.as_atom(self.batch), ix.as_atom(self.key)]
+        return tuple(one for one in loads if all(leaf in own for leaf in one.leaves if isinstance(leaf, ix.Variable)))
+
+    @property
     def can_skip(self) -> bool:
         """Whether keys outside the band matter only to a row that has no unmasked key."""
         return (self.lowest is not None or self.highest is not None) and self.ceiling <= _SKIPPABLE
@@ -68,8 +75,9 @@ def analyse_score(problem: AttentionProblem) -> Score:
         condition = sign * (key - query - bound)
         beyond = _assume(inside, -1 - condition)
         if sign not in edges and _ceiling(beyond) <= _MASKING:
+            earlier = sc.holds(side * (key - query - edge) for side, edge in edges.items())
+            outside = beyond if outside is None else _simplify(sc.where(earlier, beyond, outside))
             inside, edges[sign] = _assume(inside, condition), bound
-            outside = beyond if outside is None else _simplify(sc.where(sc.holds([condition]), outside, beyond))
     lowest, highest = edges.get(1), edges.get(-1)
 
     ceiling = -math.inf if outside is None else _ceiling(outside)

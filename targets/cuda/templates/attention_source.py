@@ -37,8 +37,8 @@ def score_definition(problem: AttentionProblem, score: Score) -> str:
         *(f"static constexpr float {name} = {spell_literal(value, DType.FLOAT32)};" for name, value in numbers.items()),
         index_method(problem, "lowest", score.lowest or 0, {"batch": "int"}),
         index_method(problem, "highest", score.highest or 0, {"batch": "int"}),
-        *_loader(problem, "query", score.query_terms),
-        *_loader(problem, "key", score.key_terms),
+        *_scalars(Emitter(problem), "query_terms", "int query", score.query_terms),
+        *_key_loaders(problem, score),
         *pair_members,
         source.struct("Terms", ["const QueryTerms& query;", "const KeyTerms& key;", "const PairTerms& pair;"]),
         _finisher(problem, "inside", score.inside, names),
@@ -47,19 +47,30 @@ def score_definition(problem: AttentionProblem, score: Score) -> str:
     return source.struct("Score", members)
 
 
-def _holder(axis: str, parameters: str, kinds: Sequence[str], lines: Sequence[str], texts: Sequence[str]) -> list[str]:
-    name = f"{axis.title()}Terms"
-    signature = f"{name} {axis}_terms(const Parameters& p, int batch, {parameters})"
+def _holder(name: str, parameters: str, kinds: Sequence[str], lines: Sequence[str], texts: Sequence[str]) -> list[str]:
+    """A struct of values, and the function `name` that fills it."""
+    holder = name.title().replace("_", "")
+    signature = f"{holder} {name}(const Parameters& p, int batch, {parameters})"
     return [
-        source.struct(name, (f"{kind} x{number};" for number, kind in enumerate(kinds))),
+        source.struct(holder, (f"{kind} x{number};" for number, kind in enumerate(kinds))),
         source.method(signature, [*lines, f"return {{{', '.join(texts)}}};"]),
     ]
 
 
-def _loader(problem: AttentionProblem, axis: str, terms: Sequence[sc.Scalar]) -> list[str]:
+def _scalars(emitter: Emitter, name: str, parameters: str, values: Sequence[sc.Scalar]) -> list[str]:
+    texts = emitter.values(values)
+    return _holder(name, parameters, [source.C_TYPES[node.dtype] for node in values], emitter.lines, texts)
+
+
+def _key_loaders(problem: AttentionProblem, score: Score) -> list[str]:
+    """The loads are apart from the arithmetic on them, so that a kernel can do other work in between."""
     emitter = Emitter(problem)
-    texts = emitter.values(terms)
-    return _holder(axis, f"int {axis}", [source.C_TYPES[node.dtype] for node in terms], emitter.lines, texts)
+    for number, node in enumerate(score.key_loads):
+        emitter.bind(node, f"loads.x{number}")
+    return [
+        *_scalars(Emitter(problem), "key_loads", "int key", score.key_loads),
+        *_scalars(emitter, "key_terms", "int key, const KeyLoads& loads", score.key_terms),
+    ]
 
 
 def _pair_loader(problem: AttentionProblem, score: Score) -> tuple[list[str], dict[sc.Scalar, str]]:
@@ -73,7 +84,7 @@ def _pair_loader(problem: AttentionProblem, score: Score) -> tuple[list[str], di
         kinds.append(kind)
         texts.append(text)
         names[node] = f"terms.pair.x{number}" + ("[lane]" if emitter.varies(both) else "")
-    return _holder("pair", "int query, int chunk", kinds, emitter.lines, texts), names
+    return _holder("pair_terms", "int query, int chunk", kinds, emitter.lines, texts), names
 
 
 def _finisher(problem: AttentionProblem, name: str, value: sc.Scalar, names: dict[sc.Scalar, str]) -> str:

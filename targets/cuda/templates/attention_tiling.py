@@ -23,14 +23,17 @@ from mlcc.targets.gpus import KIB, Target
 MOST_REGISTERS = 255
 _REGISTER_FILE = 65536
 _MOST_CANDIDATES = 10
+_SMALL_PARTS_BYTES = 512  # Barriers, flags and padding.
 
-# Fitted to an H100 with dependent launches.
-_LAUNCH_US = 1.4  # The launch, the first copies and the stores.
+# For an H100 with dependent launches. Only their sums are fitted to timings, of head size 64 in float16.
+_LAUNCH_US = 1.15  # The launch, the latency of the first copies, and the stores.
+_COPY_LATENCY_US = 0.6
 _NEXT_WAVE_US = 0.9  # The copies and the stores, for a block that had to wait for its turn.
 _MERGE_US = 0.15
 _CROWDING_US = 0.5  # For leaving the next kernel no shared memory to start in.
 _SHARED_SCHEDULER = 0.45  # The fraction by which a warp slows down for each other one on its scheduler.
-_L2_BYTES_PER_CYCLE = 30  # For each multiprocessor.
+_L2_BYTES_PER_CYCLE = 30  # For each multiprocessor, when all are busy.
+_PORT_BYTES_PER_CYCLE = 60  # Into one multiprocessor.
 
 
 @dataclass(frozen=True)
@@ -75,16 +78,8 @@ class Tiling:
         score, slots = self.score, self.problem.slots
         loads = (node for node in score.pair_terms if isinstance(node, sc.Load))
         pairs = sum(max(2, slots[node.buffer].dtype.bytes // 2) for node in loads)
-        singles = sum(-(-node.dtype.bytes // 4) for node in (*score.query_terms, *score.key_terms))
+        singles = sum(-(-node.dtype.bytes // 4) for node in (*score.query_terms, *score.key_loads))
         return pairs * self.keys // 4 + 4 * singles + min(4 * len(score.remainder), 48)
-
-    @property
-    def common_shared_bytes(self) -> int:
-        """At least what a kernel needs beside its engine's matrices, barriers and padding included."""
-        sizes = [node.dtype.bytes for node in self.score.key_terms]
-        key_terms = 2 * self.teams * self.keys * len(sizes) * max([4, *sizes])
-        handed_over = (self.teams - 1) * (self.columns // 2 + 4) * 4 * 2 * self.queries
-        return key_terms + handed_over + 512
 
     def visited_blocks(self, sizes: Sizes) -> list[int]:
         """How many blocks of keys each tile of queries visits."""
@@ -141,7 +136,10 @@ class AttentionTemplate(Template[AttentionProblem]):
         """The members of `Config`, and the tensor maps, by which the engine finds its matrices."""
 
     def shared_bytes(self, tiling: Tiling) -> int:
-        return self.matrix_bytes(tiling) + tiling.common_shared_bytes
+        sizes = [node.dtype.bytes for node in tiling.score.key_terms]
+        key_terms = 2 * tiling.teams * tiling.keys * len(sizes) * max([4, *sizes])
+        handed_over = (tiling.teams - 1) * 2 * tiling.queries * (tiling.columns // 2 + 4) * 4
+        return max(self.matrix_bytes(tiling), handed_over) + key_terms + _SMALL_PARTS_BYTES
 
     def resident(self, tiling: Tiling, target: Target) -> int:
         """How many blocks fit on a multiprocessor. Registers are granted to four warps at a time, eight at a time."""
@@ -172,15 +170,20 @@ class AttentionTemplate(Template[AttentionProblem]):
         scoring = tiling.keys * (len(tiling.score.remainder) / 2 + 2 * len(tiling.score.pair_terms))
         step_us = (self.step_cycles(tiling, target) + scoring) / cycles_per_us
         step_us *= 1 + _SHARED_SCHEDULER * (warps_per_scheduler - 1)
+        if max(steps) > tiling.stages > 1:  # A refill has so many steps to arrive in, and some take longer than most.
+            refill_us = _COPY_LATENCY_US / (tiling.stages - 1)
+            step_us = max(step_us, refill_us) + refill_us / 20
         compute_us = step_us * max(max(steps), waves * sum(steps) / len(steps)) + (waves - 1) * _NEXT_WAVE_US
         compute_us += waves * (tiling.teams - 1) * _MERGE_US
 
         rows = tiling.queries + tiling.keys * sum(visited) / len(visited)
         block_bytes = rows * sum(head_sizes(problem)) * problem.format.dtype.bytes
         copy_us = load * block_bytes / (_L2_BYTES_PER_CYCLE * cycles_per_us)
+        first_bytes = (tiling.queries + tiling.teams * tiling.keys) * tiling.depth * problem.format.dtype.bytes
+        start_us = _LAUNCH_US + first_bytes / (_PORT_BYTES_PER_CYCLE * cycles_per_us)
         crowds = 2 * (self.shared_bytes(tiling) + KIB) > target.shared_bytes_per_multiprocessor
         # Copying and computing overlap, but never completely.
-        return _LAUNCH_US + math.hypot(compute_us, copy_us) + _CROWDING_US * (crowds and target.has_dependent_launch)
+        return start_us + math.hypot(compute_us, copy_us) + _CROWDING_US * (crowds and target.has_dependent_launch)
 
     def generate(self, problem: AttentionProblem, knobs: Knobs, target: Target) -> KernelCode:
         tiling = self.tiling(problem, knobs)

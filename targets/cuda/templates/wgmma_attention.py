@@ -58,7 +58,7 @@ class WgmmaAttention(AttentionTemplate):
             if width > covering[0] >= keys or (teams > 1 and width >= keys) or (height > 64 and queries <= 64):
                 continue
             steps = most_steps(problem, width, teams)
-            for stages in sorted({min(steps, 2), min(steps, 3 if width > 64 else 4)}):
+            for stages in sorted({min(steps, one) for one in (2, 3, 4 if width <= 64 else 3)}):
                 yield {"queries": height, "keys": width, "teams": teams, "stages": stages}
 
     def tiling(self, problem: AttentionProblem, knobs: Knobs) -> Tiling:
@@ -73,12 +73,11 @@ class WgmmaAttention(AttentionTemplate):
     def registers(self, tiling: Tiling) -> int:
         scores, weights, sums = tiling.keys // 2 + tiling.scoring_registers, tiling.keys // 4, tiling.columns // 2
         if tiling.most_steps > 1:
-            return scores + weights + sums + 40
+            return scores + weights + sums + (56 if tiling.revisits else 40)
         return (scores + sums if tiling.revisits else max(scores, weights + sums)) + 40
 
     def step_cycles(self, tiling: Tiling, target: Target) -> float:
-        waiting = 250 + (60 if tiling.most_steps > tiling.stages == 2 else 0)  # Two stages do not quite hide a copy.
-        return waiting + tiling.keys * (6 + (tiling.depth + tiling.columns) / 64)
+        return 250 + tiling.keys * (6 + (tiling.depth + tiling.columns) / 64)
 
     def addressing(self, tiling: Tiling) -> tuple[Sequence[str], tuple[TensorMap, ...]]:
         problem, members, maps = tiling.problem, [], []

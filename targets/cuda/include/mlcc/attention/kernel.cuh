@@ -2,7 +2,7 @@
 //
 // This is the part that does not depend on the tensor-core instruction. An engine moves the matrices and multiplies:
 //
-//   struct Shared;
+//   struct Matrices, Barriers;                    // Its shared memory.
 //   float sums[PANELS][COUNT];                    // The weighted sums of the values: an accumulator, in pieces.
 //   void prepare(p);                              // Before the wait for the inputs.
 //   void load_queries(p), start(p, sweep);        // Begin the copies that are needed first.
@@ -39,8 +39,11 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
   static_assert(TEAMS == 1 || TEAMS == 2);
 
   struct Shared {
-    typename Engine::Shared engine;
-    float4 handed_over[TEAMS > 1 ? (SUMS / 4 + 1) * Place::TEAM_THREADS : 1];
+    union {
+      typename Engine::Matrices matrices;
+      float4 handed_over[TEAMS > 1 ? (SUMS / 4 + 1) * Place::TEAM_THREADS : 1];
+    };
+    typename Engine::Barriers barriers;
     typename Scorer<Config, Score>::Shared scorer;
     bool is_settled[TEAMS][Config::QUERIES];
   };
@@ -50,7 +53,7 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
   static DEVICE void run(const Parameters& p, int index, unsigned char* memory, Hooks& hooks) {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const Place tile(p, index);
-    Engine engine(shared.engine, tile);
+    Engine engine{shared.matrices, shared.barriers, tile};
     Scorer<Config, Score> scorer(shared.scorer, tile);
     Softmax softmax;
     Sweep sweep = tile.needed();
@@ -90,6 +93,7 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
   static DEVICE void merge_teams(Shared& shared, const Place& tile, Engine& engine, Softmax& softmax) {
     const auto slot = [&](int i) -> float4& { return shared.handed_over[i / 4 * Place::TEAM_THREADS + tile.thread()]; };
     const auto sum = [&](int i) -> float& { return engine.sums[i / COUNT][i % COUNT]; };
+    __syncthreads();  // Both teams are done with the matrices.
     if (tile.team > 0) {
       UNROLL_ALL for (int i = 0; i < SUMS; i += 4) slot(i) = {sum(i), sum(i + 1), sum(i + 2), sum(i + 3)};
       slot(SUMS) = {softmax.top[0], softmax.top[1], softmax.total[0], softmax.total[1]};
@@ -110,19 +114,23 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
 
   template <class Parameters>
   static DEVICE void store(const Parameters& p, const Place& tile, Engine& engine, const Softmax& softmax) {
+    constexpr int GROUPS = ceil_divide(Config::CHUNKS, 4);
+    Vector<float, 8> results[2][GROUPS];  // All of them come before the first branch, so that the shuffles overlap.
     UNROLL_ALL for (int row = 0; row < 2; ++row) {
       // A total of 0 or NaN gives a row of NaN, as dividing each weight by it would.
       const float total = softmax.row_total(row), factor = ptx::reciprocal_approx(total);
       const bool is_zero = (Config::ZERO_NAN_WEIGHTS && !(total > 0)) || tile.keys == 0;
-      const int query = tile.first_query + tile.row(row);
-      UNROLL_ALL for (int group = 0; 4 * group < Config::CHUNKS; ++group) {
-        Vector<float, 8> result = engine.chunk(row, group);
-        EACH_LANE(8) result[lane] = is_zero ? 0.f : result[lane] * factor;
-        const int chunk = 4 * group + tile.quad_lane();
-        if (query < tile.queries && chunk < Config::CHUNKS) {
-          Epilogue::store(p, tile.batch, query, chunk, result, Epilogue::load_constants(p, tile.batch, chunk),
-                          Epilogue::load_inputs(p, tile.batch, query, chunk));
-        }
+      UNROLL_ALL for (int group = 0; group < GROUPS; ++group) {
+        const Vector<float, 8> sums = engine.chunk(row, group);
+        EACH_LANE(8) results[row][group][lane] = is_zero ? 0.f : sums[lane] * factor;
+      }
+    }
+    UNROLL_ALL for (int i = 0; i < 2 * GROUPS; ++i) {
+      const int query = tile.first_query + tile.row(i / GROUPS), chunk = 4 * (i % GROUPS) + tile.quad_lane();
+      if (query < tile.queries && chunk < Config::CHUNKS) {
+        const auto constants = Epilogue::load_constants(p, tile.batch, chunk);
+        const auto inputs = Epilogue::load_inputs(p, tile.batch, query, chunk);
+        Epilogue::store(p, tile.batch, query, chunk, results[i / GROUPS][i % GROUPS], constants, inputs);
       }
     }
   }

@@ -16,18 +16,18 @@ template <class Config, class Score> struct MmaEngine {
   static constexpr int UNIT = IS_TF32 ? 4 : 8, DEPTH_UNITS = Config::DEPTH / UNIT, COLUMN_UNITS = Config::COLUMNS / UNIT;
   // A spare unit makes the pitch odd, which spreads eight rows over all the banks.
   template <int ROWS, int UNITS> using Matrix = uint4[ROWS][UNITS + 1];
-  struct Shared {
+  struct Matrices {
     Matrix<QUERIES, DEPTH_UNITS> queries;
     Matrix<KEYS, DEPTH_UNITS> keys[TEAMS][STAGES];
     Matrix<KEYS, COLUMN_UNITS> values[TEAMS][STAGES];
   };
+  struct Barriers {};
 
-  Shared& shared;
+  Matrices& shared;
+  Barriers& barriers;
   const Place& tile;
   bool has_queries = false;
   float sums[PANELS][COUNT] = {};
-
-  DEVICE MmaEngine(Shared& shared, const Place& tile) : shared(shared), tile(tile) {}
 
   // ---- Copies ----
 
@@ -144,7 +144,7 @@ template <class Config, class Score> struct MmaEngine {
       ptx::cp_async_wait<0>();
       round_copies<Place::TEAM_THREADS>(keys(step));
       round_copies<Place::TEAM_THREADS>(values(step));
-      scorer.publish_key_terms(step);
+      scorer.publish_key_terms(p, step, tile.first_key(sweep, step));
       tile.sync_team();  // This step's block is complete, and the last step's is used up.
       load_block(p, sweep, step + 1);
       if (step + 1 < steps) scorer.load_key_terms(p, tile.first_key(sweep, step + 1));

@@ -20,7 +20,7 @@ template <class Config, class Score> struct Scorer {
   Shared& shared;
   const Place& tile;
   typename Score::QueryTerms query_terms[2];
-  typename Score::KeyTerms coming[KEYS_PER_THREAD];
+  typename Score::KeyLoads key_loads[KEYS_PER_THREAD];
   typename Score::PairTerms pair_terms[KEYS / 4];
 
   DEVICE Scorer(Shared& shared, const Place& tile) : shared(shared), tile(tile) {}
@@ -29,22 +29,24 @@ template <class Config, class Score> struct Scorer {
     EACH_LANE(2) query_terms[lane] = Score::query_terms(p, tile.batch, tile.query(lane));
   }
 
-  // Key terms travel through a register, a step ahead, to shared memory. A team barrier follows the publishing.
+  // A key's loads start a step ahead, and nothing uses them, which would stall the warp, until its terms are
+  // published in shared memory. A team barrier follows that.
   template <class Parameters> DEVICE void load_key_terms(const Parameters& p, int first_key) {
     if constexpr (Score::HAS_KEY_TERMS) {
-      UNROLL_ALL for (int i = 0; i < KEYS_PER_THREAD; ++i) {
-        const int key = first_key + min(i * Place::TEAM_THREADS + tile.thread(), KEYS - 1);
-        coming[i] = Score::key_terms(p, tile.batch, min(key, tile.keys - 1));
-      }
+      EACH_LANE(KEYS_PER_THREAD) key_loads[lane] = Score::key_loads(p, tile.batch, assigned_key(first_key, lane));
     }
   }
-  DEVICE void publish_key_terms(int step) {
+  template <class Parameters> DEVICE void publish_key_terms(const Parameters& p, int step, int first_key) {
     if constexpr (Score::HAS_KEY_TERMS) {
       UNROLL_ALL for (int i = 0; i < KEYS_PER_THREAD; ++i) {
         const int key = i * Place::TEAM_THREADS + tile.thread();
-        if (key < KEYS) shared.key_terms[tile.team][step % 2][key / 2].lanes[key % 2] = coming[i];
+        const auto terms = Score::key_terms(p, tile.batch, assigned_key(first_key, i), key_loads[i]);
+        if (key < KEYS) shared.key_terms[tile.team][step % 2][key / 2].lanes[key % 2] = terms;
       }
     }
+  }
+  DEVICE int assigned_key(int first_key, int i) const {
+    return min(first_key + min(i * Place::TEAM_THREADS + tile.thread(), KEYS - 1), tile.keys - 1);
   }
 
   template <class Parameters> DEVICE void load_pair_terms(const Parameters& p, int first_key) {
@@ -52,7 +54,8 @@ template <class Config, class Score> struct Scorer {
       UNROLL_ALL for (int i = 0; i < KEYS / 4; ++i) {
         const int chunk = quotient(first_key, 2) + i / 2 * 4 + tile.quad_lane();
         pair_terms[i] = {};
-        if (2 * chunk < tile.keys) pair_terms[i] = Score::pair_terms(p, tile.batch, tile.query(i % 2), chunk);
+        if (Config::WHOLE_BLOCKS || 2 * chunk < tile.keys)
+          pair_terms[i] = Score::pair_terms(p, tile.batch, tile.query(i % 2), chunk);
       }
     }
   }
@@ -60,12 +63,18 @@ template <class Config, class Score> struct Scorer {
   // Afterwards, `x` times `Score::SCALE` is the score, and keys past the end have -inf.
   template <class Parameters> DEVICE void apply(const Parameters& p, float (&x)[KEYS / 2], int step, int first_key) {
     const int own_key = first_key + 2 * tile.quad_lane();
-    if (tile.is_inside_band(first_key)) evaluate<false>(p, x, step, own_key);
-    else evaluate<true>(p, x, step, own_key);
+    // Pinning keeps the rarer cases behind branches, where the compiler would select each score on every step.
+    if (tile.is_inside_band(first_key)) {
+      evaluate<false>(p, x, step, own_key);
+    } else {
+      evaluate<true>(p, x, step, own_key);
+      ptx::pin_registers(x);
+    }
     if (!Config::WHOLE_BLOCKS && first_key + KEYS > tile.keys) {
       UNROLL_ALL for (int i = 0; i < KEYS / 2; ++i) {
         if (i / 4 * 8 + i % 2 >= tile.keys - own_key) x[i] = -infinity();
       }
+      ptx::pin_registers(x);
     }
   }
 
