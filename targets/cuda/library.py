@@ -42,19 +42,21 @@ def write_library(
     *,
     link: bool = True,
     progress: Progress | None = None,
+    extra_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Replaces the build in `folder`, all at once. `progress` counts compiled kernels.
 
     `manifest["kernels"]`, if given, has an entry for each launch. Without `link` there is no library and no need for
-    nvcc: the folder serves only the emulator.
+    nvcc: the folder serves only the emulator. `extra_files` are replaced together with the rest.
     """
     _check_name(name)
     kernels = name_kernels(launches)
     with replacing(folder) as staging:
         weights_bytes = _write_source(staging, name, plan, launches, kernels, target)
         compiled = _build(staging, name, list(kernels.values()), target, progress) if link else {}
+        write_files(staging, extra_files or {})
         entries = _kernel_entries(manifest, launches, kernels, compiled)
-        content = {"format": FORMAT, **manifest, **_interface(name, plan, target), "kernels": entries}
+        content = {"format": FORMAT, **_interface(name, plan, target), **manifest, "kernels": entries}
         content["library"] = f"lib{name}.so" if link else None
         content["memory"] = _memory(manifest, plan, weights_bytes)
         content["files"] = [*files_in(staging), MANIFEST]
