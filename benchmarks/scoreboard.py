@@ -56,7 +56,7 @@ def measure(folder: Path, precision: str, card: Row, profile: bool) -> Row:
         times = model.profile(feeds, seconds=1.5) if profile else []
     kernels = manifest["kernels"]
     tflops = card["tflops"] / (2 if precision == "tf32" else 1)
-    flops = 2 * sum(kernel["multiply_adds"] for kernel in kernels)
+    flops = sum(kernel["flops"] for kernel in kernels)
     floor = max(flops / tflops / 1e6, manifest["memory"]["weights_bytes"] / card["gb_per_s"] / 1e3)
     shown = [
         {"name": kernel["name"], "schedule": kernel["schedule"], "us": round(us, 2)}
