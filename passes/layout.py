@@ -55,10 +55,13 @@ class _Layout:
         self._statistics: dict[Node, bool] = {}
 
     def move(self, rewriter: Rewriter, node: Node) -> Node | None:
-        self._depth(node), self._is_statistic(node)  # Asking in order keeps their recursion shallow.
+        for fact in (self._depth, self._is_statistic):  # Asking in order keeps their recursion shallow.
+            fact(node)
         if 0 in node.shape or not any(isinstance(one.op, View) and 0 not in one.shape for one in node.inputs):
             return None
         match node.op:
+            case View() as view if isinstance(sunk := node.inputs[0].op, View) and views.composed(view, sunk):
+                return views.viewed(rewriter, view, node.inputs[0])
             case ops.Elementwise() as op:
                 return self._move_elementwise(rewriter, node, op)
             case ops.Reduce() as op:

@@ -79,3 +79,10 @@ def test_a_sum_of_unlike_layouts_is_left_alone(b):
 def test_padding_is_not_sunk_below_what_would_change_it(b):
     padded = b.pad(b.transpose(b.fed(3, 4), [1, 0]), [(1, 0), (0, 2)])
     b.check(b.call("exp", padded), b.reduce("maximum", padded, [1]), b.cast(padded, DType.INT32))
+
+
+def test_one_sweep_takes_views_all_the_way_down(b):
+    x = b.fed(3, 4)
+    for _ in range(21):
+        x = b.call("sin", b.transpose(x, [1, 0]))
+    assert counts(b.check(x, run=sink_views)) == {"Elementwise": 21, "View": 1}
