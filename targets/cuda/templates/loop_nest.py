@@ -34,6 +34,8 @@ from mlcc.targets.gpus import Target
 
 _EARLY_REGISTERS = 112  # For loads that are issued ahead of all arithmetic.
 _TILE_REGISTERS = 96
+_MOST_LOADED_REGISTERS = 200  # Past this, ptxas spills.
+_NARROW = 2  # Lanes for which even a 7 x 7 window fits in registers.
 _LARGEST_BODY = 1200  # Operations, after unrolling.
 
 
@@ -48,12 +50,12 @@ class Tiling:
 
 
 @lru_cache(maxsize=64)
-def _simplified(problem: LoopNest, flat: int) -> tuple[Stores, Axes]:
+def _simplified(problem: LoopNest, flat: int, narrow: bool) -> tuple[Stores, Axes]:
     stores, axes = nests.coalesce(problem.stores, problem.axes, "axis")
     if flat:
         stores, merged = nests.merge_axes(stores, axes, "element")
         axes = (merged,)
-    return nests.expand_windows(stores), axes
+    return nests.expand_windows(stores, 49 if narrow else 27), axes
 
 
 class Task:
@@ -61,7 +63,7 @@ class Task:
 
     def __init__(self, problem: LoopNest, tiling: Tiling) -> None:
         self.problem = problem
-        stores, axes = _simplified(problem, tiling.flat)
+        stores, axes = _simplified(problem, tiling.flat, tiling.width <= _NARROW)
         stores, chunk, self.lane = nests.vectorise(stores, axes[-1], tiling.width)
         digits, position = [*axes[:-1], chunk], -1 - tiling.axis
         tiled, extent = digits[position], extent_of(digits[position])
@@ -143,7 +145,7 @@ def _tiling_of(knobs: Knobs) -> Tiling:
 
 
 def _tilings(problem: LoopNest) -> Iterator[Tiling]:
-    stores, axes = _simplified(problem, 0)
+    stores, axes = _simplified(problem, 0, False)
     extents = [extent_of(axis) for axis in axes]
     full = nests.widest_vector(problem, axes[-1], stores)
     widest = min(full, nests.power_of_two_above(ix.upper(extents[-1])))
@@ -156,7 +158,8 @@ def _tilings(problem: LoopNest) -> Iterator[Tiling]:
     tiled = list(_transposing(problem, stores, axes, widths[:2]))
     if has_windows and len(axes) > 1:
         tiles = [2, next((tile for tile in (4, 3, 7) if ix.divides(tile, extents[-2])), 4)]
-        tiled += [Tiling(width=width, axis=1, tile=tile) for width in widths[:2] for tile in tiles]
+        loops = any(isinstance(node, sc.Reduction) for node in sc.walk(*nests.values_of(stores)))
+        tiled += [Tiling(width=width, axis=1, tile=tile) for width in widths[: 2 + loops] for tile in tiles]
     elif not tiled:
         tiled += [Tiling(width=widest, tile=2), Tiling(width=widest, tile=4), Tiling(width=1, tile=4)]
     operations = sum(1 for _ in sc.walk(*nests.values_of(stores)))
@@ -189,7 +192,8 @@ class LoopNestTemplate(Template[LoopNest]):
 
     def candidates(self, problem: LoopNest, target: Target, sizes: Sizes) -> Iterator[Knobs]:
         for tiling in dict.fromkeys(_tilings(problem)):
-            yield from ({**asdict(tiling), "threads": threads} for threads in (64, 128, 256))
+            if tiling == Tiling() or _task(problem, tiling).work(sizes).registers <= _MOST_LOADED_REGISTERS:
+                yield from ({**asdict(tiling), "threads": threads} for threads in (64, 128, 256))
 
     def estimate(self, problem: LoopNest, knobs: Knobs, target: Target, sizes: Sizes) -> float:
         task, threads = _task(problem, _tiling_of(knobs)), int(knobs["threads"])

@@ -31,7 +31,7 @@ _SCHEDULERS, _MOST_BLOCKS, _REGISTERS = 4, 32, 65536  # Of one multiprocessor.
 _CYCLES_ALONE = 2.5  # For each instruction of a warp that has its scheduler to itself.
 _L2_BYTES_PER_CYCLE = 32  # To one multiprocessor.
 _SECTOR, _LINE = 32, 128
-_LOOPED_TRIP = 0.1  # The share of a round trip that a serial loop pays for each iteration, unrolled and cached.
+_LOOPED_TRIP = 0.1  # The share of a round trip that each load in a serial loop costs: short bodies are unrolled.
 _CHEAP = ("add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "where", "cast", "equal", "less")
 _INSTRUCTIONS = {**dict.fromkeys((*_CHEAP, "less_equal", "bit_and", "bit_or", "bit_xor", "bit_not", "is_nan"), 1)}
 _FUNCTION_INSTRUCTIONS = 8
@@ -88,7 +88,8 @@ class Warp:
         instructions += sum(self._instructions(node) * self._repeats(node) for node in nodes)
         instructions += len(stores + terms) * ix.concrete(extent_of(self.lane))
         trips = 1 + any(sc.lookups_in(load) for load in loads)
-        trips_in_loops = _LOOPED_TRIP * (max(map(self._repeats, loads), default=1) - 1)
+        looped = [repeats for repeats in map(self._repeats, loads) if repeats > 1]
+        trips_in_loops = min(_LOOPED_TRIP * len(looped), 1) * (max(looped, default=1) - 1)
         registers = sum(registers_of(self.problem, load, self.lane) for load in loads)
         return Work(instructions, cycles, (read + written) * _SECTOR, trips + trips_in_loops, 0, registers)
 

@@ -17,7 +17,6 @@ from mlcc.targets.cuda.emitter import Emitter, split_into_lanes
 Stores: TypeAlias = tuple[Store, ...]
 Axes: TypeAlias = tuple[Index, ...]
 
-_MOST_EXPANDED = 27  # Iterations of a reduction.
 _LARGEST_EXPANSION = 250  # Operations.
 _MOST_PINNED = 8
 
@@ -119,7 +118,7 @@ def unroll(stores: Stores, step: Index) -> Stores:
     return tuple(store for store in copies if store.mask != (-1,))
 
 
-def expand_windows(stores: Stores) -> Stores:
+def expand_windows(stores: Stores, most_taps: int = 27) -> Stores:
     """Writes out short reductions, or the inner loops of longer ones, so that neighbouring windows share loads."""
 
     def expand(node: sc.Scalar) -> sc.Scalar:
@@ -128,7 +127,7 @@ def expand_windows(stores: Stores) -> Stores:
         inside = [one for one in sc.walk(node.body) if one.depends_on(*node.variables)]
         if any(isinstance(one, sc.Reduction) for one in inside):
             return node
-        most = min(_MOST_EXPANDED, _LARGEST_EXPANSION // max(len(inside), 1))
+        most = min(most_taps, _LARGEST_EXPANSION // max(len(inside), 1))
         for first in range(len(node.variables)):
             count = ix.product(node.extents[first:])
             if isinstance(count, int) and count <= most:

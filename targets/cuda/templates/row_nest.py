@@ -89,6 +89,9 @@ class Share:
             rows = (*rows[:-1], chunk)
         self.row_stores: Stores = tuple(one for one in stores if isinstance(one, RowStore))
         stores = tuple(one for one in stores if not isinstance(one, RowStore))
+        stores = nests.substitute(
+            stores, {}, tuple(extent_of(one) - 1 for one in columns), columns
+        )  # If a row is empty.
         if not problem.rows_are_adjacent:
             stores, chunk, self.lane = nests.vectorise(stores, columns[-1], width)
             columns = (*columns[:-1], chunk)

@@ -9,6 +9,7 @@ from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
+from mlcc.schedules.selection import rank
 from mlcc.targets.gpus import DEFAULT_TARGET
 from tests.support.nests import Bench, above, preferring, sampling
 
@@ -89,6 +90,17 @@ def test_a_tile_shares_its_windows_and_loads_weights_before_the_wait():
     before, after = text.split("hooks.wait_inputs();")
     assert before.count("load<8, 8>") == 9 + 1
     assert after.count("load<8, 8>") == 3 * (4 + 2)
+
+
+def test_no_candidate_holds_more_of_a_window_than_there_are_registers():
+    b = Bench()
+    graph = b.finish({"y": depthwise(b, HALF, (8, 56, 56, 144), 5, stride=2)})
+    (kernel,) = lower(graph, Options(), DEFAULT_TARGET).plan.kernels
+    tiles = {
+        (one.schedule.knobs["width"], one.schedule.knobs["tile"]) for one in rank(kernel.problem, DEFAULT_TARGET, {})
+    }
+    assert (4, 4) in tiles
+    assert (8, 4) not in tiles
 
 
 def test_a_large_transposition_moves_vectors_on_both_sides():

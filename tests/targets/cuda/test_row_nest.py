@@ -1,5 +1,7 @@
 """The row-nest template against the interpreter, with teams from one thread to a cluster."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -94,6 +96,13 @@ def test_long_rows(cluster):
 @pytest.mark.parametrize("choice", ["best", "sampled"])
 def test_variable_shapes(choice):
     variable_cases().check(CHOICES[choice], VARIABLE_SIZES)
+
+
+def test_a_row_that_may_be_empty_is_not_read():
+    b = Bench()
+    graph = b.finish({"y": b.reduce("add", b.tensor(SINGLE, 3, ix.size("n", 0, 1, 1)), [1])})
+    (launch,) = lower(graph, Options(), DEFAULT_TARGET).launches
+    assert re.findall(r"load\(.*, (.*)\)", launch.usual.code.source) == ["p.size0 >= 1"]
 
 
 def test_a_layer_norm_reads_its_row_once_and_its_weights_before_the_wait():
