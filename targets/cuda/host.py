@@ -189,7 +189,7 @@ class ModelSource:
     def _launch(self, position: int, launch: Launch) -> Iterator[str]:
         origins = launch.kernel.origins
         more = [f"and {len(origins) - _MOST_ORIGINS} more"] if len(origins) > _MOST_ORIGINS else []
-        yield from comment(f"{position}: " + ", ".join([*map(quoted, origins[:_MOST_ORIGINS]), *more]))
+        yield from comment(f"Launch {position}. " + ", ".join([*map(quoted, origins[:_MOST_ORIGINS]), *more]))
         *earlier, last = launch.variants
         for number, variant in enumerate(earlier):
             head = f"{'else if' if number else 'if'} ({self._dim(launch.work)} <= {variant.limit})"

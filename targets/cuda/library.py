@@ -166,7 +166,10 @@ def _kernel_entries(
         usual = {**given, **facts(launch.usual), "blocks": ix.concrete(launch.usual.code.blocks)}
         if len(launch.variants) == 1:
             return usual
-        variants = [{"limit": variant.limit, **facts(variant)} for variant in launch.variants]
+        variants = [
+            {"limit": one.limit, "template": one.schedule.template, "schedule": dict(one.schedule.knobs), **facts(one)}
+            for one in launch.variants
+        ]
         return {**usual, "work": str(launch.work), "variants": variants}
 
     given = manifest.get("kernels") or [{} for _ in launches]

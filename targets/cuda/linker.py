@@ -1,4 +1,4 @@
-"""Builds the shared library from a source folder: host code by g++, with the kernels' images and the weights as data."""
+"""Builds the shared library from a source folder: host code by g++, with the kernels and the weights as data."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from mlcc.targets.cuda.toolchain import Toolchain, find_toolchain, in_parallel, 
 WEIGHTS_FILE = "weights.bin"
 
 # Nothing is shared with another library, so that several models, even of one name, can live in a process.
-_COMPILE_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-ffunction-sections")
-_LINK_FLAGS = ("-shared", "-s", "-static-libstdc++", "-static-libgcc", "-Wl,--gc-sections,--build-id=none,-z,defs")
+_COMPILE_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique")
+_LINK_FLAGS = ("-shared", "-s", "-static-libstdc++", "-static-libgcc", "-Wl,--build-id=none,-z,defs")
 _LIBRARIES = ("-lcudart_static", "-Wl,--as-needed", "-ldl", "-lpthread", "-lrt")
 
 

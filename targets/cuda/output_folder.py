@@ -83,9 +83,12 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
 def _earlier_files(folder: Path) -> set[str]:
     """The files of the build that is in the folder now, as its manifest lists them."""
     try:
-        return {path for path in json.loads((folder / MANIFEST).read_bytes())["files"] if isinstance(path, str)}
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if {"format", "prefix", "kernels"} <= set(manifest):  # Other tools write manifests too.
+            return {path for path in manifest["files"] if isinstance(path, str)}
     except (OSError, ValueError, KeyError, TypeError):
-        return set()
+        pass
+    return set()
 
 
 def _can_exchange(folder: Path) -> bool:
@@ -133,11 +136,10 @@ def _is_replaceable(folder: Path, path: str, earlier: Collection[str]) -> bool:
     """Besides what the manifest lists, that is what a build wrote whose manifest has since been lost."""
     if (folder / path).is_dir():
         return False
-    if path in earlier and MANIFEST in earlier:
+    if path in earlier or path.endswith((".so", ".weights")):
         return True
-    if path.startswith("src/"):
-        return _is_generated(folder / _MODEL_SOURCE)
-    return path.endswith((".so", ".weights")) or _is_generated(folder / path)
+    is_header = "/" not in path and path.endswith(".h")
+    return _is_generated(folder / (path if is_header else _MODEL_SOURCE))
 
 
 def _is_generated(path: Path) -> bool:

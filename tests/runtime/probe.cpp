@@ -1,0 +1,69 @@
+// See probe.h. The clock that it gives to events ticks one microsecond for each launch.
+#define PROBE_ITSELF
+#include "probe.h"
+
+#include <cuda.h>
+
+#include <map>
+#include <string>
+
+extern "C" void mlcc_emulator_counters(uint64_t out[3]);
+
+static std::string words, taken;
+static std::map<cudaEvent_t, uint64_t> stamps;
+static int capability = 0, spoiled_captures = 0;
+
+void probe_log(const char* word) { words += std::string(word) + " "; }
+
+cudaError_t probe_launch(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
+  const bool dependent = config->numAttrs && config->attrs[0].id == cudaLaunchAttributeProgrammaticStreamSerialization;
+  probe_log(dependent ? "dependent" : "launch");
+  return cudaLaunchKernelExC(config, kernel, arguments);
+}
+
+cudaError_t probe_record(cudaEvent_t event, cudaStream_t stream) {
+  uint64_t counters[3];
+  mlcc_emulator_counters(counters);
+  stamps[event] = counters[0];
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t probe_elapsed(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return *milliseconds = (stamps[end] - stamps[start]) / 1000.f, cudaSuccess;
+}
+
+cudaError_t probe_attribute(int* value, cudaDeviceAttr attribute, int device) {
+  if (capability && attribute == cudaDevAttrComputeCapabilityMajor) return *value = capability / 10, cudaSuccess;
+  if (capability && attribute == cudaDevAttrComputeCapabilityMinor) return *value = capability % 10, cudaSuccess;
+  return cudaDeviceGetAttribute(value, attribute, device);
+}
+
+cudaError_t probe_end_capture(cudaStream_t stream, cudaGraph_t* graph) {
+  const cudaError_t error = cudaStreamEndCapture(stream, graph);
+  return spoiled_captures > 0 && spoiled_captures-- ? cudaErrorStreamCaptureInvalidated : error;
+}
+
+extern "C" {
+
+const char* probe_take_log() { return taken = words, words.clear(), taken.c_str(); }
+void probe_set_capability(int value) { capability = value; }
+void probe_spoil_captures(int count) { spoiled_captures = count; }
+void probe_begin_capture(cudaStream_t stream) { cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal); }
+
+void probe_end_capture_and_launch(cudaStream_t stream) {
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaStreamEndCapture(stream, &graph);
+  cudaGraphInstantiate(&executable, graph);
+  cudaGraphLaunch(executable, stream);
+  cudaGraphExecDestroy(executable);
+  cudaGraphDestroy(graph);
+}
+
+CUcontext probe_swap_context(CUcontext context) {
+  CUcontext previous;
+  cuCtxGetCurrent(&previous);
+  cuCtxSetCurrent(context);
+  return previous;
+}
+}
