@@ -20,7 +20,8 @@ from tests.support.execution import load_graph, run_model
 
 LENGTH, SIDE = ix.size("length", 1, 70, 150), ix.size("side", 3, 9, 20)
 MANY = ix.size("many", 1, 20000, 20000)  # Scheduled as a large problem, and run as a small one.
-SIZES = ({"length": 1, "side": 3, "many": 1}, {"length": 139, "side": 13, "many": 300})
+FEW = ix.size("few", 0, 40, 80)
+SIZES = ({"length": 1, "side": 3, "many": 1, "few": 0}, {"length": 139, "side": 13, "many": 300, "few": 77})
 
 
 class Products:
@@ -71,6 +72,7 @@ def every_kind(dtype):
     p.matmul("whole tiles", p.input(256, 256), p.weights(256, 256))
     p.matmul("odd", p.input(37, 203), p.weights(203, 75))
     p.matmul("vector", p.input(1, 520), p.weights(520, 44))
+    p.matmul("no depth", p.input(5, FEW), p.input(FEW, 24))
     p.matmul("short", p.input(130, 24), p.weights(24, 16))
     p.matmul("batched weights", p.input(3, 20, 72), p.weights(3, 72, 40))
     p.matmul("weights on the left", p.weights(2, 40, 136), p.input(2, 136, 72))
@@ -85,6 +87,8 @@ def every_kind(dtype):
     p.conv("volume", p.input(1, 4, 5, SIDE, 8), 24, [Window(2), same(3), Window(3, 2, 1, 0, 1)])
     p.conv("groups", p.input(1, 7, SIDE, 48), 60, [same(3), same(3)], groups=3)
     p.conv("odd groups", p.input(1, 7, SIDE, 20), 36, [same(3), same(3)], groups=2)
+    p.conv("channels first", p.planar(2, 5, SIDE, 40), 24, [Window(1), Window(1)])
+    p.outputs["channels first"] = p.b.move_axis(p.outputs["channels first"], -1, 1)
     p.conv("patch embedding", p.planar(2, 24, 32, 3), 96, [Window(8, 8), Window(8, 8)])
     p.conv("stem", p.planar(2, SIDE, 21, 3), 32, [same(3, 2), same(3, 2)])
     return p.finish()

@@ -33,6 +33,7 @@ _TILES = (
     (32, 32, 2, 1),
     (16, 64, 1, 2),
     (16, 32, 1, 2),
+    (16, 16, 1, 1),
 )
 _LEAN_TILE = (32, 32, 2, 2)  # Needs the fewest registers, and suits every route.
 _SPLITS = (1, 2, 3, 4, 6, 8)

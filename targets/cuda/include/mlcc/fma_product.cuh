@@ -15,7 +15,8 @@ template <class Config, class Operand, int OUTER, int THREADS> struct FloatStage
   int batch, first;
   typename Operand::Loaded pending[PASSES];
 
-  DEVICE FloatStages(float* stages, int thread, int batch, int first) : stages(stages), thread(thread), batch(batch), first(first) {}
+  DEVICE FloatStages(float* stages, int thread, int batch, int first)
+      : stages(stages), thread(thread), batch(batch), first(first) {}
 
   template <class Parameters> DEVICE void fetch(const Parameters& p, int depth) {
     EACH(i, PASSES) if (has(i)) pending[i] = Operand::fetch(p, batch, outer_argument(i), depth_argument(i, depth));

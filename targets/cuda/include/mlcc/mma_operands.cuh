@@ -59,8 +59,8 @@ template <class Config, bool IS_LEFT> struct Side {
   }
 
   // How much of a chunk is there, if `remaining` elements are. cp.async fills the rest with zeros.
-  template <bool WHOLE_CHUNKS> static DEVICE int chunk_bytes(int remaining) {
-    return WHOLE_CHUNKS ? (remaining > 0 ? 16 : 0) : max(0, min(remaining, int(CHUNK))) * (16 / CHUNK);
+  static DEVICE int chunk_bytes(int remaining, bool whole_chunks) {
+    return whole_chunks ? (remaining > 0 ? 16 : 0) : max(0, min(remaining, int(CHUNK))) * (16 / CHUNK);
   }
 };
 
@@ -93,15 +93,18 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
     if (step >= walk.steps) return;
     const int depth = walk.depth(step) + thread % 8 * S::CHUNK;
     const auto place = Operand::depth_place(p, depth);
-    const int bytes = Operand::RAGGED_DEPTH ? S::template chunk_bytes<Operand::WHOLE_CHUNKS>(Operand::depths(p) - depth) : 16;
+    const int bytes = Operand::RAGGED_DEPTH ? S::chunk_bytes(Operand::depths(p) - depth, Operand::WHOLE_CHUNKS) : 16;
     unsigned char* stage = stages + remainder_of(step, Config::STAGES) * STAGE_BYTES;
     EACH(i, S::PASSES) {
       unsigned char* to = stage + i * LINES / 8 * 1024 + S::swizzled(thread / 8 + i * LINES % 8, thread % 8);
-      ptx::cp_async_16(to, Operand::data(p) + place.offset + lines[i].offset, Operand::inside(p, lines[i], place) ? bytes : 0);
+      const auto* from = Operand::data(p) + (place.offset + lines[i].offset);
+      ptx::cp_async_16(to, from, Operand::inside(p, lines[i], place) ? bytes : 0);
     }
   }
   template <class Parameters> DEVICE void land(const Parameters&) {}
-  template <class Parameters> DEVICE void advance(const Parameters& p, int step) { start(p, step + Config::STAGES - 1); }
+  template <class Parameters> DEVICE void advance(const Parameters& p, int step) {
+    start(p, step + Config::STAGES - 1);
+  }
 
   DEVICE void read(uint32_t (&fragment)[4], int step, int slice, int outer) const {
     S::read_swizzled(fragment, stages + remainder_of(step, Config::STAGES) * STAGE_BYTES, slice, outer);
@@ -127,20 +130,24 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
       : stages(stages), walk(walk), thread(thread) {
     const int outer = first + this->thread % CHUNKS * S::CHUNK;
     offset = Operand::outer_place(p, batch, outer).offset;
-    bytes = Operand::RAGGED_OUTER ? S::template chunk_bytes<Operand::WHOLE_CHUNKS>(Operand::outers(p) - outer) : 16;
+    bytes = Operand::RAGGED_OUTER ? S::chunk_bytes(Operand::outers(p) - outer, Operand::WHOLE_CHUNKS) : 16;
   }
 
   template <class Parameters> DEVICE void start(const Parameters& p, int step) {
     if (step >= walk.steps) return;
-    unsigned char* to = stages + remainder_of(step, Config::STAGES) * STAGE_BYTES + thread / CHUNKS * PITCH + thread % CHUNKS * 16;
+    unsigned char* stage = stages + remainder_of(step, Config::STAGES) * STAGE_BYTES;
+    unsigned char* to = stage + thread / CHUNKS * PITCH + thread % CHUNKS * 16;
     EACH(i, S::PASSES) {
       const int depth = walk.depth(step) + thread / CHUNKS + i * LINES;
       const bool wanted = !Operand::RAGGED_DEPTH || depth < Operand::depths(p);
-      ptx::cp_async_16(to + i * LINES * PITCH, Operand::data(p) + offset + Operand::depth_place(p, depth).offset, wanted ? bytes : 0);
+      const auto* from = Operand::data(p) + (offset + Operand::depth_place(p, depth).offset);
+      ptx::cp_async_16(to + i * LINES * PITCH, from, wanted ? bytes : 0);
     }
   }
   template <class Parameters> DEVICE void land(const Parameters&) {}
-  template <class Parameters> DEVICE void advance(const Parameters& p, int step) { start(p, step + Config::STAGES - 1); }
+  template <class Parameters> DEVICE void advance(const Parameters& p, int step) {
+    start(p, step + Config::STAGES - 1);
+  }
 
   DEVICE void read(uint32_t (&fragment)[4], int step, int slice, int outer) const {
     const int lane = threadIdx.x % 32;
@@ -193,7 +200,9 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
   DEVICE unsigned line(int i) const {
     return Operand::DEPTH_ADJACENT ? thread / 8 + i * (S::THREADS / 8) : (thread + i * S::THREADS) % S::OUTER;
   }
-  DEVICE unsigned chunk(int i) const { return Operand::DEPTH_ADJACENT ? thread % 8 : (thread + i * S::THREADS) / S::OUTER; }
+  DEVICE unsigned chunk(int i) const {
+    return Operand::DEPTH_ADJACENT ? thread % 8 : (thread + i * S::THREADS) / S::OUTER;
+  }
   DEVICE int outer_of(int i) const { return first + S::staged_at(line(i)); }
   DEVICE int chunk_of(int i, int step) const { return quotient(walk.depth(step), S::CHUNK) + chunk(i); }
 
@@ -208,7 +217,8 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
       const auto values = Operand::evaluate(p, batch, outer_of(i), chunk_of(i, step), loaded[i]);
       Vector<uint32_t, 4> words;
       EACH_LANE(4) words[lane] = operand_word<Config::FORMAT>(values, lane);
-      *reinterpret_cast<uint4*>(stages + (step & 1) * STAGE_BYTES + S::swizzled(line(i), chunk(i))) = bit_cast<uint4>(words);
+      unsigned char* to = stages + (step & 1) * STAGE_BYTES + S::swizzled(line(i), chunk(i));
+      *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(words);
     }
   }
 };

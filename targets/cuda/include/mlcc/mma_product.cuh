@@ -29,7 +29,8 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaProdu
     const int warp_row = remainder_of(quotient(warp, Config::WARPS_ACROSS), Config::WARPS_DOWN) * WARP_ROWS;
     const int warp_column = remainder_of(warp, Config::WARPS_ACROSS) * WARP_COLUMNS;
     const TileOrigin origin = locate_tile<Config>(p, tile);
-    const Share share{origin.batch, origin.row + warp_row + lane / 4, quotient(origin.column + warp_column, WIDTH) + lane % 4};
+    const int first_chunk = quotient(origin.column + warp_column, WIDTH);
+    const Share share{origin.batch, origin.row + warp_row + lane / 4, first_chunk + lane % 4};
     const Walk walk(Config::depth(p), team);
     unsigned char* stages = shared + team * (LeftRing::BYTES + RightRing::BYTES);
     LeftRing left(p, stages, walk, thread, origin.batch, origin.row);
@@ -64,7 +65,8 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaProdu
 
   // Two sets of fragments, so that ldmatrix runs one slice ahead of mma, across the barriers too.
   template <class Parameters>
-  static DEVICE void multiply(const Parameters& p, Sums& sums, LeftRing& left, RightRing& right, int steps, int row, int column) {
+  static DEVICE void multiply(const Parameters& p, Sums& sums, LeftRing& left, RightRing& right, int steps, int row,
+                              int column) {
     uint32_t a[2][DOWN][4], b[2][ACROSS][4];
     auto read = [&](int step, int slice) {
       if (slice == 0) {

@@ -15,7 +15,7 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
   static constexpr int DOWN = Config::FILTERS / 16, ACROSS = Config::WARP_PIXELS / 8, SLICES = (Config::ITEMS + 3) / 4;
   static constexpr int CELL_CHANNELS = Config::FORMAT == ptx::Format::TFloat32 ? 2 : 4;
   static constexpr int PLANES = (Config::CHANNELS + CELL_CHANNELS - 1) / CELL_CHANNELS;
-  static constexpr int PASSES = (Config::POINTS + THREADS - 1) / THREADS;  // A point of the patch has a cell in each plane.
+  static constexpr int PASSES = (Config::POINTS + THREADS - 1) / THREADS;  // A point has a cell in each plane.
   static constexpr int WEIGHT_CHUNKS = SLICES * DOWN * 32, PATCH_CELLS = PLANES * Config::POINTS;
   static_assert(16 * WEIGHT_CHUNKS + 2 * 8 * PATCH_CELLS <= Config::SHARED_BYTES);
 
@@ -42,7 +42,8 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
     const uint4* packed = reinterpret_cast<const uint4*>(Config::weights(p)) + filters * WEIGHT_CHUNKS;
     EACH(i, (WEIGHT_CHUNKS + THREADS - 1) / THREADS) {
       const int chunk = threadIdx.x + i * THREADS;
-      if ((i + 1) * THREADS <= WEIGHT_CHUNKS || chunk < WEIGHT_CHUNKS) ptx::cp_async_16(weights + chunk, packed + chunk, 16);
+      if ((i + 1) * THREADS <= WEIGHT_CHUNKS || chunk < WEIGHT_CHUNKS)
+        ptx::cp_async_16(weights + chunk, packed + chunk, 16);
     }
     ptx::cp_async_commit();
     results.prefetch_constants(p, share);
@@ -78,7 +79,8 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
     EACH(i, PASSES) if (has_point(i)) loaded[i] = Patch::fetch(p, tile, point(i));
   }
 
-  template <class Parameters> static DEVICE void stage(const Parameters& p, uint2* patch, const Loaded& loaded, int tile) {
+  template <class Parameters>
+  static DEVICE void stage(const Parameters& p, uint2* patch, const Loaded& loaded, int tile) {
     EACH(i, PASSES) if (has_point(i)) {
       const auto values = Patch::evaluate(p, tile, point(i), loaded[i]);
       float channels[PLANES * CELL_CHANNELS] = {};
@@ -103,7 +105,8 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
   }
 
   template <class Parameters>
-  static DEVICE void multiply(const Parameters& p, Sums& sums, const uint4* weights, const uint2* patch, int warp, int lane) {
+  static DEVICE void multiply(const Parameters& p, Sums& sums, const uint4* weights, const uint2* patch, int warp,
+                              int lane) {
     EACH(slice, SLICES) {
       const int item = 4 * slice + lane % 4;
       // Zero weights are not enough for the items beyond the last, since the input may be infinite.

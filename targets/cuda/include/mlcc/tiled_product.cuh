@@ -75,7 +75,8 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
   }
 
   // `sum(i, j, lane)` is one element of the product.
-  template <class Parameters, class Share, class Sum> DEVICE void store(const Parameters& p, const Share& share, Sum sum) {
+  template <class Parameters, class Share, class Sum>
+  DEVICE void store(const Parameters& p, const Share& share, Sum sum) {
     EACH(j, CHUNKS) {
       if constexpr (!Config::EARLY_CONSTANTS) load_constants(p, share, j);
       EACH(i, ROWS) {
@@ -96,13 +97,15 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
   template <class Parameters, class Share> static DEVICE bool has_row(const Parameters& p, const Share& share, int i) {
     return !Config::RAGGED_ROWS || share.row(i) < Epilogue::rows(p);
   }
-  template <class Parameters, class Share> static DEVICE bool has_chunk(const Parameters& p, const Share& share, int j) {
+  template <class Parameters, class Share>
+  static DEVICE bool has_chunk(const Parameters& p, const Share& share, int j) {
     return !Config::RAGGED_COLUMNS || share.chunk(j) < Epilogue::chunks(p);
   }
   template <class Parameters, class Share> DEVICE void load_constants(const Parameters& p, const Share& share, int j) {
     if (has_chunk(p, share, j)) constants[j] = Epilogue::load_constants(p, share.batch, share.chunk(j));
   }
-  template <class Parameters, class Share> DEVICE void load_inputs(const Parameters& p, const Share& share, int i, int j) {
+  template <class Parameters, class Share>
+  DEVICE void load_inputs(const Parameters& p, const Share& share, int i, int j) {
     if (has_row(p, share, i) && has_chunk(p, share, j))
       inputs[i][j] = Epilogue::load_inputs(p, share.batch, share.row(i), share.chunk(j));
   }
@@ -110,9 +113,9 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
 
 // Two 16-bit operands, or one of 32 bits, rounded to nearest: word `index` of `values` as the tensor cores take it.
 template <ptx::Format FORMAT, class Values> DEVICE uint32_t operand_word(const Values& values, int index) {
-  if constexpr (FORMAT == ptx::Format::Float16) return ptx::pack_half2(values[2 * index], values[2 * index + 1]);
-  else if constexpr (FORMAT == ptx::Format::BFloat16) return ptx::pack_bfloat16x2(values[2 * index], values[2 * index + 1]);
-  else return __float_as_uint(ptx::round_to_tf32(values[index]));
+  if constexpr (FORMAT == ptx::Format::TFloat32) return __float_as_uint(ptx::round_to_tf32(values[index]));
+  else if constexpr (FORMAT == ptx::Format::Float16) return ptx::pack_half2(values[2 * index], values[2 * index + 1]);
+  else return ptx::pack_bfloat16x2(values[2 * index], values[2 * index + 1]);
 }
 
 }  // namespace mlcc
