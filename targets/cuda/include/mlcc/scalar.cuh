@@ -8,7 +8,9 @@ namespace mlcc {
 
 DEVICE constexpr int quotient(int top, int bottom) { return unsigned(top) / unsigned(bottom); }
 DEVICE constexpr int remainder_of(int top, int bottom) { return unsigned(top) % unsigned(bottom); }
-DEVICE constexpr int signed_quotient(int top, int bottom) { return top < 0 ? ~quotient(~top, bottom) : quotient(top, bottom); }
+DEVICE constexpr int signed_quotient(int top, int bottom) {
+  return top < 0 ? ~quotient(~top, bottom) : quotient(top, bottom);
+}
 DEVICE constexpr int signed_remainder_of(int top, int bottom) { return top - signed_quotient(top, bottom) * bottom; }
 DEVICE constexpr int ceil_divide(int top, int bottom) { return quotient(top + bottom - 1, bottom); }
 
@@ -71,8 +73,12 @@ struct ExactMath {
   template <class T> static DEVICE T bit_or(T a, T b) { return a | b; }
   template <class T> static DEVICE T bit_xor(T a, T b) { return a ^ b; }
   template <class T> static DEVICE T bit_not(T x) { return T(~x); }
-  template <class T> static DEVICE T shift_left(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(uint64_t(x) << by) : T(0); }
-  template <class T> static DEVICE T shift_right(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(is_negative(x) ? -1 : 0); }
+  template <class T> static DEVICE T shift_left(T x, T by) {
+    return uint64_t(by) < 8 * sizeof(T) ? T(uint64_t(x) << by) : T(0);
+  }
+  template <class T> static DEVICE T shift_right(T x, T by) {
+    return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(is_negative(x) ? -1 : 0);
+  }
 
   template <class To, class From> static DEVICE To cast(From x) {
     // A float goes to a narrow integer by way of a wide one, so that it wraps as it does on a CPU.

@@ -30,7 +30,8 @@ template <class Body> struct Scatter {
   static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {
     Cell* const cells = reinterpret_cast<Cell*>(shared);  // [COLUMNS][ROWS]
     const int column_tiles = max(ceil_divide(Body::columns(p), COLUMNS), 1);
-    const int first_row = quotient(tile, column_tiles) * ROWS, first_column = remainder_of(tile, column_tiles) * COLUMNS;
+    const int first_row = quotient(tile, column_tiles) * ROWS;
+    const int first_column = remainder_of(tile, column_tiles) * COLUMNS;
     const int rows = min(Body::rows(p) - first_row, ROWS), columns = min(Body::columns(p) - first_column, COLUMNS);
     for (int cell = threadIdx.x; cell < ROWS * COLUMNS; cell += THREADS) cells[cell] = to_bits(Body::nothing());
     __syncthreads();

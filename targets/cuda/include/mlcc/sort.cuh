@@ -31,7 +31,9 @@ template <class Body> struct Sort {
   struct alignas(2 * sizeof(Key)) Entry {
     Key key;
     int source;
-    DEVICE bool operator<(const Entry& other) const { return key != other.key ? key < other.key : source < other.source; }
+    DEVICE bool operator<(const Entry& other) const {
+      return key != other.key ? key < other.key : source < other.source;
+    }
   };
   static DEVICE Entry before_all() { return {0, -1}; }
   static DEVICE Entry after_all() { return {~Key(0), 0x7fffffff}; }
