@@ -79,7 +79,8 @@ class Tiling:
         loads = (node for node in score.pair_terms if isinstance(node, sc.Load))
         pairs = sum(max(2, slots[node.buffer].dtype.bytes // 2) for node in loads)
         singles = sum(-(-node.dtype.bytes // 4) for node in (*score.query_terms, *score.key_loads))
-        return pairs * self.keys // 4 + 4 * singles + min(4 * len(score.remainder), 48)
+        two_edges = score.lowest is not None and score.highest is not None
+        return pairs * self.keys // 4 + 4 * singles + 8 * two_edges + min(4 * len(score.remainder), 48)
 
     def visited_blocks(self, sizes: Sizes) -> list[int]:
         """How many blocks of keys each tile of queries visits."""

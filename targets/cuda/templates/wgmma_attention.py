@@ -73,8 +73,8 @@ class WgmmaAttention(AttentionTemplate):
     def registers(self, tiling: Tiling) -> int:
         scores, weights, sums = tiling.keys // 2 + tiling.scoring_registers, tiling.keys // 4, tiling.columns // 2
         if tiling.most_steps > 1:
-            return scores + weights + sums + (56 if tiling.revisits else 40)
-        return (scores + sums if tiling.revisits else max(scores, weights + sums)) + 40
+            return scores + weights + sums + (64 if tiling.revisits else 48)
+        return (scores + sums if tiling.revisits else max(scores, weights + sums)) + 48
 
     def step_cycles(self, tiling: Tiling, target: Target) -> float:
         return 250 + tiling.keys * (6 + (tiling.depth + tiling.columns) / 64)
