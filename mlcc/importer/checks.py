@@ -74,6 +74,6 @@ def _definition(domain: str, op_type: str, opset: int) -> _Definition | None:
         )
         for one in schema.inputs
     )
-    types = {name: one.type.value for name, one in schema.attributes.items()}
+    types = {name: int(one.type) for name, one in schema.attributes.items()}  # type: ignore[call-overload]
     required = tuple(sorted(name for name, one in schema.attributes.items() if one.required))
     return _Definition(operands, schema.min_input, schema.max_input, types, required)

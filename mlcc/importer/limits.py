@@ -19,6 +19,12 @@ def check_size(tensor: TensorType) -> None:
     """Refuses a tensor that kernels could not address."""
     if tensor.rank > MAX_RANK:
         raise ModelError("a tensor has too many axes", found=str(tensor.rank), needed=f"at most {MAX_RANK}")
+    for dim in tensor.shape:
+        if not isinstance(dim, int) and ix.bounds(dim)[0] < 0:
+            lowest = {leaf.name: leaf.low for leaf in ix.leaves(dim) if isinstance(leaf, ix.Size)}
+            if ix.concrete(dim, lowest) < 0:
+                message = "a dimension is negative at the smallest sizes"
+                raise ModelError(message, found=f"{tensor} at {lowest}", hint="raise the minimum of a --dim")
     elements = tensor.elements
     if (count := elements if isinstance(elements, int) else ix.upper(elements)) > MAX_ELEMENTS:
         raise ModelError(

@@ -89,6 +89,7 @@ def test_nodes_may_be_out_of_order():
     ("Softmax", [normal(3)], {"axis": 2}, "out of range"),
     ("Conv", [normal(1, 2, 4), None, normal(2)], {}, "'W' is missing"),
     ("Conv", [normal(1, 2, 4), normal(1, 2, 3)], {"strides": [0]}, "must be positive"),
+    ("MaxPool", [normal(1, 2, 4)], {"kernel_shape": [2**40], "auto_pad": "SAME_UPPER"}, "too large"),
     ("Reshape", [normal(6), ints(4, -1)], {}, "numbers of elements differ"),
     ("Gather", [normal(3), ints(3)], {}, "out of range"),
     ("Cast", [normal(3)], {"to": TensorProto.STRING}, "string is not supported"),

@@ -123,6 +123,13 @@ def test_images_of_variable_size(op_type, operands, attributes):
     agrees(model, *feeds, options=ranges(h=(4, 16), w=(4, 16)))
 
 
+def test_a_range_that_goes_below_a_window_is_refused():
+    model = parse("main (float[1, 2, n] x) => (y) { y = MaxPool<kernel_shape = [5]>(x) }")
+    assert shapes(imported(model, ranges(n=(5, 9)))) == ["[1, 2, n - 4]"]
+    with pytest.raises(ModelError, match="raise the minimum"):
+        imported(model, ranges(n=(1, 9)))
+
+
 RESHAPE = "main (float[2, 3] x, int64[2] shape) => (y) { target = Abs(shape) y = Reshape(x, target) }"
 
 

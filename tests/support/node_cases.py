@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from functools import cache
 
@@ -13,6 +14,22 @@ from mlcc.ir import DType
 
 CORE_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _NOT_NUMBERS = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128}
+
+# Cases whose expected values a correct compiler need not reproduce, by a pattern for their names.
+EXCUSED = {
+    r"bernoulli": "the expected values are NumPy's random draws",
+    r"logsoftmax_small_log_probability.*_expanded": "the expanded formula rounds log(1 + tiny) to 0 in its own type",
+    r"attention_4d_(causal|gqa_with_past_and_present)_fp16": "one float16 step: the reference rounds its intermediates",
+    r"dft_inverse(_opset19)?$": "a float32 sum leaves about 2e-6 where 0 is expected within 1e-7",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the divisor leaves out what hangs over the padding, as onnxruntime's does"
+    ),
+}
+
+
+def excuse(case):
+    """Why a mismatch in this case is expected, or None."""
+    return next((reason for pattern, reason in EXCUSED.items() if re.search(pattern, case.name)), None)
 
 
 def nodes(graph):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlcc.importer.limits import MAX_ELEMENTS
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
 from mlcc.importer.registry import operator
 from mlcc.ir import Node, ops
@@ -23,7 +25,10 @@ def windows_of(
     sizes = [fixed(one, "the size of a window") for one in taps]
     require(rank and min(*sizes, *strides, *dilations) > 0, "window sizes, strides and dilations must be positive")
     require(min(pads) >= 0, "the padding is negative")
-    return [Window(*fields) for fields in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
+    windows = [Window(*fields) for fields in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
+    area = math.prod(one.reach + 1 for one in windows)
+    require(max(area, *strides, *pads) <= MAX_ELEMENTS, "the window, a stride or the padding is too large")
+    return windows
 
 
 def auto_padded(windows: Sequence[Window], x: Node, auto_pad: str) -> tuple[Window, ...]:

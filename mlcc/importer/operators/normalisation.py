@@ -118,7 +118,8 @@ def local_response_norm(
 ) -> Node:
     last = b.move_axis(x, 1, -1)
     squares = b.reshape(b.wide(lambda value: value * value, last), (ix.product(last.shape[:-1]), x.shape[1], 1))
-    sums = b.add(ops.Pool("add", (ops.Window(size, before=(size - 1) // 2, after=size // 2),)), squares)
+    before, after = (min(reach, ix.upper(x.shape[1])) for reach in ((size - 1) // 2, size // 2))
+    sums = b.add(ops.Pool("add", (ops.Window(before + after + 1, before=before, after=after),)), squares)
 
     def formula(value: sc.Scalar, total: sc.Scalar) -> sc.Scalar:
         return value * sc.call("power", total * (alpha / size) + bias, -beta)

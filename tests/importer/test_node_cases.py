@@ -1,0 +1,58 @@
+"""ONNX's own node cases through the importer and the interpreter: each is right, or is refused for a known reason."""
+
+import re
+from pathlib import Path
+
+from mlcc.errors import ModelError
+from mlcc.importer import DataDependentError, import_model, supported_operators
+from mlcc.importer.registry import operators
+from mlcc.ir import interpret, verify
+from mlcc.options import Options
+from tests.support import node_cases
+
+REFUSED = {"BitCast", "DequantizePacked", "ImageDecoder", "NonMaxSuppression", "TfIdfVectorizer", "Unique"}
+
+
+def run(model, feeds):
+    """Binds the inputs that shapes turn out to need."""
+    constants = {}
+    while True:
+        options = Options(shapes={name: array.shape for name, array in feeds.items()})
+        try:
+            graph = import_model(model, options, constants=constants).graph
+        except DataDependentError as error:
+            if not error.inputs:
+                raise
+            constants.update((name, feeds.pop(name)) for name in error.inputs)
+        else:
+            verify(graph)
+            return interpret(graph, feeds)
+
+
+def check(case):
+    graph = case.model.graph
+    for inputs, outputs in case.data_sets:
+        actual = run(case.model, dict(zip((one.name for one in graph.input), node_cases.arrays(inputs), strict=False)))
+        for declared, expected in zip(graph.output, node_cases.arrays(outputs), strict=True):
+            node_cases.assert_matches(case, actual[declared.name], expected)
+
+
+def test_core_cases():
+    cases = [case for case in node_cases.core_cases() if not node_cases.excuse(case)]
+    # An expanded case repeats the function body that its plain twin has already been through.
+    chosen = [case for place, case in enumerate(cases) if "_expanded" not in case.name or place % 8 == 0]
+    failures = {}
+    for case in chosen:
+        try:
+            check(case)
+        except (AssertionError, ModelError) as error:
+            if isinstance(error, AssertionError) or case.model.graph.node[0].op_type not in REFUSED:
+                failures[case.name] = str(error)
+    assert len(chosen) > 1000
+    assert failures == {}
+
+
+def test_the_manual_names_every_operator():
+    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs" / "operators.md").read_text()))
+    assert [op_type for _, op_type in operators() if op_type not in words] == []
+    assert {"Conv", "AffineGrid", "com.microsoft.Attention"} <= set(supported_operators())
