@@ -165,7 +165,7 @@ def find_library(location: str | os.PathLike[str]) -> Path:
     if not path.is_dir():
         return path
     try:
-        libraries = [path / json.loads((path / "manifest.json").read_bytes())["library"]]
+        libraries: list[Path] = [path / json.loads((path / "manifest.json").read_bytes())["library"]]
     except (OSError, ValueError, KeyError, TypeError):
         libraries = sorted(path.glob("lib*.so"))
     if len(libraries) > 1:

@@ -43,8 +43,9 @@ void Context::set_dimension(const char* name, int64_t value) {
     const mlcc_dimension_info& dimension = description.info.dimensions[i];
     if (std::strcmp(dimension.name, name)) continue;
     if (value < dimension.low || value > dimension.high)
-      fail(MLCC_INVALID_ARGUMENT, "dimension '%s' is %" PRId64 ", but the model was compiled for %" PRId64 " to %" PRId64,
-           name, value, dimension.low, dimension.high);
+      fail(MLCC_INVALID_ARGUMENT,
+           "dimension '%s' is %" PRId64 ", but the model was compiled for %" PRId64 " to %" PRId64, name, value,
+           dimension.low, dimension.high);
     if (sizes_[i] == value) return;
     sizes_[i] = value;
     return compute_shapes();
@@ -80,7 +81,7 @@ void Context::bind_port(int port, const void* pointer) {
   } else if (!pointer) {
     fail(MLCC_INVALID_ARGUMENT, "the pointer for %s '%s' is null", role(port), info.name);
   } else if (reinterpret_cast<uintptr_t>(pointer) % ALIGNMENT) {
-    fail(MLCC_INVALID_ARGUMENT, "%s '%s' is at %p, which is not aligned to %d bytes: copy it to an allocation of its own",
+    fail(MLCC_INVALID_ARGUMENT, "%s '%s' is at %p, which is not aligned to %d bytes: copy it to a fresh allocation",
          role(port), info.name, pointer, int(ALIGNMENT));
   }
   addresses_.ports[port] = const_cast<void*>(pointer);

@@ -71,8 +71,8 @@ void require_architecture() {
   bool fits = description.exact_capability ? found == wanted : found / 10 == wanted / 10 && found >= wanted;
   for (int i = 0; i < description.kernel_count; ++i) fits &= description.kernels[i].shared_bytes <= shared_bytes;
   if (!fits)
-    fail(MLCC_WRONG_DEVICE, "the model was compiled for sm_%d, but this GPU is sm_%d: compile it with -t native", wanted,
-         found);
+    fail(MLCC_WRONG_DEVICE, "the model was compiled for sm_%d, but this GPU is sm_%d: compile it with -t native",
+         wanted, found);
 }
 
 // Fetched through the runtime, so that the library does not link against libcuda and loads without it.
@@ -124,8 +124,8 @@ bool Device::try_to_enter() const noexcept {
 
 void Device::enter() const {
   if (!try_to_enter())
-    fail(MLCC_WRONG_CONTEXT, "the model was loaded in another CUDA context than the current one: select the same device "
-                             "or context for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
+    fail(MLCC_WRONG_CONTEXT, "the model was loaded in another CUDA context than the current one: select the same "
+                             "device for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
 }
 
 void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const {
@@ -133,15 +133,14 @@ void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const
   cuuint64_t byte_strides[MapLayout::MOST_AXES];
   for (int i = 0; i < MapLayout::MOST_AXES; ++i) byte_strides[i] = layout.strides[i] * element_bytes;
   void* address = base + layout.start * element_bytes;
-  const CUresult result =
-      layout.is_im2col
-          ? encode_im2col_(map, data_type(layout.format), layout.rank, address, layout.shape, byte_strides, layout.lower,
-                           layout.upper, layout.box[0], layout.box[1], layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                           swizzle(layout.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
-          : encode_tiled_(map, data_type(layout.format), layout.rank, address, layout.shape, byte_strides, layout.box,
-                          layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(layout.swizzle_bytes),
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  auto encode_with = [&](auto function, auto... box) {
+    return function(map, data_type(layout.format), layout.rank, address, layout.shape, byte_strides, box...,
+                    layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(layout.swizzle_bytes),
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  const CUresult result = layout.is_im2col
+                              ? encode_with(encode_im2col_, layout.lower, layout.upper, layout.box[0], layout.box[1])
+                              : encode_with(encode_tiled_, layout.box);
   if (result == CUDA_SUCCESS) return;
   const char* reason = nullptr;
   explain_(result, &reason);

@@ -47,7 +47,7 @@ Context& entered(Context* context) {
 
 mlcc_status get_shape(Context* context, int first, int count, int index, int64_t* shape, size_t* bytes) {
   return guarded([&] {
-    if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "the index %d is not below the count, %d", index, count);
+    if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "there is no tensor %d among %d", index, count);
     required(context, "context").get_shape(first + index, shape, bytes);
   });
 }

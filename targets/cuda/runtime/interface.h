@@ -23,7 +23,8 @@
   F(mlcc_status, enqueue, (Context* context, Inputs inputs, Outputs outputs, mlcc_stream stream),                     \
     (context, inputs, outputs, stream))                                                                               \
   F(mlcc_status, run, (Context* context, Inputs inputs, Outputs outputs), (context, inputs, outputs))                 \
-  F(mlcc_status, benchmark, (Context* context, Inputs inputs, Outputs outputs, int rounds, int replays, double* times), \
+  F(mlcc_status, benchmark,                                                                                           \
+    (Context* context, Inputs inputs, Outputs outputs, int rounds, int replays, double* times),                       \
     (context, inputs, outputs, rounds, replays, times))                                                               \
   F(mlcc_status, profile, (Context* context, Inputs inputs, double seconds, double* times),                           \
     (context, inputs, seconds, times))                                                                                \

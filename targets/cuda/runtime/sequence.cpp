@@ -44,7 +44,8 @@ class Recorder final : public Launcher {
     const bool dependent = description.dependent_launch && !steps.empty();
     // A kernel is known to be independent only of the launch just before it, which may have been skipped.
     const bool overlaps = dependent && order == Order::OverlapsPrevious && steps.back().launch == position - 1;
-    steps.push_back({position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, {sizes.begin(), sizes.end()}});
+    const std::vector<int> narrow_sizes(sizes.begin(), sizes.end());
+    steps.push_back({position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, narrow_sizes});
   }
 
   std::vector<Step> steps;
@@ -119,10 +120,12 @@ void launch_step(const Model& model, const Step& step, const Addresses& addresse
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
-  if (step.dependent) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (step.dependent)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (info.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(info.cluster), 1, 1};
   Parameters parameters(model, step, addresses);
-  check(cudaLaunchKernelExC(&config, model.kernel(step.kernel), parameters.arguments()), "launching kernel", info.symbol);
+  const void* kernel = model.kernel(step.kernel);
+  check(cudaLaunchKernelExC(&config, kernel, parameters.arguments()), "launching kernel", info.symbol);
 }
 
 Replay::Replay(const Model& model, const std::vector<Step>& steps, size_t count, const Addresses& addresses,
@@ -170,8 +173,9 @@ void Replay::patch(const Addresses& addresses) {
     const Step& step = steps_[index];
     const KernelInfo& info = description.kernels[step.kernel];
     Parameters parameters(model_, step, addresses);
-    const cudaKernelNodeParams node{const_cast<void*>(model_.kernel(step.kernel)), dim3(step.blocks), dim3(info.threads),
-                                    unsigned(info.shared_bytes), parameters.arguments(), nullptr};
+    void* kernel = const_cast<void*>(model_.kernel(step.kernel));
+    const cudaKernelNodeParams node{kernel, dim3(step.blocks), dim3(info.threads), unsigned(info.shared_bytes),
+                                    parameters.arguments(), nullptr};
     check(cudaGraphExecKernelNodeSetParams(executable_.get(), nodes_[index], &node), "updating kernel", info.symbol);
   }
   ports_ = addresses.ports;

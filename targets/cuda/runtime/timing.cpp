@@ -57,7 +57,8 @@ double median(std::vector<double>& values) {
 
 // Times the graphs of the first `first`, `first + 1`, ..., `last` steps, and credits each difference to the step that
 // makes it. Neighbours are timed side by side, which cancels drift in the clock rate.
-void time_steps(Context& context, const std::vector<Step>& steps, size_t first, size_t last, int samples, double* times) {
+void time_steps(Context& context, const std::vector<Step>& steps, size_t first, size_t last, int samples,
+                double* times) {
   const cudaStream_t stream = context.stream();
   std::vector<std::optional<Replay>> prefixes(last - first + 1);
   for (size_t count = std::max<size_t>(first, 1); count <= last; ++count) {
