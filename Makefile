@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install lint test test-gpu test-models clean
+.PHONY: demo install lint test test-slow test-gpu test-models clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -26,18 +26,21 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest -n $(WORKERS) -m "not models" $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(WORKERS) $(PYTEST_FLAGS)
+
+# What `test` leaves out for its time, such as installing from a wheel and from git.
+test-slow: install
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(PYTEST_FLAGS)
 
 # Installs nothing if $(PYTHON) already has the dependencies, so it also runs on a machine with no network.
-HAS_DEPENDENCIES = $(shell $(PYTHON) -c "import click, onnx_ir, onnxruntime, pytest, rich, xdist" 2>/dev/null && echo yes)
+HAS_DEPENDENCIES = $(shell $(PYTHON) -c "import click, onnx, onnxruntime, pytest, rich, xdist" 2>/dev/null && echo yes)
 test-gpu:
 	$(if $(HAS_DEPENDENCIES),,$(MAKE) install)
-	$(if $(HAS_DEPENDENCIES),$(PYTHON),$(BIN)/python) -m pytest --gpu -n logical \
-		-m "(numerical or gpu) and not models" $(PYTEST_FLAGS)
+	$(if $(HAS_DEPENDENCIES),$(PYTHON),$(BIN)/python) -m pytest --gpu -n logical --maxprocesses 32 -m "numerical or gpu" $(PYTEST_FLAGS)
 
 # Downloads and exports pretrained models into build/models, unless MODELS names a folder that has them.
 test-models: install $(if $(MODELS),,build/models/exported)
-	$(BIN)/python -m pytest tests/models -m models --models $(or $(MODELS),build/models) -v -rs $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest tests/models -m models --models=$(or $(MODELS),build/models) -v -rs $(PYTEST_FLAGS)
 
 build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models

@@ -30,4 +30,4 @@ def command(model: Path, folder: Path, inputs: Path | None, emulate: bool, per_k
         from mlcc.verify.kernels import check_kernels
 
         print_kernel_checks(check_kernels(model, verdict), verdict)
-    conclude(verdict)
+    conclude(verdict, per_kernel=per_kernel)

@@ -30,7 +30,7 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verdict: Verdict) -> None
     """A row for each tensor between kernels, then the first one that is wrong."""
     rows = [
         (one.launch, one.kernel.name, one.node.type, f"{one.largest:.3g}", _error(one.comparison),
-         "ok" if one.passed else "OVERFLOWS" if one.overflows else "DIVERGES", format_names(one.kernel.origins))
+         "ok" if one.passed else "OVERFLOWS" if one.overflows else "DIVERGES", _last_names(one))
         for one in checks
     ]  # fmt: skip
     print_table([">#", "kernel", "writes", ">largest", ">error", "result", "ONNX nodes"], rows, "Kernels")
@@ -44,7 +44,7 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verdict: Verdict) -> None
         say("Every kernel agrees with the optimised graph.")
 
 
-def conclude(verdict: Verdict) -> None:
+def conclude(verdict: Verdict, *, per_kernel: bool) -> None:
     """Says that the outputs match, or raises the `CheckError` that says which do not."""
     how = f"{verdict.manifest['precision']}, on the {'emulator' if verdict.emulated else 'GPU'}"
     total = counted(len(verdict.comparisons), "output")
@@ -52,7 +52,7 @@ def conclude(verdict: Verdict) -> None:
         raise CheckError(
             f"{len(failures)} of {total} failed the comparison with onnxruntime ({how})",
             found=f"{failures[0]!r}: {verdict.comparisons[failures[0]].fault}",
-            hint="mlcc verify --per-kernel names the first kernel that goes wrong",
+            hint="" if per_kernel else "mlcc verify --per-kernel names the first kernel that goes wrong",
         )
     say(f"passed: {total} within bounds of onnxruntime's ({how})", "green")
 
@@ -66,10 +66,14 @@ def _explain(first: KernelCheck, checks: Sequence[KernelCheck]) -> None:
     else:
         say(f"  found:  {first.comparison.fault}")
     # Overflow is judged by the right values, so one run finds every tensor that has it.
-    culprits = [one.node for one in checks if one.overflows] if first.overflows else [first.node]
-    names = dict.fromkeys(node.origins[-1] for node in culprits if node.origins and node.dtype.is_half)
-    if names:
+    culprits = [one for one in checks if one.overflows] if first.overflows else [first]
+    if names := dict.fromkeys(name for one in culprits for name in one.remedy):
         say("  try:    " + " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in names))
+
+
+def _last_names(check: KernelCheck) -> str:
+    """The node that makes the tensor, and how many others the kernel has."""
+    return format_names(list(dict.fromkeys([*check.node.origins[-1:], *reversed(check.kernel.origins)])), 1)
 
 
 def _error(comparison: Comparison) -> str:

@@ -73,7 +73,7 @@ def showing_progress() -> Iterator[None]:
     log.propagate = False
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: log.warning("%s", message)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             yield
     finally:
         handler.spinner.stop()

@@ -53,5 +53,6 @@ def _differences(wrong: Array, found: Array, expected: Array, what: str) -> str:
     if not wrong.any():
         return ""
     first = np.unravel_index(wrong.argmax(), wrong.shape)
-    example = f"{list(map(int, first))} is {found[first]} and should be {expected[first]}"
+    style = ".7g" if found.dtype.kind == "f" else ""
+    example = f"{list(map(int, first))} is {found[first].item():{style}} and should be {expected[first].item():{style}}"
     return f"{np.count_nonzero(wrong)} of {wrong.size} {what}: {example}"

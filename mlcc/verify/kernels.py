@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import ml_dtypes
 import numpy as np
 
 from mlcc.building import analyse, write_build
@@ -20,6 +19,7 @@ from mlcc.flags import parse_options
 from mlcc.ir import Array, Graph, Node, ops
 from mlcc.ir.interpreter import sizes_of
 from mlcc.ir.types import widen
+from mlcc.passes.common.products import matrix_operands
 from mlcc.plan.kernels import Kernel
 from mlcc.targets.gpus import find_target
 from mlcc.verify.comparison import Comparison, compare
@@ -38,11 +38,13 @@ class KernelCheck:
     node: Node
     comparison: Comparison
     largest: float
+    remedy: tuple[str, ...]  # The ONNX nodes that `--keep-fp32` must match for the tensor never to be narrowed.
 
     @property
     def limit(self) -> float:
         """The greatest finite value of the type that the tensor is stored in."""
-        return float(ml_dtypes.finfo(self.node.dtype.numpy).max) if self.node.dtype.is_float else np.inf
+        dtype = self.node.dtype
+        return float(np.nextafter(*np.array([np.inf, 0], dtype.numpy))) if dtype.is_float else np.inf
 
     @property
     def overflows(self) -> bool:
@@ -72,10 +74,20 @@ def check_kernels(model: Path, verdict: Verdict) -> list[KernelCheck]:
         if boundary := boundaries.get(node):
             comparison = compare(widen(found.pop(boundary.name)), expected, bound)
             largest = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
-            checks.append(
-                KernelCheck(boundary.launch, program.plan.kernels[boundary.launch], node, comparison, largest)
-            )
+            kernel, remedy = program.plan.kernels[boundary.launch], _remedy(program.graph, node)
+            checks.append(KernelCheck(boundary.launch, kernel, node, comparison, largest, remedy))
     return sorted(checks, key=lambda check: check.launch)
+
+
+def _remedy(graph: Graph, node: Node) -> tuple[str, ...]:
+    """The node's own name, and those of the products that read it, since they would narrow their operand again."""
+    if not node.dtype.is_half:
+        return ()
+    holders, products = [node], []
+    for holder in holders:
+        products += [reader for reader in graph.users[holder] if holder in matrix_operands(reader)]
+        holders += [reader for reader in graph.users[holder] if reader.op.only_moves_data and reader not in holders]
+    return tuple(one.origins[-1] for one in (node, *products) if one.origins)
 
 
 def _unrounded_values(graph: Graph, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
