@@ -1,0 +1,25 @@
+"""What the search chooses between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from mlcc.ir import Graph
+
+
+@dataclass(frozen=True)
+class Move:
+    """One rewrite at one place in a graph. It keeps the graph's meaning, up to rounding, and may not pay."""
+
+    kind: Literal["substitution", "mutation"]
+    name: str  # Of the rule, or of the mutant at this place. The same for the same file and flags.
+    origins: tuple[str, ...]  # The ONNX nodes that it rewrites.
+    signature: str  # Equal for the same rewrite of equal layers, wherever they are.
+    apply: Callable[[], Graph]  # The whole graph after the move: valid, but not yet canonical.
+    corrected_fraction: float = 0.0
+    regions: tuple[tuple[tuple[int, int], ...], ...] = ()  # The corrected boxes: a (start, stop) for each axis.
+
+
+MoveSource: TypeAlias = Callable[[Graph], Iterable[Move]]
