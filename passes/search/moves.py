@@ -23,3 +23,19 @@ class Move:
 
 
 MoveSource: TypeAlias = Callable[[Graph], Iterable[Move]]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A move that was made, as the manifest lists it."""
+
+    kind: Literal["substitution", "mutation"]
+    name: str
+    nodes: tuple[str, ...]  # The ONNX nodes that it rewrote.
+    corrected_fraction: float = 0.0
+    gain_us: float | None = None  # The time that it saves, or None if it was made without being costed.
+    gain_source: Literal["measured", "predicted"] | None = None
+
+    @staticmethod
+    def of(move: Move) -> Rewrite:
+        return Rewrite(move.kind, move.name, move.origins, move.corrected_fraction)
