@@ -54,12 +54,12 @@ def load(location: Location, emulate: bool = False) -> runtime.Model:
 
     With `emulate`, it builds the folder's `src/` for the CPU and loads that instead. Without it, no GPU is an error.
     """
-    return runtime.load(location, emulate=emulate, build=_build_emulated)
+    return runtime.load(location, emulate=emulate, build=lambda folder: _build_emulated(folder, Path(location)))
 
 
-def _build_emulated(folder: Path) -> Path:
+def _build_emulated(folder: Path, location: Path) -> Path:
     from mlcc.description.stored import read_manifest
     from mlcc.targets.emulator.build import build_emulated
     from mlcc.targets.gpus import find_target
 
-    return build_emulated(folder / "src", target=find_target(read_manifest(folder)["target"]))
+    return build_emulated(folder / "src", target=find_target(read_manifest(location)["target"]))

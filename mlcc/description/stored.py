@@ -40,6 +40,10 @@ def read_manifest(location: Path) -> Json:
         raise InputError(f"{path} is damaged", found=str(error), hint=_RECOMPILE) from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT or _KEYS - manifest.keys():
         raise InputError(f"{path} is not a manifest of format {FORMAT}", hint=_RECOMPILE)
+    if location != folder and location.name != manifest.get("library"):
+        raise InputError(
+            f"{path} describes another library than {location.name}", hint="give each model its own folder"
+        )
     return manifest
 
 

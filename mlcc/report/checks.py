@@ -33,7 +33,7 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verdict: Verdict) -> None
          "ok" if one.passed else "OVERFLOWS" if one.overflows else "DIVERGES", _last_names(one))
         for one in checks
     ]  # fmt: skip
-    print_table([">#", "kernel", "writes", ">largest", ">error", "result", "ONNX nodes"], rows, "Kernels")
+    print_table([">#", "kernel", "writes", ">largest", ">error", "result", "ONNX nodes"], rows, "Kernels", wordy=1)
     say()
     if first := next((one for one in checks if not one.passed), None):
         _explain(first, checks)

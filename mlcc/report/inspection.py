@@ -30,12 +30,12 @@ class Inspection:
 
 def inspect(path: Path, options: Options, target: str) -> Inspection:
     """Reads a build's folder, or takes an ONNX file through the compiler as far as it goes, short of nvcc."""
-    path = build_folder(path)
-    if not path.is_dir():
+    folder = build_folder(path)
+    if not folder.is_dir():
         return _inspect_file(path, options, target)
     if options != Options():
         log.warning("compile flags apply to an ONNX file; a build is shown as it was compiled")
-    return Inspection(with_profile(path, read_manifest(path)), lambda: read_trace(path))
+    return Inspection(with_profile(folder, read_manifest(path)), lambda: read_trace(folder))
 
 
 def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str | None) -> None:

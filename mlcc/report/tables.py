@@ -60,7 +60,7 @@ def print_kernels(manifest: Json) -> None:
         for number, kernel in enumerate(manifest["kernels"])
     ]
     numbers = [">us", ">of run", ">of roofline", "time is", ">registers", ">shared"]
-    print_table([">#", "kernel", *numbers, "schedule", "ONNX nodes"], rows, "Kernels")
+    print_table([">#", "kernel", *numbers, "schedule", "ONNX nodes"], rows, "Kernels", wordy=2)
 
 
 def _print_ports(description: Json) -> None:

@@ -12,13 +12,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich import box
 from rich.console import Console
 from rich.status import Status
-from rich.table import Table
 from rich.text import Text
-
-UNLIMITED_WIDTH = 100_000  # A pipe gets one line for each row, for grep.
 
 log = logging.getLogger("mlcc")
 
@@ -45,23 +41,24 @@ def print_json(value: object, indent: int | None = 2) -> None:
     print_verbatim(json.dumps(value, indent=indent) + "\n")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Prints a table. A heading that starts with `>` is that of a right-aligned column."""
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str = "", wordy: int = 0) -> None:
+    """Prints a table, with nothing cut short. A heading that starts with `>` is that of a right-aligned column.
+
+    A pipe gets one line for each row, for grep. On a terminal the last `wordy` columns go on lines of their own.
+    """
     console = _console()
-    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False, show_edge=False)
-    for heading in headings:
-        numeric = heading.startswith(">")
-        table.add_column(heading.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    for row in rows:
-        table.add_row(*(_literal(str(cell)) for cell in row))
-    if title:
-        say()
-        say(title, "bold")
-    if console.is_terminal:
-        console.print(table)
-    else:
-        lines = ("".join(segment.text for segment in line) for line in console.render_lines(table, pad=False))
-        print_verbatim("".join(line.rstrip() + "\n" for line in lines))
+    columns = len(headings) - (wordy if console.is_terminal else 0)
+    table = [[_literal(str(cell)) for cell in row] for row in ([one.lstrip(">") for one in headings], *rows)]
+    for column, heading in enumerate(headings[: columns - (not headings[columns - 1].startswith(">"))]):
+        width = max(row[column].cell_len for row in table)
+        for row in table:
+            row[column].align("right" if heading.startswith(">") else "left", width)
+    lines = [Text(), _literal(title, "bold")] if title else []
+    lines.append(Text("  ", "underline").join(table[0][:columns]))
+    for row in table[1:]:
+        lines.append(Text("  ").join(row[:columns]))
+        lines += [Text.assemble("     ", cell, style="dim") for cell in row[columns:] if cell]
+    console.print(Text("\n").join(lines), soft_wrap=True)
 
 
 @contextmanager
@@ -108,8 +105,7 @@ def _stop_spinner() -> None:
 
 def _console() -> Console:
     _stop_spinner()
-    is_terminal = sys.stdout.isatty()
-    return Console(force_terminal=is_terminal, width=None if is_terminal else UNLIMITED_WIDTH)
+    return Console(force_terminal=sys.stdout.isatty())
 
 
 def _literal(text: str, style: str = "") -> Text:

@@ -42,6 +42,12 @@ def test_json_is_what_the_emulator_executed(build):
     assert mlcc_json("run", build, "--emulate") == {"launches": 1, "tensor_core_macs": 0}
 
 
+def test_a_library_is_never_emulated_from_another_model_s_source(own_build, inputs):
+    (own_build / "libother.so").touch()
+    result = mlcc("run", own_build / "libother.so", "--emulate", "--inputs", inputs, status=2)
+    assert "describes another library" in result.stderr
+
+
 def test_emulation_needs_the_source(own_build):
     shutil.rmtree(own_build / "src")
     assert "no source to emulate" in mlcc("run", own_build, "--emulate", status=2).stderr
