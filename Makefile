@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install lint test test-slow test-gpu test-models clean
+.PHONY: demo install lint test test-slow test-gpu test-models conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -41,6 +41,10 @@ test-gpu:
 # Downloads and exports pretrained models into build/models, unless MODELS names a folder that has them.
 test-models: install $(if $(MODELS),,build/models/exported)
 	$(BIN)/python -m pytest tests/models -m models --models=$(or $(MODELS),build/models) -v -rs $(PYTEST_FLAGS)
+
+# Runs ONNX's own node cases through mlcc.backend, and rewrites docs/conformance.md.
+conformance: install
+	$(BIN)/python -m tests.conformance.suite
 
 build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models

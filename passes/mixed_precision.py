@@ -67,13 +67,19 @@ def _find_pinned(graph: Graph, exact: set[Node]) -> set[Node]:
 
 
 def _find_activations(graph: Graph, products: set[Node]) -> set[Node]:
-    """What descends from the products, other than through statistics alone."""
-    activations = set(products)
+    """What descends from the products or from an embedding, other than through statistics alone."""
+    tables = {node: node.inputs[0].array for node in graph.nodes if isinstance(node.op, ops.Gather)}
+    embeddings = [node for node, table in tables.items() if table is not None and _is_narrowed_table(table)]
+    activations = {*products, *embeddings}
     for node in graph.nodes:
         sources = _moved(node) or node.inputs
         if not isinstance(node.op, ops.Reduce) and any(one in activations and one.dtype.is_float for one in sources):
             activations.add(node)
     return activations
+
+
+def _is_narrowed_table(table: Array) -> bool:
+    return table.size >= _LARGE_TABLE and table.dtype == np.float32 and largest_finite(table) <= _LARGEST[DType.FLOAT16]
 
 
 def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node]) -> set[Node]:
