@@ -1,4 +1,4 @@
-"""How the wgmma templates reach their operands: tensor maps, coordinates and packed weights."""
+"""Which operands wgmma can take, how their depth is cut into steps, and the right operand's way in."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import numpy as np
 from mlcc.ir import Array
 from mlcc.ir import index as ix
 from mlcc.ir.index import Dim, Index
-from mlcc.ir.ops import Window
 from mlcc.plan.problems import Format, Image, Product, Strided, Weights, extent_of
 from mlcc.targets.cuda import source
-from mlcc.targets.cuda.emitter import Emitter, index_method
-from mlcc.targets.cuda.template import Im2colMap, TensorMap
+from mlcc.targets.cuda.emitter import Emitter
+from mlcc.targets.cuda.template import TensorMap
 
 STEP_BYTES = 128  # Of depth, in each stage: one row of the 128-byte swizzle.
 PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
@@ -114,74 +113,20 @@ def _terms(index: Index) -> list[Index]:
     return [ix.product([factor, *(atom.expression for atom in atoms)]) for atoms, factor in ix.terms_of(index).items()]
 
 
-def packed_weights_type(problem: Product, layout: Weights, tile_n: int) -> str:
-    columns = ix.round_up(extent_of(problem.column), PACKED_COLUMNS)
-    return f"PackedWeights<{step_count(problem)}, {columns}, {tile_n}, {str(layout.batched).lower()}>"
-
-
-class Operands:
-    """The tensor maps of a product, and the generated `Operands` struct that loads through them."""
-
-    def __init__(self, problem: Product, tile_m: int, tile_n: int) -> None:
-        self.problem, self.tile_m, self.tile_n = problem, tile_m, tile_n
-        self.depth, self.step = step_depth(problem.format), ix.variable("step", step_count(problem))
-        self.maps: list[TensorMap | Im2colMap] = []
-        members = [index_method(problem, "steps", step_count(problem)), self._left(), self._right()]
-        self.definition = source.struct("Operands", members)
-
-    def _left(self) -> str:
-        problem, layout, emitter = self.problem, self.problem.left.layout, Emitter(self.problem)
-        if isinstance(layout, Image):
-            function, coordinates = self._im2col(layout)
-            arguments = ", ".join(map(emitter.index, coordinates))
-        elif isinstance(layout, Strided):
-            shape = extent_of(problem.depth), extent_of(problem.row)
-            described, plane = matrix_map(layout, problem.format, shape, (self.depth, self.tile_m))
-            self.maps.append(described)
-            function = "tma_load<3>"
-            arguments = f"{{{', '.join(map(emitter.index, (self.step * self.depth, problem.row, plane)))}}}"
-        emitter.write(f"ptx::{function}(stage, &p.maps[0], full, {arguments});")
-        signature = "void load_left(const Parameters& p, void* stage, uint64_t* full, int batch, int row, int step)"
-        return source.method(signature, emitter.lines)
-
-    def _im2col(self, image: Image) -> tuple[str, list[Index]]:
-        """The walk starts under the first tap of the tile's first pixel, and reads each pixel at one tap's offset."""
-        shape, strides, windows = list(image.shape), list(image.strides), list(image.windows)
-        if len(windows) == 1:  # A line is an image of height 1.
-            shape.insert(1, 1), strides.insert(1, strides[0]), windows.insert(0, Window(1))  # type: ignore[func-returns-value]
-        outputs = [window.outputs(extent) for window, extent in zip(windows, shape[1:-1], strict=True)]
-        number, *pixel = ix.unflatten(self.problem.row, (shape[0], *outputs))
-        *taps, block = ix.unflatten(self.step, (*(window.taps for window in windows), steps_per_tap(self.problem)))
-        channel = self.problem.batch * (shape[-1] // extent_of(self.problem.batch)) + block * self.depth
-        inner = windows[::-1]
-        self.maps.append(
-            Im2colMap(
-                image.buffer,
-                image.start,
-                self.problem.format,
-                shape=tuple(shape[::-1]),
-                strides=tuple(strides[-2::-1]),
-                lower=tuple(-window.before for window in inner),
-                upper=tuple(window.after - window.reach for window in inner),
-                steps=tuple(window.stride for window in inner),
-                channels=self.depth,
-                pixels=self.tile_m,
-            )
-        )
-        corner = [window.source(output, 0) for window, output in zip(inner, pixel[::-1], strict=True)]
-        offsets = [tap * window.dilation for window, tap in zip(inner, taps[::-1], strict=True)]
-        return "tma_load_im2col" + "_3d" * (len(windows) == 3), [channel, *corner, number, *offsets]
-
-    def _right(self) -> str:
-        problem, layout, emitter = self.problem, self.problem.right.layout, Emitter(self.problem)
-        if isinstance(layout, Weights):
-            emitter.write(f"return {packed_weights_type(problem, layout, self.tile_n)}(p.b{layout.buffer}, origin);")
-        elif isinstance(layout, Strided):
-            shape, transposed = (extent_of(problem.depth), extent_of(problem.column)), is_transposed(problem)
-            box = (64, self.depth) if transposed else (self.depth, self.tile_n)
-            described, plane = matrix_map(layout, problem.format, (shape[1], shape[0]) if transposed else shape, box)
-            self.maps.append(described)
-            emitter.write("[[maybe_unused]] const int batch = origin.batch;")
-            kind = f"MappedOperand<{self.tile_n}, {self.depth}, {str(transposed).lower()}>"
-            emitter.write(f"return {kind}{{&p.maps[1], origin.column, {emitter.index(plane)}}};")
-        return source.method("auto right(const Parameters& p, TileOrigin origin)", emitter.lines)
+def right_method(problem: Product, tile_n: int, taps: int) -> tuple[str, list[TensorMap]]:
+    """The member of `Operands` that gives a tile's right operand, and the tensor map that it needs, if any."""
+    layout, emitter, maps = problem.right.layout, Emitter(problem), []
+    if isinstance(layout, Weights):
+        columns = ix.round_up(extent_of(problem.column), PACKED_COLUMNS)
+        kind = f"PackedWeights<{step_count(problem)}, {columns}, {tile_n}, {str(layout.batched).lower()}, {taps}>"
+        emitter.write(f"return {kind}(p.b{layout.buffer}, origin);")
+    elif isinstance(layout, Strided):
+        depth, columns, step = extent_of(problem.depth), extent_of(problem.column), step_depth(problem.format)
+        transposed = is_transposed(problem)
+        shape, box = ((columns, depth), (64, step)) if transposed else ((depth, columns), (step, tile_n))
+        described, plane = matrix_map(layout, problem.format, shape, box)
+        maps.append(described)
+        emitter.write("[[maybe_unused]] const int batch = origin.batch;")
+        kind = f"MappedOperand<{tile_n}, {step}, {str(transposed).lower()}>"
+        emitter.write(f"return {kind}{{&p.maps[1], origin.column, {emitter.index(plane)}}};")
+    return source.method("auto right(const Parameters& p, TileOrigin origin)", emitter.lines), maps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from mlcc.ir import index as ix
@@ -11,14 +11,16 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.plan.problems import Product, Weights, extent_of
 from mlcc.plan.work import work_of
 from mlcc.targets.cuda import source
+from mlcc.targets.cuda.emitter import index_method
 from mlcc.targets.cuda.template import KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import wgmma_operands as operands
-from mlcc.targets.cuda.templates.wgmma_costs import Load, estimate_us
+from mlcc.targets.cuda.templates.wgmma_costs import Load, estimate_us, features_of
+from mlcc.targets.cuda.templates.wgmma_left import LeftOperand, left_operand, left_operands
 from mlcc.targets.cuda.templates.wgmma_operands import STEP_BYTES
 from mlcc.targets.cuda.templates.wgmma_tiles import Tiling
 from mlcc.targets.gpus import Target
 
-_MOST_STAGES = 16
+_MOST_STAGES = 18
 # (tile_m, tile_n, consumers)
 _ONE_TILE = [(64, 32, 1), (64, 64, 1), (64, 96, 1), (64, 128, 1), (64, 192, 1), (64, 256, 1)]
 _ONE_TILE += [(128, 32, 2), (128, 64, 2), (128, 96, 2), (128, 128, 2), (128, 192, 2), (256, 64, 2)]
@@ -32,18 +34,20 @@ class _Block:
     """A setting of the knobs, and what follows from it."""
 
     tiling: Tiling
+    left: LeftOperand
     persistent: bool
     stages: int
     target: Target
 
     @staticmethod
     def of(problem: Product, knobs: Knobs, target: Target) -> _Block:
-        tile_m, tile_n, consumers, depth_groups, split_k, stages = (
-            int(knobs[name]) for name in ("tile_m", "tile_n", "consumers", "depth_groups", "split_k", "stages")
+        tile_m, tile_n, consumers, depth_groups, split_k, stages, patch_width = (
+            int(knobs[name])
+            for name in ("tile_m", "tile_n", "consumers", "depth_groups", "split_k", "stages", "patch_width")
         )
         turns = 2 if knobs["order"] == "ping_pong" else 1
         tiling = Tiling(problem, tile_m, tile_n, consumers, turns, depth_groups, split_k)
-        return _Block(tiling, knobs["order"] != "one_tile", stages, target)
+        return _Block(tiling, left_operand(problem, patch_width), knobs["order"] != "one_tile", stages, target)
 
     @property
     def knobs(self) -> Knobs:
@@ -56,11 +60,31 @@ class _Block:
             "order": "ping_pong" if tiling.turns > 1 else "persistent" if self.persistent else "one_tile",
             "depth_groups": tiling.depth_groups,
             "split_k": tiling.cluster,
+            "patch_width": self.left.patch_width,
         }
 
     @property
+    def tiles(self) -> ix.Dim:
+        return _tile_count(self.tiling, self.left)
+
+    @cached_property
+    def steps(self) -> ix.Dim:
+        """For one tile, in the block of its cluster that has the most."""
+        return ix.ceil_divide(self.left.loads, self.tiling.cluster) * self.left.taps
+
+    @property
+    def reuses_stages(self) -> bool:
+        return self.persistent or ix.upper(self.steps) > self.stages
+
+    @property
+    def left_buffers(self) -> int:
+        enough = -(-(self.stages - 1) // self.left.taps) + 1
+        return enough if self.persistent else min(enough, ix.upper(self.steps) // self.left.taps)
+
+    @property
     def shared_bytes(self) -> int:
-        return self.stages * _stage_bytes(self.tiling) + self.tiling.store_bytes + 16
+        left_bytes = self.left_buffers * self.tiling.tile_m // 64 * self.left.slab_bytes
+        return left_bytes + self.stages * (self.tiling.tile_n * STEP_BYTES + 16) + self.tiling.store_bytes + 16
 
     @cached_property
     def resident(self) -> int:
@@ -68,14 +92,20 @@ class _Block:
         roomy = [count for count in (2, 3) if self.tiling.least_registers + 16 <= self.tiling.register_limit(count)]
         return 1 if self.persistent else min(fitting, max(roomy, default=1))
 
+    def with_most_stages(self, budget: int) -> _Block | None:
+        """With as many stages as are useful and fit, unless that is too few to hide a load."""
+        needed, groups = _MOST_STAGES if self.persistent else ix.upper(self.steps), self.tiling.depth_groups
+        for stages in range(min(needed, _MOST_STAGES), min(needed, 3 * groups) - 1, -1):
+            block = replace(self, stages=stages)
+            # In a ring that wraps, each depth group must keep to stages of its own.
+            if block.shared_bytes <= budget and (stages == needed or stages % groups == 0):
+                return block
+        return None
 
-def _stage_bytes(tiling: Tiling) -> int:
-    return (tiling.tile_m + tiling.tile_n) * STEP_BYTES + 16
 
-
-def _tile_count(tiling: Tiling) -> ix.Dim:
-    batches, rows, columns = map(extent_of, tiling.problem.variables())
-    return batches * ix.ceil_divide(rows, tiling.tile_m) * ix.ceil_divide(columns, tiling.tile_n)
+def _tile_count(tiling: Tiling, left: LeftOperand) -> ix.Dim:
+    batches, _, columns = map(extent_of, tiling.problem.variables())
+    return batches * ix.ceil_divide(left.rows, tiling.tile_m) * ix.ceil_divide(columns, tiling.tile_n)
 
 
 def wastes_little(extent: int, tile: int, least: int) -> bool:
@@ -102,53 +132,44 @@ class WgmmaProduct(Template[Product]):
     def candidates(self, problem: Product, target: Target, sizes: Sizes) -> Iterator[Knobs]:
         if not target.has_wgmma or not operands.is_addressable(problem):
             return
-        rows, columns = (ix.concrete(extent_of(one), sizes) for one in (problem.row, problem.column))
-        least_n = 64 if operands.is_transposed(problem) else 32
-        for tiling, persistent in self._tilings(problem, target, sizes):
-            fits = wastes_little(rows, tiling.tile_m, 64) and wastes_little(columns, tiling.tile_n, least_n)
-            if fits and tiling.tile_n % least_n == 0 and tiling.is_legal:
-                for stages in self._stage_counts(tiling, persistent, target):
-                    yield _Block(tiling, persistent, stages, target).knobs
+        columns, least_n = ix.concrete(extent_of(problem.column), sizes), 64 if operands.is_transposed(problem) else 32
+        # All of the shared memory, or the half that leaves room for the next kernel's block.
+        budgets = target.shared_bytes_per_block, target.shared_bytes_per_multiprocessor // 2 - 1024
+        for left in left_operands(problem, sizes):
+            rows = ix.concrete(left.rows, sizes)
+            for tiling, persistent in self._tilings(problem, left, target, sizes):
+                fits = wastes_little(rows, tiling.tile_m, 64) and wastes_little(columns, tiling.tile_n, least_n)
+                if fits and tiling.tile_n % least_n == 0 and tiling.is_legal:
+                    block = _Block(tiling, left, persistent, 0, target)
+                    sized = filter(None, map(block.with_most_stages, budgets[: 1 if persistent else 2]))
+                    yield from {one.stages: one.knobs for one in sized}.values()
 
-    def _tilings(self, problem: Product, target: Target, sizes: Sizes) -> Iterator[tuple[Tiling, bool]]:
-        fewest_steps = ix.bounds(operands.step_count(problem))[0]
+    def _tilings(
+        self, problem: Product, left: LeftOperand, target: Target, sizes: Sizes
+    ) -> Iterator[tuple[Tiling, bool]]:
+        loads = ix.bounds(left.loads)[0]
         for tile_m, tile_n, consumers in _ONE_TILE:
             whole = Tiling(problem, tile_m, tile_n, consumers)
             yield whole, False
-            tiles = ix.concrete(_tile_count(whole), sizes)
-            for depth_groups in (1, 2) if consumers == 1 and tile_n <= 96 else (1,):
+            tiles = ix.concrete(_tile_count(whole, left), sizes)
+            for depth_groups in (1, 2) if consumers == 1 and tile_n <= 96 and left.taps == 1 else (1,):
                 for cluster in (1, 2, 3, 4, 6, 8):
                     parts = cluster * depth_groups
-                    if parts > 1 and 2 * parts <= fewest_steps and tiles * cluster <= 1.25 * target.multiprocessors:
+                    has_work = parts <= loads and 2 * parts <= loads * left.taps
+                    if parts > 1 and has_work and tiles * cluster <= 1.25 * target.multiprocessors:
                         yield Tiling(problem, tile_m, tile_n, consumers * depth_groups, 1, depth_groups, cluster), False
-        for tiling in (
-            *(Tiling(problem, *one) for one in _PERSISTENT),
-            *(Tiling(problem, *one, 2, 2) for one in _PING_PONG),
-        ):
-            if ix.concrete(_tile_count(tiling), sizes) > target.multiprocessors // (1 if tiling.turns > 1 else 2):
+        together = [Tiling(problem, *one) for one in _PERSISTENT]
+        for tiling in (*together, *(Tiling(problem, *one, consumers=2, turns=2) for one in _PING_PONG)):
+            if ix.concrete(_tile_count(tiling, left), sizes) * 2 > target.multiprocessors * tiling.turns:
                 yield tiling, True
-
-    def _stage_counts(self, tiling: Tiling, persistent: bool, target: Target) -> list[int]:
-        """As many as fit in all of the shared memory, or in the half that leaves room for another block."""
-        needed = ix.upper(ix.ceil_divide(operands.step_count(tiling.problem), tiling.cluster))
-        counts = []
-        for budget in (target.shared_bytes_per_block, target.shared_bytes_per_multiprocessor // 2 - 1024):
-            fitting = min((budget - tiling.store_bytes - 16) // _stage_bytes(tiling), _MOST_STAGES)
-            if persistent:
-                return [fitting] if fitting >= 3 else []
-            # In a ring that wraps, each depth group must keep to stages of its own.
-            count = needed if needed <= fitting else fitting - fitting % tiling.depth_groups
-            if count >= min(needed, 3 * tiling.depth_groups):
-                counts.append(count)
-        return list(dict.fromkeys(counts))
 
     def load(self, problem: Product, knobs: Knobs, target: Target, sizes: Sizes) -> Load:
         block = _Block.of(problem, knobs, target)
         tiling = block.tiling
         weight_bytes, activation_bytes = traffic(problem, tuple(sizes.items()))
         return Load(
-            tiles=ix.concrete(_tile_count(tiling), sizes),
-            steps=ix.concrete(ix.ceil_divide(operands.step_count(problem), tiling.cluster), sizes),
+            tiles=ix.concrete(block.tiles, sizes),
+            steps=ix.concrete(block.steps, sizes),
             tile_m=tiling.tile_m,
             tile_n=tiling.tile_n,
             consumers=tiling.consumers,
@@ -158,7 +179,10 @@ class WgmmaProduct(Template[Product]):
             stages=block.stages,
             persistent=block.persistent,
             resident=block.resident,
-            left_bytes=min(tiling.tile_m, ix.concrete(extent_of(problem.row), sizes)) * STEP_BYTES,
+            left_bytes=min(tiling.tile_m, ix.concrete(block.left.rows, sizes))
+            / 64
+            * block.left.loaded_bytes
+            / block.left.taps,
             right_bytes=tiling.tile_n * STEP_BYTES,
             epilogue_instructions=tiling.needs.instructions,
             epilogue_bytes=tiling.needs.bytes,
@@ -169,40 +193,43 @@ class WgmmaProduct(Template[Product]):
     def estimate(self, problem: Product, knobs: Knobs, target: Target, sizes: Sizes) -> float:
         return estimate_us(self.load(problem, knobs, target, sizes), target)
 
+    def features(self, problem: Product, knobs: Knobs, target: Target, sizes: Sizes) -> dict[str, float]:
+        return features_of(self.load(problem, knobs, target, sizes), target)
+
     def generate(self, problem: Product, knobs: Knobs, target: Target) -> KernelCode:
         block = _Block.of(problem, knobs, target)
-        tiling, right = block.tiling, problem.right.layout
-        loads = operands.Operands(problem, tiling.tile_m, tiling.tile_n)
-        most_steps = ix.upper(ix.ceil_divide(operands.step_count(problem), tiling.cluster))
+        tiling, left, right = block.tiling, block.left, problem.right.layout
+        left_members, left_map = left.members(tiling.tile_m)
+        right_member, right_maps = operands.right_method(problem, tiling.tile_n, left.taps)
+        maps = (left_map, *right_maps)
         tap_bytes = ix.upper(extent_of(problem.depth)) // operands.tap_count(problem) * problem.format.dtype.bytes
         configuration = source.constants(
             {
                 "STAGES": block.stages,
+                "LEFT_BUFFERS": block.left_buffers,
                 "BLOCKS": target.multiprocessors if block.persistent else 0,
-                "REUSES_STAGES": block.persistent or most_steps > block.stages,
+                "REUSES_STAGES": block.reuses_stages,
                 "INSTRUCTIONS": min(4, -(-tap_bytes // 32)),
                 "HAS_WEIGHTS": isinstance(right, Weights),
                 "TRANSPOSED_RIGHT": operands.is_transposed(problem),
-                "RAGGED_ROWS": not ix.divides(tiling.tile_m, extent_of(problem.row)),
                 "SHARED_BYTES": block.shared_bytes,
+                **left.constants(tiling.tile_m),
             }
         )
+        steps = index_method(problem, "steps", operands.step_count(problem))
         definitions = [
             source.struct("Configuration", [*tiling.members(block.resident), *configuration]),
-            loads.definition,
+            source.struct("Operands", [steps, *left_members, right_member]),
             tiling.needs.epilogue.definition(),
             f"using Kernel = WgmmaProduct<Configuration, Parameters, Operands, Epilogue, {tiling.store_kind}>;",
         ]
         text = source.kernel_source(
-            problem, "wgmma_product.cuh", definitions, tiling.threads, resident=block.resident, maps=len(loads.maps)
+            problem, "wgmma_product.cuh", definitions, tiling.threads, resident=block.resident, maps=len(maps)
         )
-        tiles = _tile_count(tiling)
-        blocks = ix.minimum(tiles, target.multiprocessors) if block.persistent else tiles * tiling.cluster
+        blocks = ix.minimum(block.tiles, target.multiprocessors) if block.persistent else block.tiles * tiling.cluster
         packing = operands.WeightPacking(problem.format, operands.tap_count(problem))
         packed = {right.buffer: packing} if isinstance(right, Weights) else {}
-        return KernelCode(
-            text, blocks, tiling.threads, problem.sizes, block.shared_bytes, tiling.cluster, tuple(loads.maps), packed
-        )
+        return KernelCode(text, blocks, tiling.threads, problem.sizes, block.shared_bytes, tiling.cluster, maps, packed)
 
 
 TEMPLATES = (WgmmaProduct(),)

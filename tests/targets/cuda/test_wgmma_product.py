@@ -65,6 +65,21 @@ def test_split_depth(split_k, depth_groups):
     check(p, lambda knobs: (knobs["split_k"], knobs["depth_groups"]) == (split_k, depth_groups), seed=split_k)
 
 
+@pytest.mark.parametrize(
+    "dtype, sizes", [(DType.FLOAT16, SIZES[0]), (DType.FLOAT16, SIZES[1]), (DType.FLOAT32, SIZES[1])]
+)
+def test_patches_with_halos(dtype, sizes):
+    p = Products(dtype)
+    p.conv("squares", p.input(2, 16, 24, 136), 72, [same(3), same(3)])
+    p.conv("lines", p.input(3, 7, 14, 520), 40, [same(3, 1, 2), same(3)])
+    p.conv("uneven", p.input(1, 15, 33, 24), 33, [Window(2, 1, 3, 0, 2), Window(5, 1, 1, 3, 0)])
+    p.conv("variable", p.input(2, SIDE, LENGTH, 72), 64, [same(3), same(3)])
+    p.add_residual("variable")
+    p.conv("sound", p.input(2, LENGTH, 16), 24, [same(7, 1, 3)])
+    p.conv("groups", p.input(1, 7, 7, 144), 80, [same(3), same(3)], groups=2)
+    check(p, lambda knobs: knobs["patch_width"] > 0, sizes=sizes, seed=sizes["side"])
+
+
 @pytest.mark.parametrize("order", ["persistent", "ping_pong"])
 def test_blocks_that_take_many_tiles(order, monkeypatch):
     monkeypatch.setitem(gpus.TARGETS, "sm_90", replace(gpus.TARGETS["sm_90"], multiprocessors=3))
@@ -74,3 +89,7 @@ def test_blocks_that_take_many_tiles(order, monkeypatch):
     linear(p, 700, 255, 64)
     p.conv("image", p.input(3, 20, 20, 16), 128, [same(3), same(3)])
     check(p, lambda knobs: knobs["order"] == order)
+    p = Products(DType.FLOAT16)
+    p.conv("patches", p.input(3, 24, 22, 72), 128, [same(3), same(3)])
+    p.conv("two taps", p.input(3, 24, 32, 200), 128, [Window(1), Window(2, 1, 1, 1, 0)])
+    check(p, lambda knobs: knobs["order"] == order and knobs["patch_width"] > 0)

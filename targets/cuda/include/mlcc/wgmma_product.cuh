@@ -9,6 +9,11 @@
 //              busy on a narrow tile;
 //   by tile    (TURNS == 2, "ping-pong") they take turns by tile, so one's epilogue overlaps the other's loop.
 //
+// A convolution's left operand comes either through TMA's im2col mode, once for every tap, or as patches:
+// each 64 rows are a small rectangle of pixels, loaded once with its halo, and a tap only moves the start of
+// the wgmma descriptor. That works because the swizzle is a function of the address, and not of the row.
+// A left buffer then lasts T::TAPS steps.
+//
 // `Operands` is generated, and says where a step of each operand lies.
 #pragma once
 #include <mlcc/wgmma_stores.cuh>
@@ -16,7 +21,8 @@
 namespace mlcc {
 
 // Weights packed as [batch][step][column][128 bytes], already swizzled: any tile of a step is one copy.
-template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED> struct PackedWeights {
+// The packed steps go tap by tap. A kernel that holds a patch for TAPS steps visits them channels first.
+template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED, int TAPS> struct PackedWeights {
   const unsigned char* first;
   int bytes;
 
@@ -24,7 +30,9 @@ template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED> struct PackedWeights
     first = static_cast<const unsigned char*>(weights) + (size_t(BATCHED ? origin.batch : 0) * STEPS * COLUMNS + origin.column) * 128;
     bytes = 128 * (COLUMNS % TILE_N ? min(TILE_N, COLUMNS - origin.column) : TILE_N);  // Columns past the end are never stored.
   }
-  DEVICE const void* at(int step) const { return first + size_t(step) * COLUMNS * 128; }
+  DEVICE const void* at(int step) const {
+    return first + size_t(remainder_of(step, TAPS) * (STEPS / TAPS) + quotient(step, TAPS)) * COLUMNS * 128;
+  }
   DEVICE void load(void* stage, uint64_t* full, int step) const { ptx::bulk_load(stage, at(step), bytes, full); }
   DEVICE void prefetch(int step) const { ptx::bulk_prefetch_l2(at(step), bytes); }
 };
@@ -39,13 +47,21 @@ DEVICE TileOrigin banded_tile(int tile, int tiles_m, int tiles_n) {
 
 template <class T, class Parameters, class Operands, class Epilogue, template <class, class, class> class StoreKind>
 struct WgmmaProduct {
-  using Rows = ConsecutiveRows<T::RAGGED_ROWS>;
+  struct Rows {  // The result's row for each row of a tile, or -1 if there is none.
+    static constexpr bool MAY_SKIP = T::RAGGED_ROWS;
+    const Parameters& p;
+    int first;
+    DEVICE int operator()(int row) const { return Operands::result_row(p, first + row); }
+  };
   using Store = StoreKind<T, Epilogue, Rows>;
-  static constexpr int ROW_GROUPS = T::CONSUMERS / (T::TURNS * T::DEPTH_GROUPS), LEFT_BYTES = T::TILE_M * 128;
+  static constexpr int ROW_GROUPS = T::CONSUMERS / (T::TURNS * T::DEPTH_GROUPS);
   static_assert(ROW_GROUPS * T::SLABS * 64 == T::TILE_M);
+  // Left buffers have no barriers of their own: there are enough that a free stage implies a free buffer.
+  static_assert(T::BLOCKS == 0 || (T::LEFT_BUFFERS - 1) * T::TAPS + 1 >= T::STAGES);
+  static_assert(T::TAPS == 1 || T::DEPTH_GROUPS == 1);
 
   struct Shared {
-    unsigned char left[T::STAGES][LEFT_BYTES], right[T::STAGES][T::TILE_N * 128];
+    unsigned char left[T::LEFT_BUFFERS][T::TILE_M / 64][T::SLAB_BYTES], right[T::STAGES][T::TILE_N * 128];
     typename Store::Shared store;
     uint64_t full[T::STAGES], empty[T::STAGES], turn[2];
   };
@@ -57,12 +73,12 @@ struct WgmmaProduct {
 
     DEVICE Share(const Parameters& p, int block) {
       rank = remainder_of(block, T::CLUSTER), first = quotient(block, T::CLUSTER);
-      tiles_m = ceil_divide(Epilogue::rows(p), T::TILE_M);
+      tiles_m = ceil_divide(Operands::rows(p), T::TILE_M);
       tiles_n = ceil_divide(Epilogue::chunks(p) * Epilogue::WIDTH, T::TILE_N);
       tiles = Epilogue::batches(p) * tiles_m * tiles_n;
-      first_step = quotient(Operands::steps(p) * rank, T::CLUSTER);
-      steps = Operands::steps(p) % T::CLUSTER ? quotient(Operands::steps(p) * (rank + 1), T::CLUSTER) - first_step
-                                              : Operands::steps(p) / T::CLUSTER;
+      const int loads = Operands::steps(p) / T::TAPS, first_load = quotient(loads * rank, T::CLUSTER);
+      first_step = first_load * T::TAPS;
+      steps = T::TAPS * (loads % T::CLUSTER ? quotient(loads * (rank + 1), T::CLUSTER) - first_load : loads / T::CLUSTER);
     }
     DEVICE TileOrigin origin(int tile) const {
       const TileOrigin at = banded_tile(tile, tiles_m, tiles_n);
@@ -97,11 +113,13 @@ struct WgmmaProduct {
     TileOrigin origin = share.origin(share.first);
     auto load_right = [&](int stage, int step) {
       const auto right = Operands::right(p, origin);
-      ptx::mbar_arrive_expect(&shared.full[stage], LEFT_BYTES + right.bytes);
+      ptx::mbar_arrive_expect(&shared.full[stage], (remainder_of(step, T::TAPS) ? 0 : T::LEFT_BYTES) + right.bytes);
       right.load(shared.right[stage], &shared.full[stage], share.first_step + step);
     };
-    auto load_left = [&](int stage, int step) {
-      Operands::load_left(p, shared.left[stage], &shared.full[stage], origin.batch, origin.row, share.first_step + step);
+    auto load_left = [&](unsigned position, int step) {
+      if (remainder_of(step, T::TAPS)) return;
+      Operands::load_left(p, shared.left[position / T::TAPS % T::LEFT_BUFFERS][0], &shared.full[position % T::STAGES],
+                          origin.batch, origin.row, quotient(share.first_step + step, T::TAPS));
     };
 
     // Weights do not depend on the previous kernel. Fill the ring with them while it still runs, and
@@ -123,7 +141,7 @@ struct WgmmaProduct {
       UNROLL(1) for (; step < share.steps; ++step, ++filled) {
         const int stage = filled % T::STAGES;
         ptx::mbar_wait(&shared.empty[stage], (filled / T::STAGES + 1) % 2);
-        load_left(stage, step);
+        load_left(filled, step);
         load_right(stage, step);
       }
       if (T::BLOCKS == 0 || (tile += T::BLOCKS) >= share.tiles) return;
@@ -139,7 +157,7 @@ struct WgmmaProduct {
 
     for (int count = turn, tile; (tile = share.first + count * T::BLOCKS) < share.tiles; count += T::TURNS) {
       const TileOrigin origin = share.origin(tile);
-      Store store(origin, Rows{origin.row, Epilogue::rows(p)}, first_row + warp % 4 * 16, warp, share.rank);
+      Store store(origin, Rows{p, origin.row}, first_row + warp % 4 * 16, warp, share.rank);
       store.load_constants(p);
       // Without inputs, the stages' barriers order the stores after the producer's wait.
       if (T::HAS_INPUTS && count == turn) hooks.wait_inputs();
@@ -151,8 +169,10 @@ struct WgmmaProduct {
       unsigned position = count * share.steps + depth_group;
       UNROLL(1) for (int step = depth_group; step < share.steps; step += T::DEPTH_GROUPS, position += T::DEPTH_GROUPS) {
         const int stage = position % T::STAGES;
+        const auto* left = shared.left[position / T::TAPS % T::LEFT_BUFFERS][first_row / 64];
+        left += 128 * Operands::tap_row(p, remainder_of(step, T::TAPS));
         ptx::mbar_wait(&shared.full[stage], position / T::STAGES % 2);
-        multiply(sums, shared.left[stage] + first_row * 128, shared.right[stage], step > depth_group);
+        multiply(sums, left, shared.right[stage], step > depth_group);
         if constexpr (T::REUSES_STAGES) {
           ptx::wgmma_wait<1>();  // This step stays in flight; the one before it is done with its stage.
           if (step > depth_group && leads) ptx::mbar_arrive(&shared.empty[(position - T::DEPTH_GROUPS) % T::STAGES]);
@@ -171,12 +191,13 @@ struct WgmmaProduct {
 
   // One step: 32 bytes of depth per instruction, in every format.
   static DEVICE void multiply(float (&sums)[T::SLABS][T::TILE_N / 2], const void* left, const void* right, bool accumulate) {
+    const uint64_t a = ptx::wgmma_descriptor(left, 16, T::EIGHT_ROWS_BYTES);
     // A transposed right operand is in blocks of [64 depth][64 columns].
-    const uint64_t a = ptx::wgmma_descriptor(left), b = ptx::wgmma_descriptor(right, T::TRANSPOSED_RIGHT ? 8192 : 16);
+    const uint64_t b = ptx::wgmma_descriptor(right, T::TRANSPOSED_RIGHT ? 8192 : 16);
     ptx::wgmma_fence();
     UNROLL_ALL for (int k = 0; k < T::INSTRUCTIONS; ++k) {
       UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab)
-        ptx::wgmma<T::FORMAT, T::TRANSPOSED_RIGHT>(sums[slab], a + (slab * 8192 + k * 32) / 16,
+        ptx::wgmma<T::FORMAT, T::TRANSPOSED_RIGHT>(sums[slab], a + (slab * T::SLAB_BYTES + k * 32) / 16,
                                                    b + k * (T::TRANSPOSED_RIGHT ? 2048 : 32) / 16, accumulate || k > 0);
     }
     ptx::wgmma_commit();

@@ -12,13 +12,6 @@
 
 namespace mlcc {
 
-// Rows of a tile that are consecutive rows of the result. `operator()` gives -1 past the end.
-template <bool RAGGED> struct ConsecutiveRows {
-  int first, count;
-  DEVICE int operator()(int row) const { return !RAGGED || first + row < count ? first + row : -1; }
-  static constexpr bool MAY_SKIP = RAGGED;
-};
-
 // The WIDTH adjacent columns that a thread holds in one group, for its upper or its lower row.
 template <int WIDTH, int COUNT> DEVICE Vector<float, WIDTH> fragment_chunk(const float (&sums)[COUNT], int group, int half) {
   Vector<float, WIDTH> chunk;
