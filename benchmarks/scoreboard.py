@@ -59,7 +59,7 @@ def measure(folder: Path, precision: str, card: Row, profile: bool) -> Row:
     flops = sum(kernel["flops"] for kernel in kernels)
     floor = max(flops / tflops / 1e6, manifest["memory"]["weights_bytes"] / card["gb_per_s"] / 1e3)
     shown = [
-        {"name": kernel["name"], "schedule": kernel["schedule"], "us": round(us, 2)}
+        {key: kernel[key] for key in ("name", "template", "schedule", "flops", "bytes")} | {"us": round(us, 2)}
         for kernel, us in zip(kernels, times, strict=False)
     ]
     return row | {"launches": len(kernels), "floor_us": round(floor, 1), "kernels": shown}

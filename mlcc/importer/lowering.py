@@ -40,10 +40,6 @@ class Lowering(Builder):
         self.values.note(node)
         return node
 
-    def with_rank(self, x: Node, rank: int) -> Node:
-        """Most operands have their rank already, and proving that of a view with symbolic sizes is slow."""
-        return x if x.rank >= rank else super().with_rank(x, rank)
-
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
 

@@ -124,7 +124,7 @@ class Builder:
 
     def with_rank(self, x: Node, rank: int) -> Node:
         """Adds leading axes of size 1."""
-        return self.unsqueeze(x, range(rank - x.rank))
+        return self.unsqueeze(x, range(rank - x.rank)) if rank > x.rank else x
 
     def unsqueeze(self, x: Node, axes: Sequence[int]) -> Node:
         """`axes` are the places of the new axes in the result."""

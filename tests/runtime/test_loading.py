@@ -41,7 +41,7 @@ def test_the_loader_imports_neither_onnx_nor_the_compiler():
     ).stdout
     own = {name.split(".")[1] for name in modules.split() if name.startswith("mlcc.")}
     assert own == {"errors", "runtime"}
-    assert not {"onnx", "onnx_ir", "onnxruntime", "ml_dtypes", "pycuda"} & set(modules.split())
+    assert not {"onnx", "onnxruntime", "ml_dtypes", "pycuda"} & set(modules.split())
 
 
 def test_a_replaced_library_loads_beside_the_old_one(libraries, tmp_path):

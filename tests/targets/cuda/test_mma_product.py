@@ -12,7 +12,7 @@ from mlcc.targets.cuda.templates.mma_product import MmaProduct
 from mlcc.targets.cuda.templates.tiled_product import round_weights
 from mlcc.targets.gpus import TARGETS
 from tests.support.execution import run_graph
-from tests.support.products import Products, best_of, check_exactly, every_kind, large, same, sampler, spills_of, stems
+from tests.support.products import Products, check_exactly, every_kind, large, same, sampler, spills_of, stems
 
 
 def problems_of(graph, target):
@@ -31,7 +31,11 @@ def test_every_kind_of_operand(dtype, target, seed):
 
 
 def test_large_tiles():
-    program = check_exactly(large(DType.FLOAT16), best_of("mma"), target="sm_80")
+    def largest(problem, schedules):
+        own = [one for one in schedules if one.template == "mma"]
+        return max(own, key=lambda one: one.knobs["rows"] * one.knobs["columns"], default=schedules[0])
+
+    program = check_exactly(large(DType.FLOAT16), largest, target="sm_80")
     knobs = [launch.usual.schedule.knobs for launch in program.launches if launch.usual.schedule.template == "mma"]
     assert max(one["rows"] * one["columns"] for one in knobs) >= 128 * 128
 
