@@ -15,6 +15,7 @@ from mlcc.passes.pipeline import PassRecord, optimise
 from mlcc.plan.kernels import Plan
 from mlcc.plan.lowering import make_plan
 from mlcc.plan.problems import Access
+from mlcc.schedules.records import Records
 from mlcc.schedules.selection import Chooser, schedule_plan
 from mlcc.targets.cuda.template import Launch
 from mlcc.targets.gpus import Target
@@ -44,6 +45,7 @@ def lower(
     options: Options,
     target: Target,
     *,
+    records: Records | None = None,
     choose: Chooser | None = None,
     observe: Callable[[str, Graph], None] | None = None,
     expose: bool = False,
@@ -61,7 +63,8 @@ def lower(
     plan = make_plan(fusion, exact=exact, extra_outputs=exposed)
     passes = (*passes, PassRecord("fusion", graph.operation_count, len(plan.kernels)))
     boundaries = _boundaries(plan, {**graph.outputs, **exposed}) if expose else ()
-    return Program(graph, passes, plan, schedule_plan(plan, target, choose), boundaries=boundaries)
+    launches = schedule_plan(plan, target, choose, records, buckets=options.level > 1)
+    return Program(graph, passes, plan, launches, boundaries=boundaries)
 
 
 def _between_kernels(fusion: Fusion) -> dict[str, Node]:

@@ -78,6 +78,10 @@ class Scalar(metaclass=_Interned):
         parts = type(self).__name__ + text(tuple(getattr(self, field.name) for field in fields(self)))
         return hashlib.blake2b(parts.encode(), digest_size=12).hexdigest()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling interns too."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
     def depends_on(self, *variables: Index) -> bool:
         return any(ix.as_atom(one) in self.leaves for one in variables)
 

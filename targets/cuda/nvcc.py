@@ -70,6 +70,11 @@ def try_compile_kernels(
 
 
 def _compile(toolchain: Toolchain, source: str, target: Target) -> CompiledKernel:
+    return read_log(*compile_file(toolchain, source, target))
+
+
+def compile_file(toolchain: Toolchain, source: str, target: Target) -> tuple[bytes, str]:
+    """The fatbin of a file with any number of kernels, and what `ptxas -v` printed."""
     files = {"kernel.cu": source} | {f"include/{path}": text for path, text in included_headers([source]).items()}
     # -arch=sm_90a would also build for plain compute_90, which has no wgmma.
     architecture = f"arch=compute_{target.nvcc_architecture},code=sm_{target.nvcc_architecture}"
@@ -83,7 +88,7 @@ def _compile(toolchain: Toolchain, source: str, target: Target) -> CompiledKerne
             return log.encode() + b"\0" + (folder / "kernel.fatbin").read_bytes()
 
     log, _, image = build_cache.cached([toolchain.versions, flags, files], build).partition(b"\0")
-    return read_log(image, log.decode())
+    return image, log.decode()
 
 
 def read_log(image: bytes, log: str) -> CompiledKernel:

@@ -28,6 +28,12 @@ class Schedule:
     template: str
     knobs: Knobs
 
+    def __hash__(self) -> int:
+        return hash((self.template, frozenset(self.knobs.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.template, *(f"{name}={value}" for name, value in self.knobs.items())])
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -64,7 +70,8 @@ class KernelCode:
     """A kernel's source, and how to launch it on a one-dimensional grid.
 
     Its one parameter is a C struct: the tensor maps (128 bytes each, aligned to 64), a pointer for each of the
-    problem's slots, an `int` for each of `sizes`, and last an `int` that is 1 if the launch overlaps the previous one.
+    problem's slots and one to the weights that it prefetches, an `int` for each of `sizes`, one for the bytes to
+    prefetch, and last one that is 1 if the launch overlaps the previous one.
     """
 
     source: str
@@ -106,6 +113,10 @@ class Template(ABC, Generic[ProblemType]):
     @abstractmethod
     def estimate(self, problem: ProblemType, knobs: Knobs, target: Target, sizes: Sizes) -> float:
         """The predicted microseconds that the kernel adds to a chain of dependent launches."""
+
+    def features(self, problem: ProblemType, knobs: Knobs, target: Target, sizes: Sizes) -> Mapping[str, float]:
+        """What the tuner's cost model should know besides the knobs: figures that mean the same at any shape."""
+        return {}
 
     @abstractmethod
     def generate(self, problem: ProblemType, knobs: Knobs, target: Target) -> KernelCode: ...

@@ -121,7 +121,7 @@ def run_tool(command: Sequence[str], folder: Path, doing: str = "") -> str:
 
 def in_parallel(jobs: Sequence[Callable[[], Result]], progress: Progress | None = None) -> list[Result]:
     """The jobs' results, in order. They run on as many cores as there is memory for, and stop at the first failure."""
-    pool = ThreadPoolExecutor(_worker_count())
+    pool = ThreadPoolExecutor(worker_count())
     try:
         futures = [pool.submit(job) for job in jobs]
         for done, future in enumerate(as_completed(futures), start=1):
@@ -133,7 +133,8 @@ def in_parallel(jobs: Sequence[Callable[[], Result]], progress: Progress | None 
         pool.shutdown(cancel_futures=True)
 
 
-def _worker_count() -> int:
+def worker_count() -> int:
+    """How many compilers can run at once."""
     cores = len(os.sched_getaffinity(0))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container_limit = Path("/sys/fs/cgroup/memory.max")

@@ -92,3 +92,19 @@ def estimate_us(load: Load, target: Target, rates: Rates = Rates()) -> float:
     cold = load.weight_bytes * crowded + min(spilled, load.activation_bytes)
     memory_us = cold / (target.memory_gb_per_s * 1e3 * rates.memory_efficiency)
     return rates.launch_us + rates.crowding_us * crowded + slowest(busy_us, memory_us)
+
+
+def features_of(load: Load, target: Target) -> dict[str, float]:
+    """The load and its ratios, for the tuner's cost model."""
+    blocks = load.tiles * load.cluster
+    each = -(-blocks // target.multiprocessors)
+    return {
+        **{name: float(value) for name, value in vars(load).items()},
+        "blocks_per_multiprocessor": blocks / target.multiprocessors,
+        "occupancy": blocks / (target.multiprocessors * load.resident),
+        "last_wave": blocks / (each * target.multiprocessors),
+        "steps_per_stage": load.steps / load.stages,
+        "steps_per_multiprocessor": load.steps * each,
+        "ring_bytes": load.stages * (load.left_bytes + load.right_bytes),
+        "tile_elements": load.tile_m * load.tile_n,
+    }

@@ -1,0 +1,1 @@
+"""Checking and timing candidates, in a process that may crash or hang without harm."""
