@@ -13,6 +13,7 @@ from pathlib import Path
 from mlcc.errors import InternalError
 from mlcc.ir import index as ix
 from mlcc.plan.kernels import Buffer, Home, Plan, Port
+from mlcc.targets.cuda.prefetch import plan_prefetches
 from mlcc.targets.cuda.source import block
 from mlcc.targets.cuda.spelling import GENERATED_MARK, c_identifier, c_string, comment, quoted
 from mlcc.targets.cuda.template import Im2colMap, KernelCode, Launch, TensorMap, Variant
@@ -86,7 +87,12 @@ class ModelSource:
     """Spells out `model.cpp`. Constructing it writes the weights, since the launches hold their offsets."""
 
     def __init__(
-        self, plan: Plan, launches: Sequence[Launch], kernels: Mapping[str, NamedKernel], weights: WeightWriter
+        self,
+        plan: Plan,
+        launches: Sequence[Launch],
+        kernels: Mapping[str, NamedKernel],
+        weights: WeightWriter,
+        target: Target,
     ) -> None:
         self._plan, self._kernels, self._weights = plan, kernels, weights
         self._sizes = {size: f"size[{position}]" for position, size in enumerate(plan.sizes)}
@@ -94,6 +100,8 @@ class ModelSource:
         self._ports |= {port.buffer: f"output({index})" for index, port in enumerate(plan.outputs)}
         if len(self._ports) != len(plan.inputs) + len(plan.outputs):
             raise InternalError("two of the model's inputs and outputs share a buffer")
+        prefetches = plan_prefetches([launch.kernel for launch in launches], target)
+        self._prefetches = {early: (launches[later], slot) for early, (later, slot) in prefetches.items()}
         self._launches = ["\n".join(self._launch(position, launch)) for position, launch in enumerate(launches)]
         self._defaults = [self._default(port) for port in plan.inputs]
 
@@ -190,6 +198,10 @@ class ModelSource:
         origins = launch.kernel.origins
         more = [f"and {len(origins) - _MOST_ORIGINS} more"] if len(origins) > _MOST_ORIGINS else []
         yield from comment(f"Launch {position}. " + ", ".join([*map(quoted, origins[:_MOST_ORIGINS]), *more]))
+        if position in self._prefetches:
+            later, slot = self._prefetches[position]
+            offset = self._weights.add_buffer(later.kernel.buffers[slot], later.usual.code.packing.get(slot))
+            yield f"to.prefetch(weights({offset}), {self._weights.lengths[offset]});"
         *earlier, last = launch.variants
         for number, variant in enumerate(earlier):
             head = f"{'else if' if number else 'if'} ({self._dim(launch.work)} <= {variant.limit})"

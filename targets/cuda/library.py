@@ -81,7 +81,7 @@ def _write_source(
     weights_path.parent.mkdir()
     with weights_path.open("wb") as file:
         weights = WeightWriter(file)
-        source = ModelSource(plan, launches, kernels, weights)
+        source = ModelSource(plan, launches, kernels, weights, target)
         digest = weights.finish()
     separate_file = f"{name}.weights" if weights.bytes > MOST_EMBEDDED_BYTES else None
     if separate_file:

@@ -59,13 +59,14 @@ def kernel_source(
     for position, slot in enumerate(problem.slots):
         qualifier = "" if slot.access is Access.WRITE else "const "
         members.append(f"{qualifier}{C_TYPES[slot.dtype]}* b{position};  // {slot.access.value}")
+    members.append("const char* prefetch;")
     members += [f"int size{position};" for position in range(len(problem.sizes))]
     space = f"{SYMBOL}_parts"
     parts = [
         f"#include <mlcc/{header}>",
         f"namespace {space} {{",
         f"using namespace mlcc;\nusing math = {_accuracy(problem)};",
-        struct("Parameters", [*members, "int overlaps_previous;"]),
+        struct("Parameters", [*members, "int prefetch_bytes, overlaps_previous;"]),
         *definitions,
         f"}}  // namespace {space}",
         block(

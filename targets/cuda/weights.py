@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from mlcc.errors import InternalError
+from mlcc.ir.residency import release_pages
 from mlcc.ir.types import Array
 from mlcc.plan.kernels import Buffer
 
@@ -24,6 +25,7 @@ class WeightWriter:
         self._by_buffer: dict[tuple[Buffer, Callable[[Array], Array] | None], int] = {}
         self._digest = hashlib.sha256()
         self.bytes = 0
+        self.lengths: dict[int, int] = {}  # The padded bytes of the array at each offset.
 
     def add_buffer(self, buffer: Buffer, packing: Callable[[Array], Array] | None) -> int:
         """The offset of a weight buffer's values, rearranged as its kernel wants them."""
@@ -32,6 +34,7 @@ class WeightWriter:
                 raise InternalError("a weight buffer has no values")
             array = buffer.array.astype(buffer.dtype.numpy, copy=False)
             self._by_buffer[buffer, packing] = self.add(packing(array) if packing else array)
+            release_pages()
         return self._by_buffer[buffer, packing]
 
     def add(self, array: Array) -> int:
@@ -44,6 +47,7 @@ class WeightWriter:
             padding = -len(content) % ALIGNMENT if content else ALIGNMENT  # Even an empty array's address is valid.
             self._file.write(content)
             self._file.write(bytes(padding))
+            self.lengths[self.bytes] = len(content) + padding
             self.bytes += len(content) + padding
         return self._by_content[digest]
 

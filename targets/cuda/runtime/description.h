@@ -59,6 +59,8 @@ class Launcher {
  public:
   virtual void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
                       std::initializer_list<MapLayout> maps = {}) = 0;
+  // Has the next launch pull these weights into L2.
+  virtual void prefetch(Place weights, int bytes) = 0;
 
  protected:
   ~Launcher() = default;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace mlcc {
 
@@ -37,6 +38,7 @@ class Recorder final : public Launcher {
   void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
               std::initializer_list<MapLayout> maps) override {
     const int position = launches_++;
+    const Prefetch prefetch = std::exchange(prefetch_, {});
     if (blocks <= 0) return;
     if (blocks > INT32_MAX)
       fail(MLCC_INVALID_ARGUMENT, "kernel %s needs too many blocks at these sizes", description.kernels[kernel].symbol);
@@ -45,13 +47,16 @@ class Recorder final : public Launcher {
     // A kernel is known to be independent only of the launch just before it, which may have been skipped.
     const bool overlaps = dependent && order == Order::OverlapsPrevious && steps.back().launch == position - 1;
     const std::vector<int> narrow_sizes(sizes.begin(), sizes.end());
-    steps.push_back({position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, narrow_sizes});
+    steps.push_back({position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, narrow_sizes, prefetch});
   }
+
+  void prefetch(Place weights, int bytes) override { prefetch_ = {weights, bytes}; }
 
   std::vector<Step> steps;
 
  private:
   int launches_ = 0;
+  Prefetch prefetch_;
 };
 
 // The port that a place is, or -1.
@@ -60,7 +65,7 @@ int port_of(Place place) {
   return place.home == Home::Output ? description.info.input_count + place.position : -1;
 }
 
-// A kernel's one argument: the struct of its tensor maps, pointers, sizes and overlap flag.
+// A kernel's one argument: the struct of its tensor maps, pointers, sizes, prefetch and overlap flag.
 class Parameters {
  public:
   Parameters(const Model& model, const Step& step, const Addresses& addresses) {
@@ -68,13 +73,15 @@ class Parameters {
       if (const int port = port_of(place); port >= 0) return static_cast<char*>(addresses.ports[port]);
       return (place.home == Home::Arena ? addresses.arena : model.weights()) + place.position;
     };
-    const size_t rest = step.buffers.size() * sizeof(void*) + (step.sizes.size() + 1) * sizeof(int);
+    const size_t rest = (step.buffers.size() + 1) * sizeof(void*) + (step.sizes.size() + 2) * sizeof(int);
     storage_.resize(step.maps.size() + rest / sizeof(CUtensorMap) + 1);
     CUtensorMap* map = storage_.data();
     for (const MapLayout& layout : step.maps) model.device().encode(layout, address(layout.place), map++);
     end_ = reinterpret_cast<char*>(map);
     for (Place place : step.buffers) append(address(place));
+    append(address(step.prefetch.weights));
     for (int size : step.sizes) append(size);
+    append(step.prefetch.bytes);
     append(int(step.overlaps_previous));
     argument_ = storage_.data();
   }

@@ -12,6 +12,11 @@ struct Addresses {
   char* arena;
 };
 
+struct Prefetch {
+  Place weights = {Home::Weights, 0};
+  int bytes = 0;
+};
+
 struct Step {
   int launch;  // its position among all launches, the skipped ones included
   int kernel;
@@ -21,6 +26,7 @@ struct Step {
   std::vector<MapLayout> maps;
   std::vector<Place> buffers;
   std::vector<int> sizes;
+  Prefetch prefetch;
 };
 
 // What the generated launch_all asks for at these sizes, less the launches that have no blocks.

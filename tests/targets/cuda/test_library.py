@@ -161,7 +161,7 @@ def test_the_work_picks_the_variant_and_each_has_its_own_packing(tmp_path, monke
 def test_a_launch_overlaps_only_a_launch_that_ran(tmp_path, blocks, overlaps):
     program = affine_program()
     source = """#include <mlcc/kernel.cuh>
-        struct KERNEL_SYMBOL_parameters { int* total; int overlaps_previous; };
+        struct KERNEL_SYMBOL_parameters { int* total; char* prefetch; int bytes, overlaps_previous; };
         extern "C" __global__ void KERNEL_SYMBOL(KERNEL_SYMBOL_parameters p) {
           ptx::pdl_wait();
           *p.total = p.overlaps_previous;

@@ -35,7 +35,16 @@ struct LaunchHooks {
   template <int REGISTERS> DEVICE void grow_registers() const { ptx::grow_registers<REGISTERS>(); }
 };
 
+// The blocks share out a later kernel's weights (see prefetch.py).
+DEVICE void prefetch_weights(const char* weights, int bytes) {
+  constexpr int PIECE = 16384;
+  if (threadIdx.x != blockDim.x - 1) return;
+  UNROLL(1) for (unsigned piece = blockIdx.x; piece < unsigned(ceil_divide(bytes, PIECE)); piece += gridDim.x)
+    ptx::bulk_prefetch_l2(weights + piece * PIECE, min(PIECE, bytes - int(piece) * PIECE));
+}
+
 template <class Kernel, class Parameters> DEVICE void launch_tile(const Parameters& p) {
+  if (p.prefetch_bytes) prefetch_weights(p.prefetch, p.prefetch_bytes);
   LaunchHooks hooks{p.overlaps_previous != 0};
   Kernel::run(p, blockIdx.x, ptx::shared_base(), hooks);
   // The next kernel waits for this one alone, so this one must not end before the one that it overlaps.
