@@ -46,7 +46,7 @@ SECONDS_BETWEEN_LINES = 15
 def load_workload(folder: Path, precision: str, target: Target) -> Workload:
     options = Options(precision=Precision(precision))
     program = lower(import_model(folder / "model.onnx", options).graph, options, target)
-    return Workload.of(f"{folder.name} {precision}", program)
+    return Workload.of(f"{folder.name} {precision}", program, target)
 
 
 def load_workloads(folders: Sequence[Path], precisions: Sequence[str], target: Target) -> list[Workload]:

@@ -10,6 +10,8 @@ from mlcc.ir import DType
 from mlcc.ir import index as ix
 from mlcc.plan.kernels import Buffer, Home
 from mlcc.schedules.tasks import Task, plan_key
+from mlcc.targets.cuda.prefetch import plan_prefetches
+from mlcc.targets.gpus import DEFAULT_TARGET, Target
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Step:
     regions: tuple[Region, ...]
     overlaps_previous: bool
     time_us: float
+    prefetches: tuple[int, int] | None = None  # The step and the slot whose weights it pulls into L2.
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Workload:
     resident_bytes: int  # What has to stay in the L2 cache from one run to the next for the weights to be warm.
 
     @staticmethod
-    def of(name: str, program: Program) -> Workload:
-        plan = program.plan
+    def of(name: str, program: Program, target: Target = DEFAULT_TARGET) -> Workload:
+        plan, prefetches = program.plan, plan_prefetches(program.plan.kernels, target)
         tasks = {problem: Task.of(problem) for problem in dict.fromkeys(kernel.problem for kernel in plan.kernels)}
         regions: dict[Buffer, Region] = {}
         for buffer in (buffer for kernel in plan.kernels for buffer in kernel.buffers if buffer not in regions):
@@ -58,8 +61,9 @@ class Workload:
                 tuple(regions[buffer] for buffer in kernel.buffers),
                 kernel.overlaps_previous,
                 launch.usual.time_us if ix.concrete(launch.usual.code.blocks) > 0 else 0.0,
+                prefetches.get(position),
             )
-            for kernel, launch in zip(plan.kernels, program.launches, strict=True)
+            for position, (kernel, launch) in enumerate(zip(plan.kernels, program.launches, strict=True))
         )
         weights = sum(buffer.most_bytes for buffer in regions if buffer.home is Home.WEIGHT)
         return Workload(name, steps, plan.arena.bytes, weights + plan.arena.peak_live_bytes)

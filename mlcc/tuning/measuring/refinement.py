@@ -65,6 +65,7 @@ class _Model:
         self._arena = device.allocate(job.workload.arena_bytes)
         device.fill(self._arena, 0, job.workload.arena_bytes)
         self._addresses: dict[tuple[int, object], int] = {}
+        self._lengths: dict[int, int] = {}
         self._originals: dict[tuple[Task, int, object], int] = {}
         self._launcher = cache(lambda task, pick: device.launcher(*self._kernel(task, pick)))
         self._launch = cache(self._make_launch)
@@ -73,11 +74,19 @@ class _Model:
         finalists = self._job.finalists[task]
         return finalists.codes[pick], dict(finalists.task.at)
 
-    def _make_launch(self, position: int, pick: int) -> Launch:
+    def _make_launch(self, position: int, pick: int, prefetch: tuple[int, int]) -> Launch:
         step, task = self._steps[position], self._active[position]
         code = self._job.finalists[task].codes[pick]
         addresses = [self._address(step, slot, code) for slot in range(len(step.regions))]
-        return self._launcher(task, pick)(addresses, step.overlaps_previous and position - 1 in self._active)
+        return self._launcher(task, pick)(addresses, step.overlaps_previous and position - 1 in self._active, prefetch)
+
+    def _prefetch(self, position: int, picks: Picks) -> tuple[int, int]:
+        later, slot = self._steps[position].prefetches or (None, 0)
+        if later is None or later not in self._active:
+            return 0, 0
+        task = self._active[later]
+        address = self._address(self._steps[later], slot, self._job.finalists[task].codes[picks[task]])
+        return address, self._lengths[address] // 16 * 16
 
     def _address(self, step: Step, slot: int, code: KernelCode) -> int:
         region, packing = step.regions[slot], code.packing.get(slot)
@@ -86,6 +95,7 @@ class _Model:
         if (region.number, packing) not in self._addresses:
             array, count = contents(step, slot, packing)
             address = self._addresses[region.number, packing] = self._device.allocate(count)
+            self._lengths[address] = count
             original = self._originals.setdefault((step.task, slot, packing), address) if packing else address
             if original == address:
                 self._device.upload(address, array, count)
@@ -97,6 +107,9 @@ class _Model:
         """On the emulator, which has no clock, an alternative's time is the sum of its kernels' predictions."""
         active, finalists = self._active, self._job.finalists
         sums = [sum(finalists[task].times_us[picks[task]] for task in active.values()) for picks in alternatives]
-        chains = [[self._launch(position, picks[task]) for position, task in active.items()] for picks in alternatives]
+        chains = [
+            [self._launch(position, picks[task], self._prefetch(position, picks)) for position, task in active.items()]
+            for picks in alternatives
+        ]
         times = self._device.time(chains, min(max(round(_TIMING_US / sums[0]), _FEWEST_ROUNDS), _MOST_ROUNDS))
         return np.array([sums]) if self._device.is_emulated else times
