@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install lint test test-slow test-gpu test-models conformance clean
+.PHONY: demo install rules lint test test-slow test-gpu test-models conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -49,6 +49,11 @@ conformance: install
 build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models
 	touch $@
+
+# Generates and proves the substitution rules again. OPERATORS=4 enumerates larger graphs, which takes far longer.
+OPERATORS ?= 3
+rules: install
+	$(BIN)/python -m mlcc.passes.substitution --operators $(OPERATORS) passes/substitution/rules.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

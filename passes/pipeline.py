@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mlcc.ir import DType, Graph, verify
+from mlcc.ir.groups import Fusion
 from mlcc.options import Options, Precision
 from mlcc.passes.attention import fuse_attention
 from mlcc.passes.constant_folding import fold_constants
@@ -14,21 +15,24 @@ from mlcc.passes.conv_bn import fold_batch_norms
 from mlcc.passes.cse import share_equal_nodes
 from mlcc.passes.dce import drop_dead_nodes
 from mlcc.passes.fold_scales import fold_scales
+from mlcc.passes.fusion import fuse
+from mlcc.passes.fusion.legalise import legalise
 from mlcc.passes.layout import sink_views
 from mlcc.passes.merge_elementwise import merge_elementwise
-from mlcc.passes.merge_matmuls import merge_matmuls
 from mlcc.passes.mixed_precision import check_patterns, mix_precision
+from mlcc.passes.search.moves import Rewrite
 from mlcc.passes.simplify import simplify
+from mlcc.passes.substitution.greedy import substitute_greedily
 
 Observer = Callable[[str, Graph], None]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A function that returns the very same graph when it has nothing to do."""
+    """A function that returns the very same graph when it has nothing to do. It may also list its rewrites."""
 
     name: str
-    run: Callable[[Graph], Graph]
+    run: Callable[[Graph], Graph | tuple[Graph, Sequence[Rewrite]]]
 
 
 DCE = Pass("dce", drop_dead_nodes)  # Needed only once: the rewriter drops what a pass leaves unread.
@@ -40,7 +44,7 @@ LOCAL = (
 )
 SHAPING = (Pass("merge-elementwise", merge_elementwise), Pass("layout", sink_views))
 ATTENTION = (Pass("attention", fuse_attention),)
-WEIGHTS = (Pass("fold-scales", fold_scales), Pass("merge-matmuls", merge_matmuls))
+WEIGHTS = (Pass("fold-scales", fold_scales), Pass("substitution", substitute_greedily))
 MIXED_PRECISION = "mixed-precision"
 
 # Each stage joins those before it, and together they run until none changes the graph. So a pass sees a graph that
@@ -66,6 +70,7 @@ class Runner:
     """Runs passes, verifies what they return, and keeps account."""
 
     def __init__(self, graph: Graph, observe: Observer | None = None) -> None:
+        self.rewrites: list[Rewrite] = []
         self._observe = observe
         self._first_count = graph.operation_count
         self._removed: dict[str, int] = {}
@@ -76,6 +81,9 @@ class Runner:
         if self._idle_on.get(step.name) is graph:
             return graph
         result = step.run(graph)
+        if isinstance(result, tuple):
+            result, rewrites = result
+            self.rewrites += rewrites
         if result is graph:
             self._idle_on[step.name] = graph
             return graph
@@ -124,9 +132,20 @@ def apply_precision(graph: Graph, options: Options, runner: Runner | None = None
     return (runner or Runner(graph)).run(step, graph)
 
 
-def optimise(graph: Graph, options: Options, observe: Observer | None = None) -> tuple[Graph, tuple[PassRecord, ...]]:
-    """Runs the passes that the options call for. `observe(name, graph)` follows each one that changes something."""
+def prepare(graph: Graph, options: Options, runner: Runner) -> Graph:
+    """Everything that comes before the search."""
     check_patterns(graph, options.keep_fp32)
+    return canonicalise(graph, runner) if options.level > 0 else runner.run(DCE, graph)
+
+
+def group_kernels(graph: Graph, options: Options) -> Fusion:
+    """Everything that comes after precision."""
+    graph = drop_dead_nodes(legalise(graph, strict_float32=options.precision is Precision.FP32))
+    verify(graph, "legalise")
+    return fuse(graph, enabled=options.level > 0)
+
+
+def optimise(graph: Graph, options: Options, observe: Observer | None = None) -> tuple[Graph, tuple[PassRecord, ...]]:
+    """Runs the passes, without the search. `observe(name, graph)` follows each one that changes something."""
     runner = Runner(graph, observe)
-    graph = canonicalise(graph, runner) if options.level > 0 else runner.run(DCE, graph)
-    return apply_precision(graph, options, runner), runner.records
+    return apply_precision(prepare(graph, options, runner), options, runner), runner.records

@@ -1,4 +1,7 @@
-"""Merges products that share their input, such as those for queries, keys and values, into one wider product."""
+"""Applies the rules that nearly always pay, without asking for costs: those that merge layers with one input.
+
+This file only chooses the layers, such as those for queries, keys and values. The shipped rules do the merging.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlcc.ir import Graph, Node, Rewriter, TensorType, ops, rewrite
+from mlcc.ir import Builder, Graph, Node, ops
 from mlcc.ir import scalar as sc
+from mlcc.ir.graph import merged_origins
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in, with_replaced
-from mlcc.passes.common.formulas import compact, elementwise
+from mlcc.passes.common.formulas import compact
 from mlcc.passes.common.products import Layer, affine_steps
+from mlcc.passes.search.moves import Rewrite
+from mlcc.passes.substitution.bridge import Bridge
+from mlcc.passes.substitution.editing import Edit
+from mlcc.passes.substitution.operators import Activation, Sliding
 
 _ALIGNMENT = 8  # In elements. A slice that starts at a multiple of this can feed tensor cores without a copy.
 
@@ -27,37 +35,63 @@ class _Part:
     result: Node
 
 
-def merge_matmuls(graph: Graph) -> Graph:
+def substitute_greedily(graph: Graph) -> tuple[Graph, list[Rewrite]]:
     """Afterwards, layers with constant weights that share an input and an activation are slices of one layer.
 
     A layer is left alone if it would lose an epilogue, as the two halves of a gated MLP would, or if it is an output.
+    Those are for the search to decide. The list has each application of a rule.
     """
     groups: defaultdict[Hashable, list[_Part]] = defaultdict(list)
     for node in graph.nodes:
         if part := _part_of(graph, node):
             layer = part.layer
             kind = (node.op, layer.weights.dtype, layer.weights.shape[:-2] * isinstance(node.op, ops.MatMul))
-            ending = (part.activation, node.dtype, part.result.dtype, layer.filters % _ALIGNMENT == 0)
+            ending = (part.activation, part.result.dtype, layer.filters % _ALIGNMENT == 0)
             groups[node.inputs[0], kind, ending].append(part)
-    places = {part.result: (parts, at) for parts in groups.values() for at, part in enumerate(parts) if parts[1:]}
-    merged: dict[Node, Node] = {}
+    edit, rewrites = Edit(Bridge(graph)), list[Rewrite]()
+    for parts in groups.values():
+        if len(parts) > 1:
+            biased = any(part.layer.bias is not None for part in parts)
+            _merge(edit, [_steps(edit, part, biased) for part in parts], rewrites)
+    return edit.finish() if rewrites else graph, rewrites
 
-    def slice_merged(rewriter: Rewriter, node: Node) -> Node | None:
-        if rewriter.original not in places:
-            return None
-        parts, at = places[rewriter.original]
-        if parts[0].result not in merged:
-            merged[parts[0].result] = _merge(rewriter, parts)
-        rewriter.origins = node.origins
-        start = sum(part.layer.filters for part in parts[:at])
-        return rewriter.slice(merged[parts[0].result], -1, start, parts[at].layer.filters)
 
-    return rewrite(graph, slice_merged) if places else graph
+def _merge(edit: Edit, layers: Sequence[list[Node]], rewrites: list[Rewrite]) -> list[Node]:
+    """Merges two halves of the layers step by step: products, then biases, then activations. Returns the new steps."""
+    if len(layers) == 1:
+        return layers[0]
+    middle = (len(layers) + 1) // 2
+    steps = []
+    for pair in zip(_merge(edit, layers[:middle], rewrites), _merge(edit, layers[middle:], rewrites), strict=False):
+        if (merged := edit.merge(*pair)) is None:
+            break
+        rewrites.append(Rewrite("substitution", merged[0].name, merged_origins(pair)))
+        steps.append(merged[1])
+    return steps
+
+
+def _steps(edit: Edit, part: _Part, biased: bool) -> list[Node]:
+    """Respells a part with one node for each step. If it must be `biased` and is not, its bias is zero."""
+    layer, product, origins = part.layer, part.layer.product, part.result.origins
+    if isinstance(product.op, ops.Conv):
+        steps = [edit.build("conv", tuple(map(Sliding.of, product.op.windows)), product.inputs[:2], product.origins)]
+    else:
+        steps = [edit.build("matmul", None, product.inputs, product.origins)]
+    if biased:
+        bias = np.zeros(layer.filters, product.dtype.arithmetic.numpy) if layer.bias is None else layer.bias
+        vector = Builder().constant(bias.reshape(*[1] * (product.rank - 1), -1))
+        steps.append(edit.build("bias", None, (steps[-1], vector), origins))
+    if not isinstance(part.activation, sc.Argument) or part.result.dtype is not product.dtype:
+        steps.append(edit.build("activate", Activation(part.activation, part.result.dtype), steps[-1:], origins))
+    edit.replace(part.result, steps[-1])
+    return steps
 
 
 def _part_of(graph: Graph, product: Node) -> _Part | None:
     layer = Layer.of(product)
     if layer is None or (isinstance(product.op, ops.Conv) and product.op.groups != 1):
+        return None
+    if any(one.dtype is not product.dtype or 0 in one.shape for one in product.inputs[:2]):
         return None
     part = _with_epilogue(layer, graph.only_user(product)) or _Part(layer, sc.argument(0, product.dtype), product)
     return None if _has_epilogue(graph, part.result) or _is_output(graph, part.result) else part
@@ -91,15 +125,3 @@ def _is_output(graph: Graph, node: Node) -> bool:
     return any(
         one in graph.results for one in (node, *graph.users[node]) if one is node or isinstance(one.op, ops.View)
     )
-
-
-def _merge(rewriter: Rewriter, parts: Sequence[_Part]) -> Node:
-    first, layers = parts[0], [part.layer for part in parts]
-    weights = np.concatenate([layer.weights for layer in layers], first.layer.filter_axis)
-    wide = first.layer.product.dtype.arithmetic.numpy
-    bias = np.concatenate([np.zeros(one.filters, wide) if one.bias is None else one.bias for one in layers])
-    rewriter.origins = ()
-    rewriter.absorb(*(node for part in parts for node in (part.layer.product, part.result)))
-    whole = Layer(first.layer.product, weights, bias if bias.any() else None)
-    result = whole.build(rewriter, rewriter.copies[first.layer.product.inputs[0]])
-    return elementwise(rewriter, first.activation, [result], TensorType(first.result.dtype, result.shape))

@@ -1,0 +1,126 @@
+"""Applies matches to a graph. Any number of them are collected first, so the graph is copied only once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cache
+
+from mlcc.errors import InternalError
+from mlcc.ir import Array, Builder, Graph, Node, ops
+from mlcc.ir.interpreter import evaluate_node
+from mlcc.passes.dce import drop_dead_nodes
+from mlcc.passes.substitution.bridge import Bridge, Reading
+from mlcc.passes.substitution.matching import Match, checked, shipped_rules
+from mlcc.passes.substitution.operators import Layout, attribute_of, lower
+from mlcc.passes.substitution.terms import SPLITS, Rule, subterms, unify, variables
+
+
+class Edit:
+    """Pending replacements. What they build can be read and replaced in turn."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self._readings: dict[Node, Reading] = {}
+        self._replacements: dict[Node, Node] = {}
+        self._weights: set[Node] = set()  # Built from constants alone. Those that survive are computed at the end.
+
+    def read(self, node: Node) -> Reading | None:
+        """The node's reading, on what has replaced its operands."""
+        reading = self._readings.get(node) or self._bridge.read(node)
+        if reading is None:
+            return None
+        return reading._replace(operands=tuple(self._replacements.get(one, one) for one in reading.operands))
+
+    def build(
+        self,
+        operator: str,
+        attribute: Hashable,
+        operands: Sequence[Node],
+        origins: tuple[str, ...],
+        layouts: Sequence[Layout] = (),
+    ) -> Node:
+        """A new node. `layouts` are those of the operands, if their seams matter."""
+        lowered = lower(operator, attribute, *(layouts or (Layout.of(one.type) for one in operands)))
+        if lowered is None:
+            raise InternalError(f"a substitution built an ill-shaped {operator}", found=f"{operands} from {origins}")
+        node = Node(lowered[0], tuple(operands), lowered[1].type, origins)
+        self._readings[node] = Reading(operator, attribute, tuple(operands))
+        if all(map(self._is_weight, operands)):
+            self._weights.add(node)
+        return node
+
+    def replace(self, old: Node, new: Node) -> None:
+        self._replacements[old] = new
+
+    def apply(self, match: Match) -> list[Node]:
+        """Builds the rule's target, and returns what replaces each root."""
+        rule, origins = match.rule, match.origins
+        own_origins = {term: root.origins for term, root in zip(rule.target, match.roots, strict=True)}
+        built = {term: match.bindings[term] for term in variables(*rule.target)}
+        for term in subterms(*rule.target):
+            if term.operands:
+                built[term] = self.build(
+                    term.operator,
+                    attribute_of(term, match.bindings),
+                    [built[one] for one in term.operands],
+                    own_origins.get(term, origins) if term.operator in SPLITS else origins,
+                    [match.layouts[one] for one in term.operands],
+                )
+        for root, term in zip(match.roots, rule.target, strict=True):
+            self.replace(root, built[term])
+        return [built[term] for term in rule.target]
+
+    def merge(self, first: Node, second: Node) -> tuple[Rule, Node] | None:
+        """Makes two nodes the head and tail of one, if a rule does that and concatenates only weights.
+
+        Returns the rule and the one node.
+        """
+        for rule in merging_rules():
+            for bindings in unify(rule.source, [first, second], self.read, {}):
+                joined = variables(*(term for term in subterms(*rule.target) if term.operator == "concat"))
+                if all(self._is_weight(bindings[term]) for term in joined) and (match := checked(rule, bindings)):
+                    return rule, self.apply(match)[0].inputs[0]
+        return None
+
+    def finish(self) -> Graph:
+        """The graph with the replacements. Nodes keep their order, unless an earlier reader now needs one."""
+        bridge = self._bridge
+        opened = {bridge.owners[old] for old in self._replacements if old in bridge.owners}
+        aliases = {owner: bridge.in_pieces[owner] for owner in opened} | self._replacements
+        copies: dict[Node, Node] = {}
+        pending = list(reversed(bridge.graph.nodes))
+        while pending:
+            node = pending.pop()
+            needs = (aliases[node],) if node in aliases else () if node in self._weights else node.inputs
+            if missing := [one for one in needs if one not in copies]:
+                pending += [node, *reversed(missing)]
+            elif node not in copies:
+                inputs = tuple(copies[one] for one in needs)
+                copies[node] = inputs[0] if node in aliases else self._copy(node, inputs)
+        outputs = {name: copies[node] for name, node in bridge.graph.outputs.items()}
+        return drop_dead_nodes(Graph(bridge.graph.inputs, outputs, tuple(dict.fromkeys(copies.values()))))
+
+    def _is_weight(self, node: Node) -> bool:
+        return node.array is not None or node in self._weights
+
+    def _copy(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node in self._weights:
+            return Builder().constant(self._value(node))
+        return node if inputs == node.inputs else Node(node.op, inputs, node.type, node.origins)
+
+    def _value(self, weight: Node) -> Array:
+        if weight.array is not None:
+            return weight.array
+        operands = _parts(weight) if isinstance(weight.op, ops.Concat) else weight.inputs
+        return evaluate_node(weight, [self._value(one) for one in operands])
+
+
+def _parts(concat: Node) -> list[Node]:
+    """The leaves of nested concatenations, so that each weight is copied once."""
+    return [part for one in concat.inputs for part in (_parts(one) if one.op == concat.op else [one])]
+
+
+@cache
+def merging_rules() -> tuple[Rule, ...]:
+    """The rules whose target ends in a split."""
+    return tuple(rule for rule in shipped_rules() if tuple(term.operator for term in rule.target) == SPLITS)
