@@ -178,9 +178,13 @@ class ModelSource:
             "weights_digest": c_string(weights_digest) if weights_file else "nullptr",
             "all_shapes": "all_shapes",
             "launch_all": "launch_all",
+            "megakernel": self._megakernel(),
         }
         lines = (f"/* {field} */ {value}," for field, value in fields.items())
         return block("const Description description =", lines, ";")
+
+    def _megakernel(self) -> str:
+        return "nullptr"
 
     # ---- Launches ----
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from mlcc.ir import index as ix
 from mlcc.plan.kernels import Plan, Port
 from mlcc.targets.cuda import linker
 from mlcc.targets.cuda.host import RUNTIME_FOLDER, ModelSource, NamedKernel, header_source, name_kernels
+from mlcc.targets.cuda.megakernel.host import MegakernelSource, name_megakernel
+from mlcc.targets.cuda.megakernel.tasks import Megakernel
 from mlcc.targets.cuda.nvcc import CompiledKernel, compile_kernels, included_headers
 from mlcc.targets.cuda.output_folder import MANIFEST, files_in, replacing
 from mlcc.targets.cuda.spelling import c_identifier
@@ -40,6 +42,7 @@ def write_library(
     target: Target,
     manifest: Mapping[str, object],
     *,
+    megakernel: Megakernel | None = None,
     link: bool = True,
     progress: Progress | None = None,
     extra_files: Mapping[str, bytes] | None = None,
@@ -47,13 +50,23 @@ def write_library(
     """Replaces the build in `folder`, all at once. `progress` counts compiled kernels.
 
     `manifest["kernels"]`, if given, has an entry for each launch. Without `link` there is no library and no need for
-    nvcc: the folder serves only the emulator. `extra_files` are replaced together with the rest.
+    nvcc: the folder serves only the emulator. `extra_files` are replaced together with the rest. With a
+    `megakernel`, the launches are its parts.
     """
     _check_name(name)
     kernels = name_kernels(launches)
+    if megakernel:
+        kernels = dict.fromkeys(kernels, name_megakernel(plan, launches, megakernel))
+    distinct = list({kernel.symbol: kernel for kernel in kernels.values()}.values())
+
+    def model_source(weights: WeightWriter) -> ModelSource:
+        if megakernel:
+            return MegakernelSource(plan, launches, megakernel, distinct[0], weights, target)
+        return ModelSource(plan, launches, kernels, weights, target)
+
     with replacing(folder) as staging:
-        weights_bytes = _write_source(staging, name, plan, launches, kernels, target)
-        compiled = _build(staging, name, list(kernels.values()), target, progress) if link else {}
+        weights_bytes = _write_source(staging, name, plan, model_source, distinct, target)
+        compiled = _build(staging, name, distinct, target, progress) if link else {}
         write_files(staging, extra_files or {})
         entries = _kernel_entries(manifest, launches, kernels, compiled)
         content = {"format": FORMAT, **_interface(name, plan, target), **manifest, "kernels": entries}
@@ -74,25 +87,30 @@ def _check_name(name: str) -> None:
 
 
 def _write_source(
-    folder: Path, name: str, plan: Plan, launches: Sequence[Launch], kernels: Mapping[str, NamedKernel], target: Target
+    folder: Path,
+    name: str,
+    plan: Plan,
+    model_source: Callable[[WeightWriter], ModelSource],
+    kernels: Sequence[NamedKernel],
+    target: Target,
 ) -> int:
     """Writes the header and `src/`, and returns the size of the weights."""
     weights_path = folder / "src" / linker.WEIGHTS_FILE
     weights_path.parent.mkdir()
     with weights_path.open("wb") as file:
         weights = WeightWriter(file)
-        source = ModelSource(plan, launches, kernels, weights, target)
+        source = model_source(weights)
         digest = weights.finish()
     separate_file = f"{name}.weights" if weights.bytes > MOST_EMBEDDED_BYTES else None
     if separate_file:
         weights_path.rename(folder / separate_file)
-    headers = included_headers(kernel.source for kernel in kernels.values())
+    headers = included_headers(kernel.source for kernel in kernels)
     runtime = (path for path in RUNTIME_FOLDER.iterdir() if path.suffix in (".h", ".cpp"))
     files: dict[str, str | bytes] = {
         f"{name}.h": header_source(name, plan, target),
         "src/model.cpp": source.text(name, target, separate_file, digest),
         "src/weights.S": linker.weights_assembly(not separate_file, digest),
-        **{kernel.path: kernel.source for kernel in kernels.values()},
+        **{kernel.path: kernel.source for kernel in kernels},
         **{f"src/include/{path}": text for path, text in headers.items()},
         **{f"src/runtime/{path.name}": path.read_bytes() for path in runtime},
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 
@@ -17,6 +18,7 @@ C_TYPES = {
     DType.FLOAT64: "double",
     **{dtype: f"{dtype}_t" for dtype in DType if dtype.is_integer},
 }
+_ENTRY = 'extern "C" __global__'
 
 
 def block(head: str, lines: Iterable[str], end: str = "") -> str:
@@ -69,10 +71,17 @@ def kernel_source(
         struct("Parameters", [*members, "int prefetch_bytes, overlaps_previous;"]),
         *definitions,
         f"}}  // namespace {space}",
-        block(
-            f'extern "C" __global__ __launch_bounds__({threads}, {resident})\n'
-            f"void {SYMBOL}(const __grid_constant__ {space}::Parameters p)",
-            [f"mlcc::launch_tile<{space}::Kernel>(p);"],
-        ),
+        entry_point(threads, resident, f"{space}::Parameters", f"mlcc::launch_tile<{space}::Kernel>(p);"),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def entry_point(threads: int, resident: int, parameters: str, statement: str) -> str:
+    """The `__global__` function, whose one parameter is `p`."""
+    head = f"{_ENTRY} __launch_bounds__({threads}, {resident})\nvoid {SYMBOL}(const __grid_constant__ {parameters} p)"
+    return block(head, [statement])
+
+
+def as_part(text: str) -> str:
+    """A kernel's file for a megakernel: it has no entry point, and its tensor maps lie outside its `Parameters`."""
+    return re.sub(r"ptx::TensorMap maps(\[\d+\])", r"const ptx::TensorMap (&maps)\1", text.partition(_ENTRY)[0])

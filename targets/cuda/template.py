@@ -10,14 +10,16 @@ from functools import cached_property
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
 from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
-from mlcc.ir.index import Dim
+from mlcc.ir.index import Dim, Index
 from mlcc.ir.types import Array
 from mlcc.plan.kernels import Kernel
-from mlcc.plan.problems import Format, Problem
+from mlcc.plan.problems import Format, Problem, Store
 from mlcc.targets.gpus import Target
 
 Knobs: TypeAlias = Mapping[str, int | str]
+Interval: TypeAlias = tuple[Array, Array]  # The least and the greatest value, for each of some tiles.
 SYMBOL = "KERNEL_SYMBOL"  # Stands in a kernel's source for its name, which is derived from that source.
 
 
@@ -82,6 +84,7 @@ class KernelCode:
     cluster: int = 1
     maps: tuple[TensorMap | Im2colMap, ...] = ()
     packing: Mapping[int, Callable[[Array], Array]] = field(default_factory=dict)  # Rearranges a slot's weights.
+    registers: int = 0  # An estimate of what a thread needs to do without spills, or 0 if that is few.
 
     @cached_property
     def digest(self) -> str:
@@ -91,6 +94,24 @@ class KernelCode:
         """The kernel's symbol, and its source under that name."""
         symbol = f"{stem}_{self.digest[:8]}"
         return symbol, self.source.replace(SYMBOL, symbol)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The values that variables take in each of some tiles. One that is not named may take any.
+
+    A template that changes the variables also gives the `stores` in terms of its own, and any other `values` that it
+    evaluates.
+    """
+
+    ranges: Mapping[Index, Interval] = field(default_factory=dict)
+    stores: tuple[Store, ...] | None = None
+    values: tuple[sc.Scalar, ...] = ()
+
+    @staticmethod
+    def of_pieces(*axes: tuple[Index, Array, int]) -> Coverage:
+        """For each variable: which piece of it each tile has, and the pieces' length."""
+        return Coverage({one: (piece * size, (piece + 1) * size - 1) for one, piece, size in axes if one != 0})
 
 
 ProblemType = TypeVar("ProblemType", bound=Problem)
@@ -120,6 +141,13 @@ class Template(ABC, Generic[ProblemType]):
 
     @abstractmethod
     def generate(self, problem: ProblemType, knobs: Knobs, target: Target) -> KernelCode: ...
+
+    def coverage(self, problem: ProblemType, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        """What each of these tiles computes, for a problem of fixed sizes and knobs with no cluster.
+
+        A megakernel derives its dependencies from this. The default, that any tile may touch anything, is safe.
+        """
+        return Coverage()
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ Context::Context(std::shared_ptr<const Model> model)
   for (int port = 0; port < port_count(); ++port) first_extent_.push_back(first_extent_.back() + port_info(port).rank);
   extents_.resize(first_extent_.back());
   compute_shapes();
+  if (description.megakernel) addresses_.queues = &queues_.emplace(*model_, addresses_.arena, stream());
 }
 
 // ---- Sizes --------------------------------------------------------------------------------------
@@ -131,8 +132,14 @@ bool Context::try_to_capture(KnownSizes& known) {
   }
 }
 
+void Context::check_waits() {
+  if (queues_) queues_->check_waits();
+}
+
 void Context::enqueue(cudaStream_t stream) {
-  if (is_capturing(stream)) return launch_directly(record_steps(sizes()), stream);
+  check_waits();
+  // A graph would save nothing on a megakernel's one launch.
+  if (queues_ || is_capturing(stream)) return launch_directly(record_steps(sizes()), stream);
   const auto known = std::find_if(known_.begin(), known_.end(), [&](const auto& one) { return one.sizes == sizes_; });
   if (known == known_.end()) {  // A graph costs more to make than it saves on sizes that come only once.
     known_.push_front({sizes_, record_steps(sizes()), std::nullopt});
@@ -154,6 +161,7 @@ void Context::run(Inputs host_inputs, Outputs host_outputs) {
             "running the model and copying output", port_info(port).name);
   }
   check(cudaStreamSynchronize(stream()), "running the model");
+  check_waits();
 }
 
 }  // namespace mlcc

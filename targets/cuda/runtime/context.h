@@ -20,6 +20,8 @@ class Context {
   void stage(Inputs host_inputs);
   void enqueue(cudaStream_t stream);
   void run(Inputs host_inputs, Outputs host_outputs);
+  // Reports a megakernel's wait that gave up, in any run that has ended.
+  void check_waits();
 
   const Model& model() const { return *model_; }
   const int64_t* sizes() const { return sizes_.data(); }
@@ -49,6 +51,7 @@ class Context {
   DeviceMemory arena_;
   Stream stream_, capture_stream_;
   Event event_;
+  std::optional<Queues> queues_;
   std::vector<int64_t> sizes_;
   std::vector<int64_t> extents_;      // of all ports, one after another
   std::vector<size_t> first_extent_;  // of each port, and then their count

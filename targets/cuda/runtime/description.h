@@ -16,17 +16,19 @@ using Numbers = std::initializer_list<int64_t>;
 
 // ---- Places in memory, which become addresses only when a kernel is launched. ----
 
-enum class Home { Input, Output, Arena, Weights };
+enum class Home { Input, Output, Arena, Weights, Queues };
+enum class QueueMemory { Tasks, Counters, Maps, Failure };  // Only a megakernel has them.
 
 struct Place {
   Home home;
-  int64_t position;  // an input's or output's index; otherwise an offset in bytes
+  int64_t position;  // an input's or output's index, an offset in bytes, or a QueueMemory
 };
 
 inline Place input(int index) { return {Home::Input, index}; }
 inline Place output(int index) { return {Home::Output, index}; }
 inline Place arena(int64_t offset) { return {Home::Arena, offset}; }
 inline Place weights(int64_t offset) { return {Home::Weights, offset}; }
+inline Place queues(QueueMemory which) { return {Home::Queues, int(which)}; }
 
 // ---- Tensor maps. Axes go innermost first, and lengths are in elements. ----
 
@@ -76,6 +78,14 @@ struct DefaultValue {
   int64_t offset, bytes;
 };
 
+// The tables of a model that is one persistent kernel.
+struct MegakernelInfo {
+  int queue_count, counter_count, task_count;
+  int64_t tasks_offset, queues_offset;  // among the weights: the tasks in order, and the queue of each
+  int fixed_map_count;
+  void (*fixed_maps)(MapLayout* maps);  // Writes the tensor maps that no input or output has a part in.
+};
+
 struct Description {
   mlcc_model_info info;
   int capability;         // 90 for sm_90
@@ -89,6 +99,7 @@ struct Description {
   // Writes the extents of each input and then of each output, one after another.
   void (*all_shapes)(const int64_t* size, int64_t* extents);
   void (*launch_all)(Launcher& to, const int64_t* size);
+  const MegakernelInfo* megakernel;  // null for a model of many launches
 };
 
 extern const Description description;

@@ -128,6 +128,8 @@ void Device::enter() const {
                              "device for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
 }
 
+int Device::multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
+
 void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const {
   const int element_bytes = layout.format == MapFormat::Float16 || layout.format == MapFormat::BFloat16 ? 2 : 4;
   cuuint64_t byte_strides[MapLayout::MOST_AXES];

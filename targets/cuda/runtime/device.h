@@ -45,6 +45,7 @@ class Device {
   void enter() const;
   bool try_to_enter() const noexcept;
 
+  int multiprocessors() const;
   void encode(const MapLayout& layout, char* base, CUtensorMap* map) const;
 
  private:

@@ -149,7 +149,10 @@ mlcc_status api::event_wait(Context* context, mlcc_stream stream) noexcept {
 }
 
 mlcc_status api::event_synchronize(Context* context) noexcept {
-  return guarded([&] { check(cudaEventSynchronize(entered(context).event()), "running the model"); });
+  return guarded([&] {
+    check(cudaEventSynchronize(entered(context).event()), "running the model");
+    context->check_waits();
+  });
 }
 
 }  // namespace mlcc

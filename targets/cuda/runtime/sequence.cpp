@@ -71,6 +71,7 @@ class Parameters {
   Parameters(const Model& model, const Step& step, const Addresses& addresses) {
     auto address = [&](Place place) {
       if (const int port = port_of(place); port >= 0) return static_cast<char*>(addresses.ports[port]);
+      if (place.home == Home::Queues) return static_cast<char*>(addresses.queues->address(QueueMemory(place.position)));
       return (place.home == Home::Arena ? addresses.arena : model.weights()) + place.position;
     };
     const size_t rest = (step.buffers.size() + 1) * sizeof(void*) + (step.sizes.size() + 2) * sizeof(int);
@@ -130,6 +131,10 @@ void launch_step(const Model& model, const Step& step, const Addresses& addresse
   if (step.dependent)
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (info.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(info.cluster), 1, 1};
+  if (addresses.queues) {  // Its blocks wait for each other, so they must all be resident, or none may start.
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+    config.gridDim = dim3(addresses.queues->blocks());
+  }
   Parameters parameters(model, step, addresses);
   const void* kernel = model.kernel(step.kernel);
   check(cudaLaunchKernelExC(&config, kernel, parameters.arguments()), "launching kernel", info.symbol);

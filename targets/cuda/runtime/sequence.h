@@ -2,7 +2,7 @@
 #pragma once
 #include <vector>
 
-#include "model.h"
+#include "queues.h"
 
 namespace mlcc {
 
@@ -10,6 +10,7 @@ namespace mlcc {
 struct Addresses {
   std::vector<void*> ports;
   char* arena;
+  const Queues* queues = nullptr;  // of a megakernel
 };
 
 struct Prefetch {

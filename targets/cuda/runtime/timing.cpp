@@ -37,6 +37,7 @@ void time_on_device(Context& context, int rounds, int replays, double* times) {
     interval.stop(context.stream());
   }
   for (int round = 0; round < rounds; ++round) times[round] = intervals[round].microseconds() / replays;
+  context.check_waits();
 }
 
 void time_with_copies(Context& context, Inputs inputs, Outputs outputs, int rounds, int replays, double* times) {

@@ -11,11 +11,12 @@ from typing import ClassVar
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.types import Array
 from mlcc.plan.problems import AttentionProblem, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import index_method
 from mlcc.targets.cuda.epilogue import Epilogue
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template, TensorMap
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template, TensorMap
 from mlcc.targets.cuda.templates.attention_score import Score, analyse_score
 from mlcc.targets.cuda.templates.attention_source import score_definition
 from mlcc.targets.gpus import KIB, Target
@@ -198,7 +199,14 @@ class AttentionTemplate(Template[AttentionProblem]):
         ]
         header, resident = f"attention/{self.engine}.cuh", max(1, self.resident(tiling, target))
         text = source.kernel_source(problem, header, definitions, tiling.threads, resident=resident, maps=len(maps))
-        return KernelCode(text, tiling.blocks, tiling.threads, problem.sizes, self.shared_bytes(tiling), maps=maps)
+        shared, registers = self.shared_bytes(tiling), self.registers(tiling)
+        return KernelCode(text, tiling.blocks, tiling.threads, problem.sizes, shared, maps=maps, registers=registers)
+
+    def coverage(self, problem: AttentionProblem, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        tiling, batches = self.tiling(problem, knobs), ix.concrete(extent_of(problem.batch))
+        down = ix.concrete(tiling.blocks) // batches
+        batch, row = (tiles % batches, down - 1 - tiles // batches) if tiling.skips else (tiles // down, tiles % down)
+        return Coverage.of_pieces((problem.batch, batch, 1), (problem.query, row, tiling.queries))
 
     def _config(self, tiling: Tiling) -> list[str]:
         problem = tiling.problem

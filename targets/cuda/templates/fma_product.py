@@ -15,7 +15,7 @@ from mlcc.ir.index import Index
 from mlcc.ir.types import Array, DType
 from mlcc.plan.problems import Format, Product, Weights
 from mlcc.targets.cuda import source
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import tiled_product as tiled
 from mlcc.targets.cuda.templates.gather import gather_matrix, is_depth_adjacent
 from mlcc.targets.gpus import Target
@@ -181,7 +181,11 @@ class FmaProduct(Template[Product]):
             packing={layout.buffer: _ColumnsLast(*tiled.extents_at(problem, {})[2:])}
             if isinstance(layout, Weights)
             else {},
+            registers=kernel.registers,
         )
+
+    def coverage(self, problem: Product, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        return tiled.coverage(problem, int(knobs["rows"]), int(knobs["columns"]), tiles)
 
 
 TEMPLATES = (FmaProduct(),)

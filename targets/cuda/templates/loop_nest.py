@@ -24,10 +24,11 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.strided import stride_along
+from mlcc.ir.types import Array
 from mlcc.plan.problems import LoopNest, Store, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, Run, index_method, run_along
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import nest_costs, nests
 from mlcc.targets.cuda.templates.nests import Axes, Stores
 from mlcc.targets.gpus import Target
@@ -210,7 +211,12 @@ class LoopNestTemplate(Template[LoopNest]):
         ]
         definitions = [source.struct("Body", members), "using Kernel = LoopNest<Body>;"]
         text = source.kernel_source(problem, "loop_nest.cuh", definitions, threads)
-        return KernelCode(text, ix.ceil_divide(task.count, threads), threads, problem.sizes)
+        registers = nests.WORKING_REGISTERS + task.work({}).registers
+        return KernelCode(text, ix.ceil_divide(task.count, threads), threads, problem.sizes, registers=registers)
+
+    def coverage(self, problem: LoopNest, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        task = _task(problem, _tiling_of(knobs))
+        return Coverage(nests.digit_ranges(task.digits, tiles, int(knobs["threads"])), task.stores)
 
 
 TEMPLATES = (LoopNestTemplate(),)

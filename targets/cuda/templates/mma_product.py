@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.types import Array
 from mlcc.plan.problems import Format, Product, extent_of
 from mlcc.targets.cuda import source
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import tiled_product as tiled
 from mlcc.targets.cuda.templates.mma_operands import Addressing, Feed, step_depth
 from mlcc.targets.gpus import KIB, Target
@@ -183,7 +184,11 @@ class MmaProduct(Template[Product]):
             sizes=problem.sizes,
             shared_bytes=kernel.shared_bytes,
             packing={right.buffer: right.packing} if isinstance(right, Addressing) and right.packing else {},
+            registers=kernel.registers,
         )
+
+    def coverage(self, problem: Product, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        return tiled.coverage(problem, int(knobs["rows"]), int(knobs["columns"]), tiles)
 
 
 def _knobs(tile: tuple[int, ...], stages: int, split: int) -> Knobs:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+import numpy as np
+
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
+from mlcc.ir.types import Array
 from mlcc.plan.problems import Access, Problem, Store, extent_of
 from mlcc.targets.cuda.emitter import Emitter, split_into_lanes
+from mlcc.targets.cuda.template import Interval
 
 Stores: TypeAlias = tuple[Store, ...]
 Axes: TypeAlias = tuple[Index, ...]
+
+WORKING_REGISTERS = 32  # Of a thread, beside those for what it loads.
 
 _LARGEST_EXPANSION = 250  # Operations.
 _MOST_PINNED = 8
@@ -138,6 +145,18 @@ def expand_windows(stores: Stores, most_taps: int = 27) -> Stores:
         return node
 
     return tuple(replace(store, value=sc.transform(store.value, expand)) for store in stores)
+
+
+def digit_ranges(digits: Axes, tiles: Array, per_tile: int) -> dict[Index, Interval]:
+    """The values of the digits in each tile, which is `per_tile` consecutive row-major positions."""
+    ranges: dict[Index, Interval] = {}
+    extents = [ix.concrete(extent_of(digit)) for digit in digits]
+    first, last = tiles * per_tile, ((tiles + 1) * per_tile).clip(max=math.prod(extents)) - 1
+    for digit, extent in zip(digits[::-1], extents[::-1], strict=True):
+        wraps = first // extent != last // extent
+        ranges[digit] = np.where(wraps, 0, first % extent), np.where(wraps, extent - 1, last % extent)
+        first, last = first // extent, last // extent
+    return ranges
 
 
 # ---- Writing the start of a thread's code ----

@@ -25,10 +25,11 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim
 from mlcc.ir.primitives import identity_of
+from mlcc.ir.types import Array
 from mlcc.plan.problems import RowNest, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method, spell_literal
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import nest_costs, nests
 from mlcc.targets.cuda.templates.nest_costs import WARP, Work
 from mlcc.targets.cuda.templates.nests import Stores
@@ -287,6 +288,12 @@ class RowNestTemplate(Template[RowNest]):
         text = source.kernel_source(problem, "row_nest.cuh", definitions, layout.threads)
         shared_bytes = share.areas(layout)[1]
         return KernelCode(text, share.blocks(layout), layout.threads, problem.sizes, shared_bytes, layout.cluster)
+
+    def coverage(self, problem: RowNest, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        layout = _layout_of(knobs)
+        share = _share(problem, layout)
+        ranges = nests.digit_ranges(share.digits, tiles, layout.teams)
+        return Coverage(ranges, (*share.stores, *share.row_stores), tuple(nests.values_of(share.terms)))
 
 
 TEMPLATES = (RowNestTemplate(),)

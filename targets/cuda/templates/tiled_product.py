@@ -19,6 +19,7 @@ from mlcc.plan.problems import Format, Product, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import index_method, split_into_lanes
 from mlcc.targets.cuda.epilogue import Epilogue
+from mlcc.targets.cuda.template import Coverage
 from mlcc.targets.gpus import KIB, Target
 
 LAUNCH_US = 1.1  # An empty kernel in a chain of dependent launches.
@@ -43,6 +44,19 @@ def extents_at(problem: Product, sizes: Sizes) -> list[int]:
 def count_tiles(problem: Product, rows: int, columns: int) -> Dim:
     batches, all_rows, all_columns, _ = extents(problem)
     return batches * ix.ceil_divide(all_rows, rows) * ix.ceil_divide(all_columns, columns)
+
+
+def _rows_go_first(problem: Product) -> bool:
+    return ix.concrete(extent_of(problem.row)) < ix.concrete(extent_of(problem.column))
+
+
+def coverage(problem: Product, rows: int, columns: int, tiles: Array) -> Coverage:
+    """As `locate_tile` places tiles of `rows` by `columns`."""
+    _, all_rows, all_columns, _ = extents_at(problem, {})
+    down, across = -(-all_rows // rows), -(-all_columns // columns)
+    batch, tile = np.divmod(tiles, down * across)
+    row, column = np.divmod(tile, down)[::-1] if _rows_go_first(problem) else np.divmod(tile, across)
+    return Coverage.of_pieces((problem.batch, batch, 1), (problem.row, row, rows), (problem.column, column, columns))
 
 
 @lru_cache(maxsize=256)
@@ -125,7 +139,7 @@ def config_members(problem: Product, rows: int, columns: int, more: Mapping[str,
         "TILE_COLUMNS": columns,
         **more,
         "BATCHED": batches != 1,
-        "ROWS_FIRST": ix.concrete(all_rows) < ix.concrete(all_columns),
+        "ROWS_FIRST": _rows_go_first(problem),
         "RAGGED_ROWS": not ix.divides(rows, all_rows),
         "RAGGED_COLUMNS": not ix.divides(columns, all_columns),
     }

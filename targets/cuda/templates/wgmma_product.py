@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+import numpy as np
+
 from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.types import Array
 from mlcc.plan.problems import Product, Weights, extent_of
 from mlcc.plan.work import work_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import index_method
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import wgmma_operands as operands
 from mlcc.targets.cuda.templates.wgmma_costs import Load, estimate_us, features_of
 from mlcc.targets.cuda.templates.wgmma_left import LeftOperand, left_operand, left_operands
@@ -21,6 +24,7 @@ from mlcc.targets.cuda.templates.wgmma_tiles import Tiling
 from mlcc.targets.gpus import Target
 
 _MOST_STAGES = 18
+_BAND = 16  # Tiles, as in `banded_tile`.
 # (tile_m, tile_n, consumers)
 _ONE_TILE = [(64, 32, 1), (64, 64, 1), (64, 96, 1), (64, 128, 1), (64, 192, 1), (64, 256, 1)]
 _ONE_TILE += [(128, 32, 2), (128, 64, 2), (128, 96, 2), (128, 128, 2), (128, 192, 2), (256, 64, 2)]
@@ -229,7 +233,21 @@ class WgmmaProduct(Template[Product]):
         blocks = ix.minimum(block.tiles, target.multiprocessors) if block.persistent else block.tiles * tiling.cluster
         packing = operands.WeightPacking(problem.format, operands.tap_count(problem))
         packed = {right.buffer: packing} if isinstance(right, Weights) else {}
-        return KernelCode(text, blocks, tiling.threads, problem.sizes, block.shared_bytes, tiling.cluster, maps, packed)
+        shape = tiling.threads, problem.sizes, block.shared_bytes, tiling.cluster
+        return KernelCode(text, blocks, *shape, maps, packed, tiling.registers(block.resident))
+
+    def coverage(self, problem: Product, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
+        """As `banded_tile` places them. The rows of a tile of patches are not consecutive."""
+        block = _Block.of(problem, knobs, target)
+        if block.persistent:
+            return Coverage()
+        height, width = block.tiling.tile_m, block.tiling.tile_n
+        down, across = -(-ix.concrete(block.left.rows) // height), -(-ix.concrete(extent_of(problem.column)) // width)
+        batch, within = np.divmod(tiles, down * across)
+        band, index = np.divmod(within, _BAND * across)
+        column, row = np.divmod(index, np.minimum(_BAND, down - band * _BAND))
+        rows = [] if block.left.patch_width else [(problem.row, band * _BAND + row, height)]
+        return Coverage.of_pieces((problem.batch, batch, 1), *rows, (problem.column, column, width))
 
 
 TEMPLATES = (WgmmaProduct(),)

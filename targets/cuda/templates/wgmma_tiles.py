@@ -130,9 +130,17 @@ class Tiling:
         can_split = self.slabs == 1 and packed_width(self.problem) >= 4 and not self.needs.staged
         return (can_split or not self.is_split) and self.least_registers <= self.register_limit()
 
+    def _groups_ahead(self, resident: int) -> int:
+        spare = self.register_limit(resident) - self._fixed_registers - 8
+        return max(0, min(self.groups, spare // max(self._group_registers, 1)))
+
+    def registers(self, resident: int) -> int:
+        """What a consumer thread uses, with the epilogue's loads that run ahead."""
+        ahead = 0 if self.is_split or self.needs.staged else self._groups_ahead(resident)
+        return max(self.least_registers, self._fixed_registers + ahead * self._group_registers)
+
     def members(self, resident: int) -> list[str]:
         """The constants that the stores, and the kernels built on them, read from their configuration."""
-        spare = self.register_limit(resident) - self._fixed_registers - 8
         values: dict[str, int | bool] = {
             "TILE_M": self.tile_m,
             "TILE_N": self.tile_n,
@@ -143,7 +151,7 @@ class Tiling:
             "CLUSTER": self.cluster,
             "CONSUMER_REGISTERS": self.register_limit() if self.moves_registers else 0,
             "PACKED_WIDTH": packed_width(self.problem),
-            "GROUPS_AHEAD": max(0, min(self.groups, spare // max(self._group_registers, 1))),
+            "GROUPS_AHEAD": self._groups_ahead(resident),
             "HAS_INPUTS": bool(self.needs.epilogue.inputs),
             "RAGGED_COLUMNS": not ix.divides(self.tile_n, extent_of(self.problem.column)),
         }

@@ -41,8 +41,16 @@ cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
   return device().refuse(cudaErrorMemoryAllocation, formatted("out of memory: could not allocate %zu bytes", bytes));
 }
 
-cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) { return cudaMallocHost(pointer, bytes); }
-cudaError_t cudaFreeHost(void* pointer) { return std::free(pointer), cudaSuccess; }
+// Kernels may touch mapped memory, so here it is the device's, which the host can read too.
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  return flags & cudaHostAllocMapped ? cudaMalloc(pointer, bytes) : cudaMallocHost(pointer, bytes);
+}
+
+cudaError_t cudaFreeHost(void* pointer) {
+  const Call call;
+  if (!device().memory.release(pointer)) std::free(pointer);
+  return cudaSuccess;
+}
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {

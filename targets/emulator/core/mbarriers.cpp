@@ -1,5 +1,6 @@
 // mbarriers, and the transfers that count on them. In strict mode a transfer's destination holds NaN from
 // its issue, and its data lands at the last moment: when someone waits for a phase that lacks nothing else.
+#include <algorithm>
 #include <cstring>
 
 #include "machine.h"
@@ -76,12 +77,22 @@ void mbarrier_init(uint64_t* pointer, int arrivals) {
   const uint32_t offset = shared_offset(thread, pointer, 8, 8, "an mbarrier");
   if (arrivals < 1 || arrivals > MOST_COUNTED)
     fault(thread, cudaErrorIllegalInstruction, "an mbarrier cannot count %d arrivals", arrivals);
-  Mbarrier* barrier = initialized_at(block, offset);
-  if (!barrier) {
-    *pointer = MBARRIER_TAG + block.mbarriers.size();
-    barrier = &block.mbarriers.emplace_back();
-  }
-  *barrier = {offset, arrivals, arrivals, 0, 0, false, false, {}, {}};
+  auto slot = std::find_if(block.mbarriers.begin(), block.mbarriers.end(),
+                           [&](const Mbarrier& one) { return one.offset == offset; });
+  if (slot == block.mbarriers.end()) slot = block.mbarriers.emplace(slot);
+  else if (options.strict && slot->arrivals)
+    fault(thread, cudaErrorIllegalInstruction, "the mbarrier at shared offset %u was never invalidated", offset);
+  *pointer = MBARRIER_TAG + (slot - block.mbarriers.begin());
+  *slot = {offset, arrivals, arrivals, 0, 0, false, false, {}, {}};
+}
+
+void mbarrier_invalidate(uint64_t* pointer) {
+  Thread& thread = self();
+  Mbarrier& barrier = find_mbarrier(thread, *thread.block, pointer);
+  if (!barrier.waiters.empty() || !barrier.transfers.empty())
+    fault(thread, cudaErrorIllegalInstruction, "the mbarrier at shared offset %u is invalidated in use", barrier.offset);
+  barrier.arrivals = 0;
+  std::memset(pointer, POISON, sizeof *pointer);
 }
 
 void mbarrier_arrive(uint64_t* pointer, int rank, uint32_t expected_bytes) {

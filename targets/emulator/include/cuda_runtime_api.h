@@ -46,7 +46,7 @@ struct cudaGraphEdgeData;
 #define cudaStreamPerThread ((cudaStream_t)2)
 constexpr unsigned cudaStreamDefault = 0, cudaStreamNonBlocking = 1;
 constexpr unsigned cudaEventDefault = 0, cudaEventBlockingSync = 1, cudaEventDisableTiming = 2;
-constexpr unsigned cudaHostAllocDefault = 0, cudaEnableDefault = 0;
+constexpr unsigned cudaHostAllocDefault = 0, cudaHostAllocMapped = 2, cudaEnableDefault = 0;
 
 enum cudaMemcpyKind {
   cudaMemcpyHostToHost,

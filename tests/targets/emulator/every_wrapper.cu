@@ -39,6 +39,8 @@ DEVICE void on_any_target(const Parameters& p) {
   if (elect_one()) add_release(p.words, smem_addr(shared)), store_relaxed(p.words + 1, 1);
   cp_async_4(shared, p.data, 4), cp_async_8(shared, p.data, 8), cp_async_16(shared, p.data, 16);
   cp_async_commit(), cp_async_wait<0>();
+  auto* bar = reinterpret_cast<uint64_t*>(shared);
+  if (named_barrier_or(3, 64, x > 0)) mbar_init(bar, 1), mbar_arrive(bar), mbar_await(bar, 0), mbar_invalidate(bar);
   uint32_t a[4], b[2];
   float d[4] = {x};
   ldmatrix_x4(a, shared), ldmatrix_x2(b, shared), mma<Format::Float16>(d, a, b[0], b[1]);
@@ -56,7 +58,7 @@ DEVICE void on_hopper(const Parameters& p) {
   store_async_peer(reinterpret_cast<float4*>(shared), {1, 2, 3, 4}, bar, 1);
   store_async_peer(reinterpret_cast<float2*>(shared), {1, 2}, bar, 1);
   prefetch_tensor_map(&p.map), bulk_load_streaming(shared, p.data, 16, bar), fence_proxy_async();
-  bulk_load(shared, p.data, 16, bar);
+  acquire_tensor_map(p.data), fence_proxy_async_global(), bulk_load(shared, p.data, 16, bar);
   copy(&p.map, bar, {0}), copy(&p.map, bar, {0, 1}), copy(&p.map, bar, {0, 1, 2});
   copy(&p.map, bar, {0, 1, 2, 3}), copy(&p.map, bar, {0, 1, 2, 3, 4});
   tma_load_im2col(shared, &p.map, bar, 0, 1, 2, 3, 4, 5);

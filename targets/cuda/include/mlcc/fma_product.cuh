@@ -95,7 +95,8 @@ template <class Config, class Left, class Right, class Epilogue> struct FmaProdu
     UNROLL(1) for (int step = 0; step < walk.steps; ++step) {
       left.evaluate(p, walk.depth(step), step);
       right.evaluate(p, walk.depth(step), step);
-      __syncthreads();  // One is enough: nobody can be as far as writing this stage again until all pass the next.
+      // One is enough: nobody can be as far as writing this stage again until all pass the next.
+      sync_threads<TEAM_THREADS * Config::SPLIT>();
       if (step + 1 < walk.steps) {
         left.fetch(p, walk.depth(step + 1));
         right.fetch(p, walk.depth(step + 1));

@@ -5,7 +5,12 @@
 //   template <class Hooks> static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks);
 //
 // It never reads blockIdx or orders itself against other kernels. It calls the hooks instead, so the same function
-// can be one launch of many or one task inside a persistent kernel.
+// can be one launch of many or one task inside a persistent kernel (megakernel.cuh). There the block may have more
+// threads, and its shared memory goes on to the next task. So a template calls `sync_threads` and never
+// __syncthreads, and one that initialises mbarriers also has a function that invalidates them all, which one warp
+// calls when the tile is done:
+//
+//   static DEVICE void retire_barriers(unsigned char* shared, int lane);
 #pragma once
 #include <mlcc/scalar.cuh>
 
@@ -13,6 +18,15 @@ namespace mlcc {
 
 // The shuffle proves to ptxas that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
+
+// The barrier among all of a tile's THREADS threads. The second also says whether any of them voted true.
+#ifdef MLCC_MEGAKERNEL
+template <int THREADS> DEVICE void sync_threads() { ptx::named_barrier(0, THREADS); }
+template <int THREADS> DEVICE bool sync_threads_or(bool vote) { return ptx::named_barrier_or(0, THREADS, vote); }
+#else
+template <int THREADS> DEVICE void sync_threads() { __syncthreads(); }
+template <int THREADS> DEVICE bool sync_threads_or(bool vote) { return __syncthreads_or(vote); }
+#endif
 
 // The hooks of a kernel in a chain of programmatic dependent launches.
 struct LaunchHooks {
@@ -43,7 +57,14 @@ DEVICE void prefetch_weights(const char* weights, int bytes) {
     ptx::bulk_prefetch_l2(weights + piece * PIECE, min(PIECE, bytes - int(piece) * PIECE));
 }
 
+// A kernel that is bound by memory may ask for the next one to start at once, so that its weights are on their way
+// sooner. The plan never lets a kernel overlap such a one.
+template <class Kernel, class = void> constexpr bool releases_on_entry = false;
+template <class Kernel>
+constexpr bool releases_on_entry<Kernel, decltype(void(Kernel::RELEASES_ON_ENTRY))> = Kernel::RELEASES_ON_ENTRY;
+
 template <class Kernel, class Parameters> DEVICE void launch_tile(const Parameters& p) {
+  if constexpr (releases_on_entry<Kernel>) ptx::pdl_launch_dependents();
   if (p.prefetch_bytes) prefetch_weights(p.prefetch, p.prefetch_bytes);
   LaunchHooks hooks{p.overlaps_previous != 0};
   Kernel::run(p, blockIdx.x, ptx::shared_base(), hooks);

@@ -9,6 +9,7 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaProdu
   using RightRing = Ring<Config, Right, false>;
   using Walk = typename Side<Config, true>::Walk;
   static constexpr int TEAM_WARPS = Config::WARPS_DOWN * Config::WARPS_ACROSS, WIDTH = Config::WIDTH;
+  static constexpr int THREADS = 32 * TEAM_WARPS * Config::SPLIT;
   static constexpr int WARP_ROWS = Config::TILE_ROWS / Config::WARPS_DOWN, DOWN = WARP_ROWS / 16;
   static constexpr int WARP_COLUMNS = Config::TILE_COLUMNS / Config::WARPS_ACROSS, ACROSS = WARP_COLUMNS / 16;
   static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && WARP_COLUMNS % (4 * WIDTH) == 0);
@@ -71,7 +72,7 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaProdu
     auto read = [&](int step, int slice) {
       if (slice == 0) {
         ptx::cp_async_wait<Config::STAGES - 2>();
-        __syncthreads();  // This step has landed for everyone, and everyone has left the one before.
+        sync_threads<THREADS>();  // This step has landed for everyone, and everyone has left the one before.
       }
       EACH(i, DOWN) left.read(a[slice % 2][i], step, slice, row + 16 * i);
       EACH(j, ACROSS) right.read(b[slice % 2][j], step, slice, column + 16 * j);

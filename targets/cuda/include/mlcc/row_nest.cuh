@@ -74,7 +74,7 @@ template <class Body> struct Team {
       if (threadIdx.x == 0) ptx::mbar_arrive_expect(barrier(phase), bytes);
       ptx::mbar_wait(barrier(phase), 0);
     } else if constexpr (PARTS > 1) {
-      __syncthreads();
+      sync_threads<Body::THREADS>();
     }
   }
 

@@ -28,7 +28,7 @@ template <class Body> struct Scan {
     }
     if constexpr (WARPS > 1) {
       if (lane == 31) warp_totals[warp] = own;
-      __syncthreads();
+      sync_threads<Body::THREADS>();
       UNROLL_ALL for (int other = 0; other < WARPS; ++other) {
         if (other == warp) earlier = carry;
         carry = Combine::of(carry, warp_totals[other]);

@@ -34,7 +34,7 @@ template <class Body> struct Scatter {
     const int first_column = remainder_of(tile, column_tiles) * COLUMNS;
     const int rows = min(Body::rows(p) - first_row, ROWS), columns = min(Body::columns(p) - first_column, COLUMNS);
     for (int cell = threadIdx.x; cell < ROWS * COLUMNS; cell += THREADS) cells[cell] = to_bits(Body::nothing());
-    __syncthreads();
+    sync_threads<THREADS>();
     hooks.wait_inputs();
 
     const int own_row = threadIdx.x % ACROSS, sources = own_row < rows ? Body::sources(p) : 0;
@@ -51,7 +51,7 @@ template <class Body> struct Scatter {
         }
       }
     }
-    __syncthreads();
+    sync_threads<THREADS>();
 
     for (int cell = threadIdx.x; cell < ROWS * columns; cell += THREADS) {
       if (cell % ROWS < rows)

@@ -47,11 +47,11 @@ template <class Body> struct Sort {
           const Entry first = entries[low], second = entries[low + distance];
           if (second < first == !(low & span)) entries[low] = second, entries[low + distance] = first;
         }
-        if (distance > 32 || (distance == 1 && span > 32)) __syncthreads();
+        if (distance > 32 || (distance == 1 && span > 32)) sync_threads<THREADS>();
         else __syncwarp();
       }
     }
-    __syncthreads();
+    sync_threads<THREADS>();
   }
 
   // Leaves the `wanted` first entries after `floor` in the buffer, in no order, among `*count` in all.
@@ -71,11 +71,11 @@ template <class Body> struct Sort {
           if (place < CAPACITY) entries[place] = items[lane], items[lane] = after_all();
           else overflowed = true;
         }
-        if (!__syncthreads_or(overflowed)) break;
+        if (!sync_threads_or<THREADS>(overflowed)) break;
         sort(entries, CAPACITY);
         ceiling = entries[wanted - 1];
         if (threadIdx.x == 0) *count = wanted;
-        __syncthreads();
+        sync_threads<THREADS>();
       }
     }
   }
@@ -95,11 +95,11 @@ template <class Body> struct Sort {
     for (int done = 0; done < columns; done += batch) {
       const int wanted = min(batch, columns - done);
       if (threadIdx.x == 0) *count = 0;
-      __syncthreads();
+      sync_threads<THREADS>();
       collect(p, row, floor, wanted, entries, count);
       const int filled = *count, size = 1 << (32 - __clz(filled - 1));
       for (int place = filled + threadIdx.x; place < size; place += THREADS) entries[place] = after_all();
-      __syncthreads();
+      sync_threads<THREADS>();
       sort(entries, size);
       for (int place = threadIdx.x; place < wanted; place += THREADS)
         Body::store(p, row, done + place, entries[place].source);

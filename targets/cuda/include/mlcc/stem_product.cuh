@@ -55,7 +55,8 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
       uint2* patch = patches + turn * PATCH_CELLS;
       stage(p, patch, loaded, share.tile);
       ptx::cp_async_wait<0>();
-      __syncthreads();  // One is enough: nobody can be as far as writing this patch again until all pass the next.
+      // One is enough: nobody can be as far as writing this patch again until all pass the next.
+      sync_threads<THREADS>();
       const int next = share.tile + Config::TILE_STRIDE;
       const bool more = Config::LOOPS && next < Patch::tiles(p);
       if (more) fetch(p, loaded, next);

@@ -39,11 +39,11 @@ DEVICE void add_across_teams(float (&sums)[ROWS][COLUMNS], unsigned char* scratc
     auto place = [&](int other, int i, int j) {
       return reinterpret_cast<float*>(scratch) + ((((other - 1) * ROWS + i) * QUADS + j) * TEAM_THREADS + thread) * 4;
     };
-    __syncthreads();
+    sync_threads<SPLIT * TEAM_THREADS>();
     if (team > 0) {
       EACH(i, ROWS) EACH(j, QUADS) store<4, 4>(place(team, i, j), &sums[i][4 * j]);
     }
-    __syncthreads();
+    sync_threads<SPLIT * TEAM_THREADS>();
     if (team == 0) {
       UNROLL(1) for (int other = 1; other < SPLIT; ++other) EACH(i, ROWS) EACH(j, QUADS) {
         const auto part = load<4, 4>(place(other, i, j));

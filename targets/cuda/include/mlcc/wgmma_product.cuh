@@ -98,7 +98,7 @@ struct WgmmaProduct {
       ptx::mbar_init_fence();
     }
     if constexpr (T::CLUSTER > 1) ptx::cluster_sync();
-    else __syncthreads();
+    else sync_threads<128 * T::CONSUMERS + (T::CONSUMER_REGISTERS > 0 ? 128 : 32)>();
 
     if (warp >= 4 * T::CONSUMERS) {  // Last, because a warpgroup must start at a multiple of four warps.
       if constexpr (T::CONSUMER_REGISTERS > 0) hooks.template shrink_registers<40>();
@@ -107,6 +107,12 @@ struct WgmmaProduct {
       if constexpr (T::CONSUMER_REGISTERS > 0) hooks.template grow_registers<T::CONSUMER_REGISTERS>();
       consume(p, Share(p, block), shared, warp, hooks);
     }
+  }
+
+  static DEVICE void retire_barriers(unsigned char* memory, int lane) {
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (lane < T::STAGES) ptx::mbar_invalidate(&shared.full[lane]), ptx::mbar_invalidate(&shared.empty[lane]);
+    if (T::TURNS > 1 && lane < 2) ptx::mbar_invalidate(&shared.turn[lane]);
   }
 
   template <class Hooks> static DEVICE void produce(const Parameters& p, const Share& share, Shared& shared, Hooks& hooks) {

@@ -66,6 +66,7 @@ void pdl_launch_dependents();
 
 constexpr int OWN_BLOCK = -1;  // as a cluster rank
 void mbarrier_init(uint64_t* barrier, int arrivals);
+void mbarrier_invalidate(uint64_t* barrier);
 void mbarrier_arrive(uint64_t* barrier, int rank, uint32_t expected_bytes);
 bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity);
 void mbarrier_wait(uint64_t* barrier, uint32_t parity);

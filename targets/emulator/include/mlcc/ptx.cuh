@@ -60,6 +60,7 @@ template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); 
 
 inline bool elect_one() { return __ffs(emulator::ballot(~0u, true)) - 1 == emulator::lane_index(); }
 inline void named_barrier(int id, int threads) { emulator::block_barrier(id, threads, false); }
+inline bool named_barrier_or(int id, int threads, bool vote) { return emulator::block_barrier(id, threads, vote); }
 inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier_arrive(id, threads); }
 template <int REGISTERS> void shrink_registers() {}
 template <int REGISTERS> void grow_registers() {}
@@ -72,6 +73,7 @@ using emulator::pdl_launch_dependents;
 using emulator::pdl_wait;
 
 inline void mbar_init(uint64_t* bar, int arrivals) { emulator::mbarrier_init(bar, arrivals); }
+inline void mbar_invalidate(uint64_t* bar) { emulator::mbarrier_invalidate(bar); }
 inline void mbar_init_fence() {}
 inline void mbar_arrive(uint64_t* bar) { emulator::mbarrier_arrive(bar, emulator::OWN_BLOCK, 0); }
 inline void mbar_arrive_expect(uint64_t* bar, uint32_t bytes) {
@@ -79,6 +81,7 @@ inline void mbar_arrive_expect(uint64_t* bar, uint32_t bytes) {
 }
 inline bool mbar_try_wait(uint64_t* bar, uint32_t parity) { return emulator::mbarrier_try_wait(bar, parity); }
 inline void mbar_wait(uint64_t* bar, uint32_t parity) { emulator::mbarrier_wait(bar, parity); }
+inline void mbar_await(uint64_t* bar, uint32_t parity) { mbar_wait(bar, parity); }
 
 using emulator::cluster_arrive;
 using emulator::cluster_rank;
@@ -96,6 +99,7 @@ inline void store_async_peer(float2* dst, float2 v, uint64_t* bar, int rank) {
 // ---- TMA ----------------------------------------------------------------------------------------
 
 inline void prefetch_tensor_map(const void*) {}
+inline void acquire_tensor_map(const void*) {}
 template <int RANK> void tma_prefetch(const void* map, const int (&coordinates)[RANK]) {
   emulator::tma_prefetch({map, RANK, coordinates, nullptr});
 }
@@ -126,6 +130,7 @@ inline void bulk_load_streaming(void* dst, const void* src, uint32_t bytes, uint
   emulator::bulk_load(dst, src, bytes, bar);
 }
 inline void fence_proxy_async() {}
+inline void fence_proxy_async_global() {}
 using emulator::tma_store_commit;
 template <int PENDING> void tma_store_wait_read() { emulator::tma_store_wait(PENDING, false); }
 template <int PENDING> void tma_store_wait() { emulator::tma_store_wait(PENDING, true); }

@@ -5,6 +5,7 @@
 //   struct Matrices, Barriers;                    // Its shared memory.
 //   float sums[PANELS][COUNT];                    // The weighted sums of the values: an accumulator, in pieces.
 //   void prepare(p);                              // Before the wait for the inputs.
+//   static void retire(barriers, lane);           // Invalidates the mbarriers that `prepare` initialised.
 //   void load_queries(p), start(p, sweep);        // Begin the copies that are needed first.
 //   void run(p, sweep, scorer, softmax);
 //   Vector<float, 8> chunk(row, group);           // Columns 32 group + 8 quad_lane and on. Whole warps call it.
@@ -75,12 +76,16 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
     hooks.signal_done();
   }
 
+  static DEVICE void retire_barriers(unsigned char* memory, int lane) {
+    Engine::retire(reinterpret_cast<Shared*>(memory)->barriers, lane);
+  }
+
   // Whether every row has a score so far above a finite mask that the skipped keys would get weights of exactly 0.
   static DEVICE bool all_rows_are_settled(Shared& shared, const Place& tile, const Softmax& softmax) {
     if (tile.quad_lane() == 0) {
       EACH_LANE(2) shared.is_settled[tile.team][tile.row(lane)] = softmax.top[lane] > Score::CEILING / 2;
     }
-    __syncthreads();
+    sync_threads<Place::THREADS>();
     bool is_open = false;
     UNROLL_ALL for (int first = 0; first < Config::QUERIES; first += 32) {
       const int row = (first + threadIdx.x % 32) % Config::QUERIES;
@@ -93,12 +98,12 @@ template <class Config, class Score, class Epilogue, class Engine> struct Attent
   static DEVICE void merge_teams(Shared& shared, const Place& tile, Engine& engine, Softmax& softmax) {
     const auto slot = [&](int i) -> float4& { return shared.handed_over[i / 4 * Place::TEAM_THREADS + tile.thread()]; };
     const auto sum = [&](int i) -> float& { return engine.sums[i / COUNT][i % COUNT]; };
-    __syncthreads();  // Both teams are done with the matrices.
+    sync_threads<Place::THREADS>();  // Both teams are done with the matrices.
     if (tile.team > 0) {
       UNROLL_ALL for (int i = 0; i < SUMS; i += 4) slot(i) = {sum(i), sum(i + 1), sum(i + 2), sum(i + 3)};
       slot(SUMS) = {softmax.top[0], softmax.top[1], softmax.total[0], softmax.total[1]};
     }
-    __syncthreads();
+    sync_threads<Place::THREADS>();
     if (tile.team > 0) return;
     const float4 rows = slot(SUMS);
     const float first = Softmax::weight(rows.x, softmax.raise(0, rows.x));

@@ -64,6 +64,7 @@ template <class Config, class Score> struct MmaEngine {
   static DEVICE uint32_t tf32_bits(float x) { return __float_as_uint(ptx::round_to_tf32(x)); }
 
   template <class Parameters> DEVICE void prepare(const Parameters&) {}
+  static DEVICE void retire(Barriers&, int) {}
   template <class Parameters> DEVICE void load_queries(const Parameters& p) {
     copy<TEAMS * Place::TEAM_THREADS, Config::HEAD>(shared.queries, Config::query_rows(p, tile.batch), tile.first_query,
                                                     tile.queries);
@@ -136,7 +137,7 @@ template <class Config, class Score> struct MmaEngine {
     if (!has_queries) {
       ptx::cp_async_wait<1>();
       round_copies<TEAMS * Place::TEAM_THREADS>(shared.queries);
-      if constexpr (TEAMS > 1) __syncthreads();
+      if constexpr (TEAMS > 1) sync_threads<Place::THREADS>();
       has_queries = true;
     }
     UNROLL(1) for (int step = 0; step < steps; ++step) {

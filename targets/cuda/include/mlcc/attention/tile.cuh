@@ -14,7 +14,7 @@ struct Sweep {
 
 template <class Config, class Score> struct Tile {
   static constexpr int QUERIES = Config::QUERIES, KEYS = Config::KEYS, TEAMS = Config::TEAMS;
-  static constexpr int TEAM_THREADS = 2 * QUERIES;
+  static constexpr int TEAM_THREADS = 2 * QUERIES, THREADS = TEAMS * TEAM_THREADS;
 
   int batch, first_query, queries, keys;
   int lowest, highest;  // The band, as bounds on key - query.

@@ -51,7 +51,11 @@ template <class Config, class Score> struct WgmmaEngine {
       }
       ptx::mbar_init_fence();
     }
-    __syncthreads();
+    sync_threads<Place::THREADS>();
+  }
+  static DEVICE void retire(Barriers& barriers, int lane) {
+    static_assert(sizeof barriers <= 32 * sizeof(uint64_t));
+    if (lane < int(sizeof barriers / sizeof(uint64_t))) ptx::mbar_invalidate(&barriers.has_queries + lane);
   }
 
   template <int WIDE, int BYTES>

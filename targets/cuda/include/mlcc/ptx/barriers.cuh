@@ -19,6 +19,13 @@ DEVICE bool elect_one() {
 }
 // Barrier among `threads` threads (whole warps). Id 0 is __syncthreads().
 DEVICE void named_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// The same, and whether any of them voted true.
+DEVICE bool named_barrier_or(int id, int threads, bool vote) {
+  uint32_t any;
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.u32 %0, 1, 0, q;}"
+               : "=r"(any) : "r"(id), "r"(threads), "r"(uint32_t(vote)) : "memory");
+  return any;
+}
 // Counts towards that barrier without waiting for it.
 DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -57,6 +64,10 @@ DEVICE void pdl_launch_dependents() {
 DEVICE void mbar_init(uint64_t* bar, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(smem_addr(bar)), "r"(arrivals) : "memory");
 }
+// Before its memory is used for anything else, another mbarrier included.
+DEVICE void mbar_invalidate(uint64_t* bar) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(smem_addr(bar)) : "memory");
+}
 // After the inits, before the block or cluster barrier that publishes them.
 DEVICE void mbar_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void mbar_arrive(uint64_t* bar) {
@@ -75,6 +86,16 @@ DEVICE bool mbar_try_wait(uint64_t* bar, uint32_t parity) {
 }
 DEVICE void mbar_wait(uint64_t* bar, uint32_t parity) {
   for (int spins = 0; !mbar_try_wait(bar, parity);) count_spin(spins);
+}
+// The same on any target, and with no bound of its own: for arrivals that come after a bounded wait.
+DEVICE void mbar_await(uint64_t* bar, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  while (!mbar_try_wait(bar, parity)) {}
+#else
+  for (uint32_t done = 0; !done;)
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(smem_addr(bar)), "r"(parity) : "memory");
+#endif
 }
 
 // ---- Clusters: a peer must have started, and not exited, whenever its memory is touched ---------

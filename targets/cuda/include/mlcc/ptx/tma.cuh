@@ -21,6 +21,10 @@ namespace ptx {
   MLCC_TMA_RANK(5, "%0,%1,%2,%3,%4", __VA_ARGS__)
 
 DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+// Before a block first uses a map in global memory that the host wrote.
+DEVICE void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+}
 
 // Pulls a box into L2. A hint that reads no value, so it may come before pdl_wait.
 template <int RANK> DEVICE void tma_prefetch(const void* map, const int (&coordinates)[RANK]) {
@@ -77,6 +81,8 @@ DEVICE void bulk_load_streaming(void* dst, const void* src, uint32_t bytes, uint
 
 // Each thread that wrote shared memory which TMA or wgmma will read calls this, then joins a barrier.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Between acquiring global memory that plain stores of the same launch wrote, and reading it through TMA.
+DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // All but this thread's last PENDING groups have read their shared memory, so it may be reused or freed.
 template <int PENDING> DEVICE void tma_store_wait_read() {

@@ -1,0 +1,220 @@
+// A whole model as one persistent kernel. Each block works through its own queue of tasks, and a task is a few tiles
+// of one of the model's kernels, its *parts*.
+//
+// A block is the workers, which run the parts, and one more warp, the controller. Workers start a task at once, load
+// its weights, and stop in `wait_inputs`. Meanwhile the controller polls the counters of the tasks that it depends on,
+// lets the workers go on, and lays out the next task for them in shared memory.
+//
+// Data passes from one task to another along this chain, in which each link orders memory for the next:
+//
+//   stores -> block barrier -> release of a counter -> its acquire, which empties L1 -> proxy fence, for TMA
+//          -> the `inputs_ready` mbarrier -> loads
+#pragma once
+#define MLCC_MEGAKERNEL
+#include <mlcc/kernel.cuh>
+
+namespace mlcc::megakernel {
+
+constexpr int MOST_WAITS = 11;
+constexpr int COUNTER_WORDS = 32;                 // A cache line for each.
+constexpr int PART_BARRIER = 13, TILE_BARRIER = 14, TASK_BARRIER = 15;  // Parts may use the numbers below these.
+
+// A row of the table that megakernel/table.py writes. One of all zeros ends a queue.
+struct alignas(16) Task {
+  struct alignas(8) Work {
+    int part;  // Counted from 1.
+    int first_tile, end_tile;
+    int signal;  // The counter to add 1 to, or 0.
+    int first_place, places;
+    int first_map, maps;  // In global memory or, if negative, from `~first_map` on in the kernel's arguments.
+    uint32_t first_prefetched, prefetched;  // Its share of a later part's weights, in units of 16 bytes.
+  } work;
+  struct alignas(8) Wait {
+    uint32_t counter, tasks;  // How many tasks signal it in each run. 0 if there is nothing to wait for.
+  } waits[MOST_WAITS];
+};
+static_assert(sizeof(Task) == 128);
+
+// The kernel's arguments, after the tensor maps of inputs and outputs.
+template <int BASES> struct Run {
+  char* bases[BASES];      // The arena, the weights, the inputs and the outputs.
+  const uint64_t* places;  // The buffers of each launch: a base in the top 16 bits, and an offset from it.
+  const Task* tasks;       // [step][block], and two rows of zeros beyond the longest queue.
+  uint32_t* counters;      // First, each block's count of the runs so far.
+  const ptx::TensorMap* maps;
+  uint32_t* failure;  // In the host's memory.
+  const char* unused;
+  int patience;  // Polls before a wait gives up.
+};
+
+// A task as the workers see it.
+template <int BUFFERS> struct Assignment {
+  int part, first_tile, end_tile;
+  const ptx::TensorMap* first_map;
+  char* buffers[BUFFERS];
+
+  template <class T> DEVICE T* buffer(int slot) const { return pinned(reinterpret_cast<T*>(buffers[slot])); }
+  template <int COUNT> DEVICE auto& maps() const { return *reinterpret_cast<const ptx::TensorMap(*)[COUNT]>(first_map); }
+};
+
+// What lies in shared memory behind the parts' own. Tasks take turns with the assignments and the barrier's parity.
+template <class Config> struct Desk {
+  uint64_t inputs_ready;
+  Assignment<Config::BUFFERS> assignments[2];
+
+  static DEVICE Desk& get() {
+    static_assert(Config::DESK_OFFSET + sizeof(Desk) <= Config::SHARED_BYTES);
+    return *reinterpret_cast<Desk*>(ptx::shared_base() + Config::DESK_OFFSET);
+  }
+};
+
+// A barrier needs its warps whole.
+template <int THREADS> DEVICE void meet(int barrier) { __syncwarp(), ptx::named_barrier(barrier, THREADS); }
+
+template <class Config> struct TaskHooks {
+  int turn;
+
+  DEVICE void wait_inputs() const { ptx::mbar_await(&Desk<Config>::get().inputs_ready, turn); }
+  DEVICE void signal_done() const {}  // The controller does, after the barrier that ends the task.
+  // Only parts that fit in an even share of the registers are chosen.
+  template <int REGISTERS> DEVICE void shrink_registers() const {}
+  template <int REGISTERS> DEVICE void grow_registers() const {}
+};
+
+// `Part` is generated, and has `Kernel`, THREADS, and `parameters(assignment)`.
+template <class Part> struct PartRunner {
+  template <class Config> static DEVICE void run(int turn, int tile, int warp) {
+    if (warp >= Part::THREADS / 32) return;
+    TaskHooks<Config> hooks{turn};
+    Part::Kernel::run(Part::parameters(Desk<Config>::get().assignments[turn]), tile, ptx::shared_base(), hooks);
+    retire<typename Part::Kernel>(warp, 0);
+    leave_memory();
+  }
+
+  template <class Kernel, auto = &Kernel::retire_barriers> static DEVICE void retire(int warp, int) {
+    meet<Part::THREADS>(PART_BARRIER);
+    if (warp == 0) Kernel::retire_barriers(ptx::shared_base(), threadIdx.x);
+  }
+  template <class Kernel> static DEVICE void retire(int, long) {}
+
+  // No copy may outlive its tile, and the next tile's TMA may write what this one's threads wrote.
+  static DEVICE void leave_memory() {
+    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
+#if __CUDA_ARCH__ >= 900
+    ptx::tma_store_wait<0>(), ptx::fence_proxy_async();
+#endif
+  }
+};
+
+template <class Config, class... Parts> DEVICE void work(int warp) {
+  UNROLL(1) for (int turn = 0;; turn ^= 1) {
+    meet<Config::WORKERS + 32>(TASK_BARRIER);
+    const auto& assignment = Desk<Config>::get().assignments[turn];
+    // The shuffles prove to ptxas that a warp stays whole, or it would serialise wgmma.
+    if (__shfl_sync(~0u, assignment.part, 0) == 0) return;
+    UNROLL(1) for (int tile = __shfl_sync(~0u, assignment.first_tile, 0); tile >= 0;) {
+      const int part = __shfl_sync(~0u, assignment.part, 0);
+      int number = 0;
+      ((part == ++number && (PartRunner<Parts>::template run<Config>(turn, tile, warp), true)) || ...);
+      __syncwarp();
+      if (++tile >= __shfl_sync(~0u, assignment.end_tile, 0)) break;
+      meet<Config::WORKERS>(TILE_BARRIER);
+    }
+  }
+}
+
+template <class Config> class Controller {
+ public:
+  DEVICE Controller(const Run<Config::BASES>& run, const ptx::TensorMap* argument_maps)
+      : run_(run), argument_maps_(argument_maps), lane_(threadIdx.x % 32), patience_(run.patience) {}
+
+  // The table is read two tasks ahead and the places one ahead, so that no trip to memory delays a signal or a poll.
+  DEVICE void control() {
+    const Task* row = run_.tasks + blockIdx.x;
+    Fetched current = fetch(row), next = fetch(row += gridDim.x);
+    runs_ = *counter(blockIdx.x) + 1;
+    if (lane_ == 0) ptx::mbar_init(&Desk<Config>::get().inputs_ready, 1);
+    assign(0, current.work, own_place(current.work));
+    UNROLL(1) for (int turn = 0, signal = 0;; turn ^= 1) {
+      meet<Config::WORKERS + 32>(TASK_BARRIER);
+      if (signal && lane_ == 0) ptx::add_release(counter(signal), 1);
+      if (current.work.part == 0) break;
+      const uint64_t place = own_place(next.work);
+      const Fetched after = fetch(row += gridDim.x);
+      wait_for(current.wait);
+      assign(turn ^ 1, next.work, place);
+      prefetch(current.work);
+      signal = current.work.signal, current = next, next = after;
+    }
+    if (lane_ == 0) *counter(blockIdx.x) = runs_;
+  }
+
+ private:
+  struct Fetched {
+    Task::Work work;
+    Task::Wait wait;  // This lane's.
+  };
+
+  DEVICE Fetched fetch(const Task* task) const { return {task->work, task->waits[min(lane_, MOST_WAITS - 1)]}; }
+  DEVICE uint32_t* counter(int number) const { return run_.counters + number * COUNTER_WORDS; }
+  DEVICE uint64_t own_place(const Task::Work& work) const {
+    return lane_ < work.places ? run_.places[work.first_place + lane_] : 0;
+  }
+
+  DEVICE void assign(int turn, const Task::Work& work, uint64_t place) const {
+    auto& assignment = Desk<Config>::get().assignments[turn];
+    for (int slot = lane_; slot < work.places; slot += 32) {
+      if (slot >= 32) place = run_.places[work.first_place + slot];
+      assignment.buffers[slot] = run_.bases[place >> 48] + (place << 16 >> 16);
+    }
+    if (lane_ > 0) return;
+    assignment.part = work.part, assignment.first_tile = work.first_tile, assignment.end_tile = work.end_tile;
+    assignment.first_map = work.first_map < 0 ? argument_maps_ + ~work.first_map : run_.maps + work.first_map;
+#if __CUDA_ARCH__ >= 900
+    // The host wrote them, perhaps where an earlier context kept other maps that TMA still has in its cache.
+    if (work.first_map >= 0)
+      for (int map = 0; map < work.maps; ++map) ptx::acquire_tensor_map(run_.maps + work.first_map + map);
+#endif
+  }
+
+  DEVICE void prefetch(const Task::Work& work) const {
+    constexpr uint32_t PIECE = 1024;
+    const uint4* weights = reinterpret_cast<const uint4*>(run_.bases[1]) + work.first_prefetched;
+    if (lane_ > 0) return;
+    UNROLL(1) for (uint32_t done = 0; done < work.prefetched; done += PIECE)
+      ptx::bulk_prefetch_l2(weights + done, 16 * min(int(PIECE), int(work.prefetched - done)));
+  }
+
+  // Counters only grow, so a run's target is a multiple of the number of runs, and may wrap around. A block that has
+  // given up waits no more, but it still runs and signals every task. So the run ends, and the counters stay in step.
+  DEVICE void wait_for(Task::Wait wait) {
+    bool gave_up = false;
+    if (lane_ < MOST_WAITS && wait.tasks) {
+      const uint32_t target = runs_ * wait.tasks;
+      for (int polls = 0; !gave_up && int(ptx::load_acquire(counter(wait.counter)) - target) < 0;)
+        gave_up = ++polls > patience_;
+    }
+    if (gave_up) ptx::store_relaxed(run_.failure, 1);
+    __syncwarp();
+#if __CUDA_ARCH__ >= 900
+    ptx::fence_proxy_async_global();
+#endif
+    if (lane_ == 0) ptx::mbar_arrive(&Desk<Config>::get().inputs_ready);
+    if (__any_sync(~0u, gave_up)) patience_ = 0;
+  }
+
+  const Run<Config::BASES>& run_;
+  const ptx::TensorMap* argument_maps_;
+  int lane_, patience_;
+  uint32_t runs_;  // Including this one.
+};
+
+// `Config` has WORKERS, BASES, BUFFERS (the most of any part), DESK_OFFSET and SHARED_BYTES.
+template <class Config, class... Parts>
+DEVICE void run_queue(const Run<Config::BASES>& run, const ptx::TensorMap* argument_maps) {
+  const int warp = warp_index();
+  if (warp == Config::WORKERS / 32) Controller<Config>(run, argument_maps).control();
+  else work<Config, Parts...>(warp);
+}
+
+}  // namespace mlcc::megakernel
