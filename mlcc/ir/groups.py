@@ -12,6 +12,7 @@ from mlcc.ir.index import Index
 from mlcc.ir.ops import Stored
 
 VECTOR_BYTES = 16  # The widest load, and the alignment that bulk copies need.
+FEW_ROWS = 16  # Up to here, a product takes as long as reading its weights does.
 
 
 class Kind(Enum):
@@ -43,6 +44,9 @@ class Group:
     shape: ix.Shape
     reduced: tuple[int, ...] = ()
     operands: tuple[Node, ...] = ()  # What a matrix anchor reads in place of its own inputs.
+    sibling: Node | None = None  # A second product of the anchor's left operand.
+    recomputes: Group | None = None  # A norm in front of the product, whose results need not be in memory for it.
+    decodes: bool = False  # The anchor has a few rows or queries, and takes its operands as formulas.
     places: dict[Node, tuple[Index, ...]] = field(default_factory=dict)
     pieces: list[Piece] = field(default_factory=list)
 

@@ -11,7 +11,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.groups import Fusion, Group, Kind
 from mlcc.ir.index import Index
 from mlcc.plan.kernels import Buffer, Home
-from mlcc.plan.problems import ACCUMULATOR, Access, Slot, Store
+from mlcc.plan.problems import ACCUMULATOR, SIBLING_ACCUMULATOR, Access, Slot, Store
 from mlcc.plan.storage import Memory, Storage, weight_storage
 
 
@@ -50,6 +50,8 @@ class Inliner:
             return self.load(self.memory.source(node), index)
         self.computed[node] = None
         inputs = [self.tensor(one) for one in node.inputs]
+        if node is self.group.sibling:
+            return SIBLING_ACCUMULATOR
         if node is self.group.anchor and self.group.kind is Kind.MATRIX:
             has_bias = isinstance(node.op, ops.Conv) and len(inputs) == 3
             return ACCUMULATOR + inputs[2][index[-1:]] if has_bias else ACCUMULATOR

@@ -84,7 +84,7 @@ def _mark_overlaps(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
     """Lets a kernel run beside the one before it if they share no data.
 
     Only two at a time: a kernel starts once the previous one has waited for all before it, which one that overlaps
-    does not do until its end.
+    does not do until its end. Nor may the previous one be of a kind that releases the next before it waits.
     """
     marked = list(kernels[:1])
     for kernel in kernels[1:]:
@@ -93,5 +93,6 @@ def _mark_overlaps(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
             not set(first.accessed(Access.WRITE)).isdisjoint(second.buffers)
             for first, second in ((previous, kernel), (kernel, previous))
         )
-        marked.append(replace(kernel, overlaps_previous=not conflicts and not previous.overlaps_previous))
+        has_waited = not previous.overlaps_previous and not previous.problem.may_release_on_entry
+        marked.append(replace(kernel, overlaps_previous=has_waited and not conflicts))
     return tuple(marked)

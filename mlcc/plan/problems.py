@@ -13,11 +13,13 @@ from enum import Enum, StrEnum
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.groups import FEW_ROWS
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.ops import Window
 from mlcc.ir.types import DType
 
 ACCUMULATOR = sc.argument(0, DType.FLOAT32)  # A matrix kernel's own result, in the expressions that follow it.
+SIBLING_ACCUMULATOR = sc.argument(1, DType.FLOAT32)
 
 
 def extent_of(variable: Index) -> Dim:
@@ -73,6 +75,11 @@ class Problem:
     def variables(self) -> tuple[Index, ...]:
         """The variables that the stores range over, outermost first."""
         raise NotImplementedError
+
+    @property
+    def may_release_on_entry(self) -> bool:
+        """Whether its kernel may let the next one start before it has itself waited for the previous one."""
+        return False
 
     @property
     def sizes(self) -> tuple[ix.Size, ...]:
@@ -262,7 +269,20 @@ class Product(Problem):
     right: Operand
 
     def expressions(self) -> Iterator[sc.Scalar]:
-        yield from (self.left.element, self.right.element, *super().expressions())
+        yield from (self.left.element, *(one.element for one in self.rights), *super().expressions())
+
+    @property
+    def rights(self) -> tuple[Operand, ...]:
+        return (self.right,)
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether a few rows meet one constant matrix, so that each weight is needed only once."""
+        return isinstance(self.right.layout, Weights) and self.batch == 0 and ix.upper(extent_of(self.row)) <= FEW_ROWS
+
+    @property
+    def may_release_on_entry(self) -> bool:
+        return self.streams_weights
 
     def variables(self) -> tuple[Index, ...]:
         return self.batch, self.row, self.column
@@ -270,6 +290,50 @@ class Product(Problem):
     def _inner_extents(self) -> list[Dim]:
         image = self.left.layout
         return [extent_of(self.depth), *((*image.shape, *image.strides) if isinstance(image, Image) else ())]
+
+
+@dataclass(frozen=True)
+class FusedProduct(Product):
+    """A product that streams its weights, and does more than a plain product's templates can.
+
+    `left` may contain reductions over its row, as a norm does. If there is a `sibling`, which is like `right`, the
+    stores also have its product with `left`, as `SIBLING_ACCUMULATOR`.
+    """
+
+    sibling: Operand | None
+
+    @property
+    def rights(self) -> tuple[Operand, ...]:
+        return (self.right, self.sibling) if self.sibling else (self.right,)
+
+
+@dataclass(frozen=True)
+class DecodeAttention(Problem):
+    """`AttentionProblem` for a few queries, in float32, with operands that are formulas and need not be in memory."""
+
+    batch: Index
+    query: Index
+    key: Index
+    depth: Index
+    column: Index
+    queries: sc.Scalar
+    keys: sc.Scalar
+    values: sc.Scalar
+    score: sc.Scalar
+    zero_nan_weights: bool
+
+    def expressions(self) -> Iterator[sc.Scalar]:
+        yield from (self.queries, self.keys, self.values, self.score, *super().expressions())
+
+    def variables(self) -> tuple[Index, ...]:
+        return self.batch, self.query, self.column
+
+    @property
+    def may_release_on_entry(self) -> bool:
+        return True
+
+    def _inner_extents(self) -> list[Dim]:
+        return [extent_of(self.key)]
 
 
 @dataclass(frozen=True)

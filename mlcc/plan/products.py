@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import fields
 
 from mlcc.errors import InternalError
 from mlcc.ir import Array, DType, Node, ops
@@ -16,10 +17,13 @@ from mlcc.plan.inlining import Inliner
 from mlcc.plan.problems import (
     ACCUMULATOR,
     AttentionProblem,
+    DecodeAttention,
     Format,
+    FusedProduct,
     Image,
     Operand,
     Patches,
+    Problem,
     Product,
     Strided,
     Weights,
@@ -37,7 +41,7 @@ class MatrixLowering:
         self.format = halves[left] if left is right and left.is_half else Format.FLOAT32 if exact else Format.TFLOAT32
         self.vector = VECTOR_BYTES // self.format.dtype.bytes
 
-    def problem(self) -> Product | AttentionProblem:
+    def problem(self) -> Problem:
         if isinstance(self.anchor.op, ops.Attention):
             return self._attention(self.anchor.op)
         return self._convolution(self.anchor.op) if isinstance(self.anchor.op, ops.Conv) else self._matmul()
@@ -50,13 +54,18 @@ class MatrixLowering:
         )
         leading = ix.unflatten(batch, batches)
         first = self._operand(self.inliner.tensor(left)[(*leading, row, depth)], row, depth)
-        if right.array is not None and right.shape[:-2] in (tuple(batches), (1,) * len(batches)):
-            second = self._weights(
-                right.array.reshape(-1, *right.array.shape[-2:]).swapaxes(1, 2), batch, column, depth
-            )
-        else:
-            second = self._operand(self.inliner.tensor(right)[(*leading, depth, column)], column, depth)
-        return self._product((*leading, row, column), batch, row, column, depth, first, second)
+
+        def matrix(node: Node) -> Operand:
+            if node.array is None or node.shape[:-2] not in (tuple(batches), (1,) * len(batches)):
+                return self._operand(self.inliner.tensor(node)[(*leading, depth, column)], column, depth)
+            return self._weights(node.array.reshape(-1, *node.array.shape[-2:]).swapaxes(1, 2), batch, column, depth)
+
+        group, second = self.inliner.group, matrix(right)
+        sibling = matrix(group.sibling.inputs[1]) if group.sibling else None
+        product = self._product((*leading, row, column), batch, row, column, depth, first, second)
+        if not sibling and not any(isinstance(one, sc.Reduction) for one in sc.walk(first.element)):
+            return product
+        return FusedProduct(**{one.name: getattr(product, one.name) for one in fields(product)}, sibling=sibling)
 
     def _convolution(self, op: ops.Conv) -> Product:
         x, weights = self.operands[:2]
@@ -85,7 +94,7 @@ class MatrixLowering:
             )
         return self._product((*pixel, batch * filters + column), batch, row, column, depth, first, second)
 
-    def _attention(self, op: ops.Attention) -> AttentionProblem:
+    def _attention(self, op: ops.Attention) -> AttentionProblem | DecodeAttention:
         queries, keys, values, *extras = map(self.inliner.tensor, self.operands)
         *batches, rows, columns = self.anchor.shape
         batch, query, key, depth, column = _variables(
@@ -93,17 +102,23 @@ class MatrixLowering:
         )
         leading = ix.unflatten(batch, batches)
 
-        def matrix(tensor: ops.Tensor, outer: Index, inner: Index) -> Strided:
-            layout = self._strided(tensor[(*leading, outer, inner)], outer, inner)
+        def matrix(element: sc.Scalar, outer: Index, inner: Index) -> Strided:
+            layout = self._strided(element, outer, inner)
             if layout is None or layout.depth_stride != 1:
                 raise InternalError(f"fusion left an operand of {list(self.anchor.origins)} unaddressable")
             return layout
 
-        matrices = matrix(queries, query, depth), matrix(keys, key, depth), matrix(values, key, column)
+        q, k, v = queries[(*leading, query, depth)], keys[(*leading, key, depth)], values[(*leading, key, column)]
         score = sc.apply(op.score, [ACCUMULATOR, *(extra[(*leading, query, key)] for extra in extras)])
         stores = self.inliner.stores((*leading, query, column))
-        common = (tuple(self.inliner.buffers.values()), stores, self.exact, self.format)
-        return AttentionProblem(*common, batch, query, key, depth, column, *matrices, score, op.zero_nan_weights)
+        common, variables = (
+            (tuple(self.inliner.buffers.values()), stores, self.exact),
+            (batch, query, key, depth, column),
+        )
+        if self.inliner.group.decodes:
+            return DecodeAttention(*common, *variables, q, k, v, score, op.zero_nan_weights)
+        matrices = matrix(q, query, depth), matrix(k, key, depth), matrix(v, key, column)
+        return AttentionProblem(*common, self.format, *variables, *matrices, score, op.zero_nan_weights)
 
     def _product(
         self, position: tuple[Index, ...], batch: Index, row: Index, column: Index, depth: Index, *operands: Operand

@@ -9,7 +9,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
-from mlcc.plan.problems import AttentionProblem, Problem, Product, RowNest, extent_of
+from mlcc.plan.problems import AttentionProblem, DecodeAttention, Problem, Product, RowNest, extent_of
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,14 @@ def work_of(problem: Problem, sizes: Sizes | None = None) -> Work:
         reach = ix.concrete(ix.span(offset)[1] - ix.span(offset)[0] + 1, sizes)
         elements[buffer] = max(elements.get(buffer, 0), min(count(*variables), reach))
     traffic = sum(number * problem.slots[buffer].dtype.bytes for buffer, number in elements.items())
-    if isinstance(problem, AttentionProblem):
-        multiply_adds = count(problem.batch, problem.query, problem.key) * (
-            count(problem.depth) + count(problem.column)
-        )
-        read = (
-            count(problem.query, problem.depth) + count(problem.key, problem.depth) + count(problem.key, problem.column)
-        )
-        return Work(multiply_adds, traffic + count(problem.batch) * read * problem.format.dtype.bytes)
+    if isinstance(problem, AttentionProblem | DecodeAttention):
+        both_heads = count(problem.depth) + count(problem.column)
+        if isinstance(problem, AttentionProblem):  # Its operands are not among its expressions.
+            read = count(problem.query, problem.depth) + count(problem.key) * both_heads
+            traffic += count(problem.batch) * read * problem.format.dtype.bytes
+        return Work(count(problem.batch, problem.query, problem.key) * both_heads, traffic)
     if isinstance(problem, Product):
-        return Work(count(*problem.variables(), problem.depth), traffic)
+        return Work(count(*problem.variables(), problem.depth) * len(problem.rights), traffic)
     outer = problem.rows if isinstance(problem, RowNest) else problem.variables()
     sums = [node for node in sc.walk(*problem.expressions()) if isinstance(node, sc.Reduction)]
     return Work(sum(count(*outer, *one.variables) for one in sums if _is_dot_product(one)), traffic)

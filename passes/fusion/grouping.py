@@ -3,20 +3,26 @@
 A node gets into a kernel in one of two ways. It is *pushed* when it can be computed from results that a kernel has in
 registers, as elementwise nodes and reordering views can: it joins that kernel's group. Otherwise it stays *lazy*, a
 formula that is *pulled* into whatever reads it. Only products, reductions and windows start groups of their own, and
-a lazy node gets one only when something needs it in memory.
+a lazy node gets one only when something needs it in memory. A product of a few rows pulls in even a whole norm.
 """
 
 from __future__ import annotations
 
-from mlcc.ir import Builder, Graph, Node, ops
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mlcc.ir import Builder, Graph, Node, TensorType, ops
 from mlcc.ir import index as ix
-from mlcc.ir.groups import VECTOR_BYTES, Fusion, Group, Kind, Piece
+from mlcc.ir.groups import VECTOR_BYTES, Fusion, Group, Kind
 from mlcc.ir.index import Index
-from mlcc.ir.ops.base import replaced
-from mlcc.passes.fusion import operands
-from mlcc.passes.fusion.storing import choose_stored, formula_cost
+from mlcc.passes.fusion import decoding, operands
+from mlcc.passes.fusion.pieces import pieces_of
+from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
 
 _MOST_MEMBERS = 64
+_MOST_REDUCTIONS = 6  # In one group. Each may double the size of its formulas.
+_MOST_INDEX_GROWTH = 64  # How many times over a chain of views may repeat an index.
+_MOST_SHARED_OUTPUTS = 16
 _MOST_LAZY_COST = 96  # Scalar operations, past which a formula is worth a kernel of its own.
 _MOST_REPEATED_COST = 12  # The same, if its reader evaluates each element many times.
 
@@ -26,12 +32,10 @@ _LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | o
 
 def fuse(graph: Graph, *, enabled: bool = True) -> Fusion:
     """Groups in launch order. If not `enabled`, every node has a kernel of its own."""
-    grouping = _Grouping(enabled)
+    grouping = _Grouping(enabled, decoding.read_in_place(graph))
     for node in _breadth_first(graph):
         grouping.place(node)
-    for node in graph.outputs.values():
-        if not isinstance(node.op, ops.Stored):
-            grouping.require(node)
+    grouping.require_outputs(graph.outputs.values())
     stored = choose_stored(grouping.groups, grouping.owner, grouping.required)
     used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
     groups = tuple(group for group in grouping.groups if group in used)
@@ -47,26 +51,27 @@ def _breadth_first(graph: Graph) -> list[Node]:
 
 
 class _Grouping:
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool, read_in_place: set[Node]) -> None:
+        self.enabled, self.read_in_place = enabled, read_in_place
         self.groups: list[Group] = []
         self.owner: dict[Node, Group] = {}
         self.required: dict[Node, Group] = {}  # What must be in memory, and the last group that writes it.
         self.padded: set[Node] = set()
         self.latest: dict[Node, int] = {}  # The order of the last group that a node depends on.
         self.lazy_cost: dict[Node, int] = {}
+        self.index_growth: dict[Node, int] = {}
         self.row_groups: dict[tuple[ix.Shape, tuple[int, ...], int], Group] = {}
+        self.unpaired: dict[tuple[Node, TensorType], Group] = {}  # Few-row products, by left operand and weights.
 
     def place(self, node: Node) -> None:
         if isinstance(node.op, ops.Stored):
             self.latest[node] = -1
             return
-        if operands.is_matrix_work(node):
+        if decoding.has_few_rows(node) and self.enabled:
+            self._place_few_rows(node)
+        elif operands.is_matrix_work(node):
             self._start_matrix(node)
-        elif isinstance(node.op, ops.Reduce) and ix.product(node.inputs[0].shape[a] for a in node.op.axes) not in (
-            0,
-            1,
-        ):
+        elif isinstance(node.op, ops.Reduce) and _combines_several(node.op, node.inputs[0]):
             self._place_reduction(node, node.op)
         elif isinstance(node.op, _LAZY):
             self._place_lazily(node)
@@ -84,6 +89,26 @@ class _Grouping:
         if node not in self.owner and not self._write_in_pieces(node):
             self._adopt(self._start(Kind.LOOP, node, node.shape), node)
         self.required.setdefault(node, self.groups[self.latest[node]])
+
+    def require_outputs(self, outputs: Iterable[Node]) -> None:
+        """Outputs of one shape that are still formulas, such as every layer's new key and value, share a kernel."""
+        alike: defaultdict[ix.Shape, list[Node]] = defaultdict(list)
+        for node in dict.fromkeys(outputs):
+            is_cache = node in self.read_in_place
+            if self.enabled and node in self.lazy_cost and (is_cache or not isinstance(node.op, ops.Concat)):
+                alike[node.shape].append(node)
+            else:
+                self.require(node)
+        for shape, nodes in alike.items():
+            for number, node in enumerate(nodes):
+                if node not in self.owner:
+                    is_first = (
+                        number % _MOST_SHARED_OUTPUTS == 0 or self.owner[nodes[number - 1]] is not self.groups[-1]
+                    )
+                    group = self._start(Kind.LOOP, node, shape) if is_first else self.groups[-1]
+                    self._join(group, node, ix.axes_of(shape))
+                    self._adopt(group, node)
+                self.require(node)
 
     # ---- Starting and joining groups ----
 
@@ -109,12 +134,25 @@ class _Grouping:
     def _place_lazily(self, node: Node) -> None:
         for operand in node.inputs:
             repeats = ix.concrete(node.type.elements) > 2 * ix.concrete(operand.type.elements)
-            self._limit_cost(operand, _MOST_REPEATED_COST if repeats else _MOST_LAZY_COST)
+            is_costly = repeats and node not in self.read_in_place
+            self._limit_cost(operand, _MOST_REPEATED_COST if is_costly else _MOST_LAZY_COST)
+        continues = self._continue_indices(node)
         self.latest[node] = latest = max((self.latest[one] for one in node.inputs), default=-1)
-        group = self.groups[latest] if latest >= 0 else None
+        group = self.groups[latest] if latest >= 0 and continues else None
         if group and self._has_room(group) and (place := self._pushed_place(group, node)) is not None:
             return self._join(group, node, place)
         self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(one, 0) for one in node.inputs)
+
+    def _continue_indices(self, node: Node) -> bool:
+        """Views that do not cancel grow an index exponentially, so a long chain of them is cut by going to memory."""
+        latest, own = max((self.latest[one] for one in node.inputs), default=-1), index_growth(node)
+        inlined = [one for one in node.inputs if one in self.lazy_cost or self.latest[one] == latest]
+        before = max((self.index_growth.get(one, 1) for one in inlined), default=1)
+        continues = min(before, own) == 1 or before * own <= _MOST_INDEX_GROWTH
+        if not continues:
+            self.require(node.inputs[0])
+        self.index_growth[node] = before * own if continues else own
+        return continues
 
     def _has_room(self, group: Group) -> bool:
         return self.enabled and len(group.places) < _MOST_MEMBERS
@@ -149,7 +187,7 @@ class _Grouping:
         key = (x.shape, op.axes, self.latest[x])
         if not (group and (group.shape, group.reduced) == (x.shape, op.axes) and group.places[x] == axes):
             group = self.row_groups.get(key)  # A sibling, as when a variance is E[x²] - E[x]².
-        if group and self._has_room(group):
+        if group and self._has_room(group) and _reductions_in(group) < _MOST_REDUCTIONS:
             self._join(group, node, _broadcast(axes, node))
         else:
             group = self.row_groups[key] = self._start(Kind.ROWS, node, x.shape, op.axes)
@@ -159,10 +197,26 @@ class _Grouping:
 
     def _start_matrix(self, node: Node) -> None:
         count = 3 if isinstance(node.op, ops.Attention) else 2
-        matrices = [self._matrix_operand(node, position) for position in range(count)]
+        decodes = decoding.has_few_queries(node)
+        matrices = [node.inputs[at] if decodes else self._matrix_operand(node, at) for at in range(count)]
         for extra in node.inputs[count:]:
             self._limit_cost(extra, 2 * _MOST_REPEATED_COST)
-        self._start(Kind.MATRIX, node, node.shape).operands = (*matrices, *node.inputs[count:])
+        group = self._start(Kind.MATRIX, node, node.shape)
+        group.operands, group.decodes = (*matrices, *node.inputs[count:]), decodes
+
+    def _place_few_rows(self, node: Node) -> None:
+        """Pairs the product with a sibling, as a gate is. Or else starts a group, which pulls in its left operand."""
+        left, weights = node.inputs
+        if (group := self.unpaired.pop((left, weights.type), None)) and self._has_room(group):
+            group.sibling = node
+            return self._join(group, node, ix.axes_of(node.shape))
+        self._limit_cost(left, decoding.affordable_cost(left))
+        writer = self.owner.get(left)
+        norm = writer if writer and decoding.normalises_rows(writer, left) else None
+        if writer and not norm:
+            self.require(left)
+        group = self.unpaired[left, weights.type] = self._start(Kind.MATRIX, node, node.shape)
+        group.operands, group.recomputes, group.decodes = node.inputs, norm, True
 
     def _matrix_operand(self, anchor: Node, position: int) -> Node:
         """Arranges for an operand to be in memory in a form that can be copied in bulk, where that pays."""
@@ -193,7 +247,7 @@ class _Grouping:
         """Has the kernels that compute a concatenation's parts write them in place, if that saves a copy."""
         if not self.enabled or not isinstance(whole.op, ops.Concat):
             return False
-        pieces = self._pieces(whole, whole, (0,) * whole.rank)
+        pieces = pieces_of(whole, self.owner)
         missing = [piece.node for piece in pieces if piece.node not in self.owner]
         if len(missing) > 1 or len(missing) == len(pieces):
             return False
@@ -210,14 +264,13 @@ class _Grouping:
         self.lazy_cost.pop(whole)
         return True
 
-    def _pieces(self, node: Node, whole: Node, corner: ix.Shape) -> list[Piece]:
-        if not isinstance(node.op, ops.Concat) or node in self.owner:
-            return [] if 0 in node.shape else [Piece(node, whole, corner)]
-        pieces, axis = [], node.op.axis
-        for part in node.inputs:
-            pieces += self._pieces(part, whole, corner)
-            corner = replaced(corner, axis, corner[axis] + part.shape[axis])
-        return pieces
+
+def _reductions_in(group: Group) -> int:
+    return sum(isinstance(one.op, ops.Reduce) for one in group.places)
+
+
+def _combines_several(op: ops.Reduce, x: Node) -> bool:
+    return ix.product(x.shape[axis] for axis in op.axes) not in (0, 1)
 
 
 def _broadcast(place: tuple[Index, ...], operand: Node) -> tuple[Index, ...]:

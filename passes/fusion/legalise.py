@@ -8,6 +8,7 @@ import numpy as np
 
 from mlcc.ir import DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
+from mlcc.passes.fusion.decoding import has_few_queries
 from mlcc.passes.fusion.operands import is_matrix_work
 
 _LARGEST_HEAD = 256
@@ -28,7 +29,8 @@ def _legalise(strict_float32: bool, builder: Rewriter, node: Node) -> Node | Non
     heads = [one.shape[-1] for one in node.inputs[:3]]
     fits = all(isinstance(head, int) and head % 8 == 0 and head <= _LARGEST_HEAD for head in heads)
     uniform = len({one.dtype for one in node.inputs[:3]}) == 1
-    return None if on_tensor_cores and fits and uniform else _split_attention(builder, node, node.op)
+    has_template = fits and (has_few_queries(node) or (on_tensor_cores and uniform))
+    return None if has_template else _split_attention(builder, node, node.op)
 
 
 def _split_attention(builder: Rewriter, node: Node, op: ops.Attention) -> Node:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from mlcc.ir import Node, ops
+from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.groups import Group
 
@@ -18,6 +19,14 @@ def formula_cost(node: Node) -> int:
     return len(node.inputs)
 
 
+def index_growth(node: Node) -> int:
+    """The most times that a view spells out one of its indices, as a reshape does in each quotient and remainder."""
+    if not isinstance(node.op, ops.View):
+        return 1
+    spelled = " ".join(map(ix.key_of, node.op.indices))
+    return max([1, *(spelled.count(atom.key) for atom in map(ix.as_atom, ix.axes_of(node.shape)) if atom)])
+
+
 def choose_stored(
     groups: Sequence[Group], owner: Mapping[Node, Group], required: Mapping[Node, Group]
 ) -> dict[Node, Group]:
@@ -28,22 +37,34 @@ def choose_stored(
         if node in owner:
             roots[owner[node]].append(node)
     for group in reversed(groups):  # By the time a group is reached, all that is wanted of it is known.
-        seen, stack = set(), list(roots[group])
-        while stack:
-            node = stack.pop()
-            if node in seen:
-                continue
-            seen.add(node)
-            writer = stored.get(node) or (None if isinstance(node.op, ops.View) else owner.get(node))
-            if writer is None or writer.order >= group.order:
-                stack += group.operands if node is group.anchor and group.operands else node.inputs
-            elif node not in stored:
-                stored[node] = writer
-                roots[writer].append(node)
+        for node in _loaded_by(group, roots[group], owner, stored):
+            if node not in stored:
+                stored[node] = owner[node]
+                roots[owner[node]].append(node)
     for node in [node for node in stored if node not in required]:
         if _is_cheaper_to_recompute(node, stored):
             del stored[node]
     return stored
+
+
+def _loaded_by(
+    group: Group, roots: Sequence[Node], owner: Mapping[Node, Group], stored: Mapping[Node, Group]
+) -> Iterator[Node]:
+    """What the group needs from earlier ones. Only its product, and not its epilogue, recomputes a norm."""
+    seen, stack = set(), [(node, False) for node in roots]
+    while stack:
+        node, in_product = step = stack.pop()
+        if step in seen:
+            continue
+        seen.add(step)
+        writer = stored.get(node) or (None if isinstance(node.op, ops.View) else owner.get(node))
+        is_recomputed = in_product and writer is group.recomputes and node not in stored
+        if writer and writer.order < group.order and not is_recomputed:
+            yield node
+        elif group.operands and node in (group.anchor, group.sibling):
+            stack += [(one, True) for one in group.operands]
+        else:
+            stack += [(one, in_product) for one in node.inputs]
 
 
 def _is_cheaper_to_recompute(node: Node, stored: Mapping[Node, Group]) -> bool:

@@ -21,4 +21,4 @@ def all_templates() -> dict[str, Template[Any]]:
 
 
 def templates_for(problem: Problem) -> list[Template[Any]]:
-    return [template for template in all_templates().values() if isinstance(problem, template.solves)]
+    return [template for template in all_templates().values() if type(problem) is template.solves]

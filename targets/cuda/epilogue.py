@@ -10,7 +10,8 @@ Loading and storing are separate functions, so that a template can start the loa
       static void store(p, batch, row, chunk, sums, constants, inputs);
     };
 
-Callers keep `row` and `chunk` in range. A ragged last chunk is handled here.
+Callers keep `row` and `chunk` in range. A ragged last chunk is handled here. If the product has a sibling, `store`
+takes its `sibling_sums` after `sums`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from collections.abc import Sequence
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.plan.problems import ACCUMULATOR, Access, Problem, Store, extent_of
+from mlcc.plan.problems import ACCUMULATOR, SIBLING_ACCUMULATOR, Access, Problem, Product, Store, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method, split_into_lanes
 
@@ -41,7 +42,9 @@ class Epilogue:
     def _can_load_early(self, node: sc.Scalar) -> bool:
         known = [ix.as_atom(one) for one in (self.batch, self.row, self.chunk, self.lane)]
         in_loop = any(isinstance(leaf, ix.Variable) and leaf not in known for leaf in node.leaves)
-        return isinstance(node, sc.Load) and not in_loop and ACCUMULATOR not in sc.walk(node)
+        return (
+            isinstance(node, sc.Load) and not in_loop and {ACCUMULATOR, SIBLING_ACCUMULATOR}.isdisjoint(sc.walk(node))
+        )
 
     def _is_column_constant(self, node: sc.Load) -> bool:
         is_weight = self.problem.slots[node.buffer].access is Access.WEIGHT
@@ -58,15 +61,18 @@ class Epilogue:
     def definition(self) -> str:
         extents = {"batches": self.batch, "rows": self.row, "chunks": self.chunk}
         emitter = Emitter(self.problem, self.lane)
-        emitter.bind(ACCUMULATOR, "sums", vector=self.width > 1)
-        if self.width == 1:
-            emitter.bind(ACCUMULATOR, "sums[0]")
+        sums = {"sums": ACCUMULATOR}
+        if isinstance(self.problem, Product) and len(self.problem.rights) > 1:
+            sums["sibling_sums"] = SIBLING_ACCUMULATOR
+        for name, accumulator in sums.items():
+            emitter.bind(accumulator, name if self.width > 1 else f"{name}[0]", vector=self.width > 1)
         for holder, loads in (("constants", self.constants), ("inputs", self.inputs)):
             for number, node in enumerate(loads):
                 emitter.bind(node, f"{holder}.x{number}", vector=emitter.varies(node))
         emitter.stores(self.stores)
+        vectors = " ".join(f"const Vector<float, WIDTH>& {name}," for name in sums)
         signature = (
-            "void store(const Parameters& p, int batch, int row, int chunk, const Vector<float, WIDTH>& sums,\n"
+            f"void store(const Parameters& p, int batch, int row, int chunk, {vectors}\n"
             "                         const Constants& constants, const Inputs& inputs)"
         )
         members = [

@@ -16,7 +16,15 @@ from mlcc.passes.fusion.legalise import legalise
 from mlcc.passes.pipeline import optimise
 from mlcc.plan.kernels import Home
 from mlcc.plan.lowering import make_plan
-from mlcc.plan.problems import AttentionProblem, Product, ScanProblem, SequenceProblem, SortProblem, extent_of
+from mlcc.plan.problems import (
+    AttentionProblem,
+    DecodeAttention,
+    Product,
+    ScanProblem,
+    SequenceProblem,
+    SortProblem,
+    extent_of,
+)
 
 
 def plan_of(graph, precision=Precision.TF32, level=1):
@@ -52,14 +60,18 @@ def _run(problem, buffers, sizes):
         return np.broadcast_to(evaluator.scalar(expression), shape)
 
     def strided(layout, outer, depth):
+        if isinstance(layout, sc.Scalar):
+            return values(layout, problem.batch, outer, depth)
         offset = layout.start + outer * layout.outer_stride + depth * layout.depth_stride
         return values(sc.load(problem.format.dtype, layout.buffer, offset), problem.batch, outer, depth)
 
-    sums = None
+    sums, sibling_sums = None, []
     if isinstance(problem, Product):
         left = values(problem.left.element, problem.batch, problem.row, problem.depth)
-        sums = left @ values(problem.right.element, problem.batch, problem.depth, problem.column)
-    elif isinstance(problem, AttentionProblem):
+        sums, *sibling_sums = (
+            left @ values(one.element, problem.batch, problem.depth, problem.column) for one in problem.rights
+        )
+    elif isinstance(problem, AttentionProblem | DecodeAttention):
         keys = strided(problem.keys, problem.key, problem.depth).swapaxes(1, 2)
         dots = strided(problem.queries, problem.query, problem.depth) @ keys
         scores = values(problem.score, problem.batch, problem.query, problem.key, arguments=[dots])
@@ -72,7 +84,7 @@ def _run(problem, buffers, sizes):
     elif isinstance(problem, SequenceProblem):
         terms = values(problem.term, problem.row, problem.source)
         sums = _sequence(problem, terms, lambda: values(problem.target, problem.row, problem.source), sizes)
-    evaluator, _ = over(*problem.variables(), arguments=[sums])
+    evaluator, _ = over(*problem.variables(), arguments=[sums, *sibling_sums])
     for store in problem.stores:
         offset, value, mask = np.broadcast_arrays(
             evaluator.index(store.offset), evaluator.scalar(store.value), evaluator.holds(store.mask)

@@ -1,0 +1,25 @@
+"""Takes a concatenation apart, so that its parts can be written in place."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from mlcc.ir import Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir.groups import Piece
+from mlcc.ir.ops.base import replaced
+
+
+def pieces_of(whole: Node, computed: Container[Node]) -> list[Piece]:
+    """The parts that have elements. A nested concatenation is taken apart too, unless it is `computed` anyway."""
+
+    def split(node: Node, corner: ix.Shape) -> list[Piece]:
+        if not isinstance(node.op, ops.Concat) or node in computed:
+            return [] if 0 in node.shape else [Piece(node, whole, corner)]
+        pieces, axis = [], node.op.axis
+        for part in node.inputs:
+            pieces += split(part, corner)
+            corner = replaced(corner, axis, corner[axis] + part.shape[axis])
+        return pieces
+
+    return split(whole, (0,) * whole.rank)
