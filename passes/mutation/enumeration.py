@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mlcc.ir import ops
 from mlcc.passes.mutation.conv_steps import ConvSteps
 from mlcc.passes.mutation.matmul_steps import MatMulSteps
-from mlcc.passes.mutation.pieces import Piece
+from mlcc.passes.mutation.pieces import VECTOR, Piece
 from mlcc.passes.mutation.steps import Label, Mutant, Stage, Step
 
 MOST_ARITHMETIC = 3.0  # A mutant's multiplications, padding and corrections included, over the piece's.
@@ -19,8 +20,7 @@ class Menu:
     """How widely to look."""
 
     factors: tuple[int, ...]  # To split axes by.
-    most_verbs: int  # The depth. A step that is repeated along the image counts once.
-    mixes_folds: bool  # Whether a fold may follow one of another kind.
+    most_verbs: int  # The depth, past which each step must make the product plainer. Repeats of a verb count once.
     budget: int  # The most steps to try below each first step.
     changes_channels: bool = False
 
@@ -28,6 +28,14 @@ class Menu:
         if isinstance(piece.op, ops.MatMul):
             return MatMulSteps(piece, self.factors).of_stage(stage)
         return ConvSteps(piece, piece.op, self.factors, changes_channels=self.changes_channels).of_stage(stage)
+
+    def awkwardness(self, piece: Piece) -> int:
+        """How far a product is from the plainest: a matrix product that loads whole vectors."""
+        unaligned = self.changes_channels and piece.shapes[0][-1] % VECTOR != 0
+        if isinstance(piece.op, ops.MatMul):
+            return 2 * unaligned
+        gaps = sum(one.stride - 1 + (one.dilation - 1) * (one.taps > 1) for one in piece.op.windows)
+        return 1 + 2 * unaligned + 3 * gaps
 
 
 def enumerate_mutants(piece: Piece, menu: Menu) -> Iterator[Mutant]:
@@ -66,20 +74,23 @@ class _Search:
             yield from self.visit((*mutant, step))
 
     def _successors(self, mutant: Mutant) -> Iterator[Step]:
-        """The last step again along a later axis, and then the steps that may follow it."""
+        """The last step again along a later axis, and then steps of other kinds."""
         last, inner = mutant[-1].label, mutant[-1].parts[0].piece
         if last.stage is Stage.FINISH:
             return
         verbs = {step.label.verb for step in mutant}
-        may_deepen = len(verbs) < self.menu.most_verbs
-        may_mix = may_deepen and self.menu.mixes_folds and last.stage is Stage.FOLD
-        if may_mix or (last.image_axis is not None and last.image_axis < len(inner.shape) - 2):
-            peers = list(self.menu.steps(inner, last.stage))
-            yield from (step for step in peers if _repeats(last, step.label))
-        if may_deepen:
-            yield from (step for stage in Stage if stage > last.stage for step in self.menu.steps(inner, stage))
-        if may_mix:
-            yield from (step for step in peers if step.label.verb not in verbs)
+        if last.image_axis is not None and last.image_axis < len(inner.shape) - 2:
+            yield from (step for step in self.menu.steps(inner, last.stage) if _repeats(last, step.label))
+        is_shallow = len(verbs) < self.menu.most_verbs
+        if is_shallow or self._only_simplifies(mutant):
+            others = (step for stage in Stage if stage >= last.stage for step in self.menu.steps(inner, stage))
+            for step in others:
+                if step.label.verb not in verbs and (is_shallow or self._only_simplifies((*mutant, step))):
+                    yield step
+
+    def _only_simplifies(self, mutant: Mutant) -> bool:
+        scores = map(self.menu.awkwardness, (self.piece, *(step.parts[0].piece for step in mutant)))
+        return all(later < earlier for earlier, later in itertools.pairwise(scores))
 
 
 def _repeats(last: Label, label: Label) -> bool:

@@ -28,16 +28,17 @@ from mlcc.passes.mutation.pieces import Extents, extents_of
 
 # For some axes, a number for each position. A region never spans two numbers: a change of number is a split point.
 Classes: TypeAlias = dict[Index, list[int]]
+Intervals: TypeAlias = tuple[tuple[range, ...], ...]  # A partition of each axis.
 
-_LARGEST_TABLE = 1 << 19  # Values of one index expression.
-_MOST_TERMS = 1 << 20  # Products evaluated for all regions together.
+_LARGEST_TABLE = 1 << 22  # Values of one index expression.
+_MOST_TERMS = 1 << 21  # Products evaluated for all regions together.
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """The regions are the cross product of `intervals`, and `differs` has an element for each."""
 
-    intervals: tuple[tuple[range, ...], ...]
+    intervals: Intervals
     differs: Array
 
     @property
@@ -54,18 +55,33 @@ def compare(first: sc.Scalar, second: sc.Scalar, shape: Extents) -> Comparison |
     """Tests every region. None if there are too many to be worth it."""
     if (intervals := _intervals((first, second), shape)) is None:
         return None
-    counts = [len(axis) for axis in intervals]
     sums = [one for one in sc.walk(first, second) if isinstance(one, sc.Reduction)]
-    if math.prod(counts) * sum(math.prod(extents_of(one.extents)) for one in sums) > _MOST_TERMS:
+    if math.prod(map(len, intervals)) * sum(math.prod(extents_of(one.extents)) for one in sums) > _MOST_TERMS:
         return None
     regions, positions = probes(intervals)
-    differs = np.zeros(counts, bool)
-    differs.flat[regions[~agree(first, second, shape, positions)]] = True
+    wrong = ~agree(first, second, shape, positions)
+    # Programs that agree at a corner and then drift apart still agree on that face, which needs no correction.
+    drifts = wrong & ~wrong[regions]
+    if drifts.any():
+        intervals = _with_faces_apart(intervals, positions[regions[drifts]], positions[drifts])
+        regions, positions = probes(intervals)
+        wrong = ~agree(first, second, shape, positions)
+    differs = np.zeros([len(axis) for axis in intervals], bool)
+    differs.flat[regions[wrong]] = True
     return Comparison(intervals, differs)
 
 
+def _with_faces_apart(intervals: Intervals, corners: Array, neighbours: Array) -> Intervals:
+    """Adds a split point between each corner and its neighbour."""
+    result = []
+    for axis, along in enumerate(intervals):
+        starts = set(corners[corners[:, axis] != neighbours[:, axis], axis].tolist())
+        result.append(tuple(part for one in along for part in ((one[:1], one[1:]) if one.start in starts else (one,))))
+    return tuple(result)
+
+
 def probes(intervals: Sequence[Sequence[range]]) -> tuple[Array, Array]:
-    """Each region's corner and the corner's neighbours in the region, as the regions' numbers and the positions."""
+    """Every region's corner in order, then their neighbours within the regions: the regions' numbers, and positions."""
     cells = np.indices([len(axis) for axis in intervals]).reshape(len(intervals), -1)
     corners = np.stack(
         [np.array([one.start for one in axis])[at] for axis, at in zip(intervals, cells, strict=True)], 1
@@ -79,7 +95,7 @@ def probes(intervals: Sequence[Sequence[range]]) -> tuple[Array, Array]:
     return np.concatenate(regions), np.concatenate(positions)
 
 
-def _intervals(formulas: Sequence[sc.Scalar], shape: Extents) -> tuple[tuple[range, ...], ...] | None:
+def _intervals(formulas: Sequence[sc.Scalar], shape: Extents) -> Intervals | None:
     """Unites the split points of all the formulas' conditions and divisions."""
     axes, nodes = ix.axes_of(shape), list(sc.walk(*formulas))
     loads = [one for one in nodes if isinstance(one, sc.Load)]

@@ -17,14 +17,14 @@ from mlcc.passes.mutation.corrections import build_corrected
 from mlcc.passes.mutation.enumeration import MOST_ARITHMETIC, Menu, arithmetic, enumerate_mutants, replay
 from mlcc.passes.mutation.formulas import agree, formula_of
 from mlcc.passes.mutation.patches import Patch, Stripes, cover, volume
-from mlcc.passes.mutation.pieces import VECTOR, Piece
+from mlcc.passes.mutation.pieces import Piece
 from mlcc.passes.mutation.regions import compare
 from mlcc.passes.mutation.steps import Label, Mutant, build, name_of
 
 # For each effort: where to look, and how many mutants to add to those of the effort before.
 _ROUNDS = (
-    (Menu(factors=(2, 4), most_verbs=2, mixes_folds=False, budget=8), 8),
-    (Menu(factors=(2, 3, 4), most_verbs=3, mixes_folds=True, budget=24), 4),
+    (Menu(factors=(2, 4), most_verbs=1, budget=8), 8),
+    (Menu(factors=(2, 3, 4), most_verbs=2, budget=8), 4),
 )
 _ALWAYS_TRIED = ((SIDE_BY_SIDE,), (DILATION,), (TILES,))
 _MOST_REFUSALS = 8  # In one round, apart from those of the families that are always tried.
@@ -75,28 +75,28 @@ class _Judge:
         self.piece, self.menu, self.earlier = piece, menu, earlier
         self.original = formula_of(piece.shapes, piece.build)
         self.sample = np.random.default_rng(0).integers(piece.shape, size=(_SAMPLES, len(piece.shape)))
-        self.seen: set[object] = set()
+        self.seen = {_identity([piece], self.original)}
         self.refusals = 0
 
     def in_turns(self) -> Iterator[Finding]:
-        """The best of each family, then the second best of each, and so on."""
+        """The best of each family, and then the second best of each."""
         families: dict[tuple[str, ...], list[Mutant]] = {}
         known = {one.labels for one in self.earlier}
         for mutant in sorted(enumerate_mutants(self.piece, self.menu), key=partial(_rank, self.piece, self.menu)):
-            if _labels(mutant) not in known and _earns_its_depth(self.piece, self.menu, mutant):
+            if _labels(mutant) not in known:
                 families.setdefault(_family(_labels(mutant)), []).append(mutant)
         listed = {_family(one.labels) for one in self.earlier}
-        order = sorted(families, key=lambda one: (one not in _ALWAYS_TRIED or one in listed, one in listed, len(one)))
-        queues = [self._accepted(families[one], one in _ALWAYS_TRIED and one not in listed) for one in order]
-        for turn in itertools.count():
-            accepted = 0
-            for finding in filter(None, (next(queue, None) for queue in queues)):
-                accepted += 1
-                yield finding
-            if not accepted or turn == 1:
-                return
+        owed = [one for one in _ALWAYS_TRIED if one in families and not self.earlier]
 
-    def _accepted(self, family: Sequence[Mutant], insist: bool) -> Iterator[Finding]:
+        def turn(family: tuple[str, ...]) -> tuple[int, ...]:
+            plainest = self.menu.awkwardness(families[family][0][-1].parts[0].piece)
+            return family in listed, plainest, len(family)
+
+        order = dict.fromkeys((*owed, *sorted(families, key=turn)))
+        queues = [self._accepted(families[one], insist=one in owed) for one in order]
+        return filter(None, (next(queue, None) for queue in queues * 2))
+
+    def _accepted(self, family: Sequence[Mutant], *, insist: bool) -> Iterator[Finding]:
         for mutant in family:
             if self.refusals >= _MOST_REFUSALS and not insist:
                 return
@@ -125,10 +125,16 @@ class _Judge:
 
     def _is_new(self, mutant: Mutant, formula: sc.Scalar) -> bool:
         """Steps whose views compose to the same formula, around the same products, are one mutant."""
-        key = (tuple(part.piece for part in mutant[-1].parts), formula)
-        is_new = key not in self.seen and key != ((self.piece,), self.original)
+        key = _identity([part.piece for part in mutant[-1].parts], formula)
+        is_new = key not in self.seen
         self.seen.add(key)
         return is_new
+
+
+def _identity(products: Sequence[Piece], formula: sc.Scalar) -> tuple[object, ...]:
+    """Leading axes of size 1 make no difference to a product."""
+    shapes = (tuple(itertools.dropwhile(lambda extent: extent == 1, shape)) for one in products for shape in one.shapes)
+    return (formula, *(one.op for one in products), *shapes)
 
 
 def _labels(mutant: Mutant) -> tuple[Label, ...]:
@@ -141,21 +147,4 @@ def _family(labels: Sequence[Label]) -> tuple[str, ...]:
 
 def _rank(piece: Piece, menu: Menu, mutant: Mutant) -> tuple[float, ...]:
     """The plainest product first, then steps that go along the whole image, then the least padding."""
-    return _awkwardness(mutant[-1].parts[0].piece, menu), -len(mutant), arithmetic(piece, mutant)
-
-
-def _earns_its_depth(piece: Piece, menu: Menu, mutant: Mutant) -> bool:
-    """Unless folds may mix, a step of a second kind must make the product plainer, as the first must have."""
-    if menu.mixes_folds or len(_family(_labels(mutant))) == 1:
-        return True
-    scores = [_awkwardness(one, menu) for one in (piece, *(step.parts[0].piece for step in mutant))]
-    return all(later < earlier for earlier, later in itertools.pairwise(scores))
-
-
-def _awkwardness(piece: Piece, menu: Menu) -> int:
-    """How far a product is from a matrix product that loads whole vectors."""
-    unaligned = menu.changes_channels and piece.shapes[0][-1] % VECTOR != 0
-    if isinstance(piece.op, ops.MatMul):
-        return 2 * unaligned
-    gaps = sum(one.stride - 1 + (one.dilation - 1) * (one.taps > 1) for one in piece.op.windows)
-    return 1 + 2 * unaligned + 3 * gaps
+    return menu.awkwardness(mutant[-1].parts[0].piece), -len(mutant), arithmetic(piece, mutant)
