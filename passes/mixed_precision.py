@@ -14,12 +14,13 @@ import numpy as np
 from mlcc.errors import InputError
 from mlcc.ir import Array, DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
+from mlcc.ir.residency import keep
 from mlcc.passes.common import views
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
 from mlcc.passes.common.ranges import decisive_nodes, huge_nodes, largest_finite
 
 _LARGEST = {DType.FLOAT16: (2 - 2**-10) * 2.0**15, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
-_LARGE_TABLE = 1 << 20
+LARGE_TABLE = 1 << 20
 _MOVERS = (ops.View, ops.Concat, ops.Gather)
 
 
@@ -79,7 +80,7 @@ def _find_activations(graph: Graph, products: set[Node]) -> set[Node]:
 
 
 def _is_narrowed_table(table: Array) -> bool:
-    return table.size >= _LARGE_TABLE and table.dtype == np.float32 and largest_finite(table) <= _LARGEST[DType.FLOAT16]
+    return table.size >= LARGE_TABLE and table.dtype == np.float32 and largest_finite(table) <= _LARGEST[DType.FLOAT16]
 
 
 def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node]) -> set[Node]:
@@ -156,7 +157,7 @@ class _Narrower:
             case ops.View(fill=sc.Literal(value=fill)) if self._largest < abs(fill) < np.inf:
                 return DType.FLOAT32
             case ops.Gather() if source.array is not None and original not in self._pinned:
-                pays = wanted is self._half or source.array.size >= _LARGE_TABLE
+                pays = wanted is self._half or source.array.size >= LARGE_TABLE
                 return self._half if pays and largest_finite(source.array) <= self._largest else source.dtype
         return source.dtype
 
@@ -184,5 +185,5 @@ class _Narrower:
         if key not in self._arrays:
             if largest_finite(array) > self._largest:
                 array = np.where(np.isfinite(array), np.clip(array, -self._largest, self._largest), array)
-            self._arrays[key] = array.astype(self._half.numpy)
+            self._arrays[key] = keep(array.astype(self._half.numpy))
         return self._arrays[key]

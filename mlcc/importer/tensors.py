@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from mlcc.errors import ModelError
 from mlcc.importer.limits import check_size
 from mlcc.ir import Array, DType, TensorType
+from mlcc.ir.residency import map_file
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 # Types that only quantised weights may have: their bits, and the type that holds them exactly.
@@ -141,6 +142,6 @@ def _checked_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _map(path: Path) -> Array:
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, np.uint8)
+        return map_file(path)
     except OSError as error:
         raise ModelError(f"the external data file {path.name!r} cannot be read: {error.strerror}") from error

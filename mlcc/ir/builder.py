@@ -14,6 +14,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.ops.base import broadcast_shapes, replaced
+from mlcc.ir.residency import keep
 from mlcc.ir.types import Array, DType, TensorType
 
 
@@ -48,7 +49,7 @@ class Builder:
         return self.inputs[name]
 
     def constant(self, value: ArrayLike, dtype: DType | None = None) -> Node:
-        return self.add(ops.Constant(np.asarray(value, dtype.numpy if dtype else None)))
+        return self.add(ops.Constant(keep(np.asarray(value, dtype.numpy if dtype else None))))
 
     def generate(self, shape: Sequence[Dim], formula: Callable[..., sc.Scalar], dtype: DType | None = None) -> Node:
         """`formula` takes one index for each axis."""

@@ -48,9 +48,7 @@ def release_pages() -> None:
 
 def keep(array: Array) -> Array:
     """The same values, in a place where they can stay until the compiler is done."""
-    owner = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
+    owner = _owner(array)
     if not _LARGE <= array.nbytes <= owner.nbytes or id(owner) in _on_heap or _is_mapped(owner):
         return array
     release_pages()  # Those that it was made from.
@@ -61,6 +59,15 @@ def keep(array: Array) -> Array:
             pass  # With no room on the disk, memory may yet suffice.
     _on_heap[id(owner)] = owner.nbytes
     weakref.finalize(owner, _on_heap.pop, id(owner))
+    return array
+
+
+def _owner(array: Array) -> Array:
+    """The array that this one is a view of. `as_strided` puts an object of another kind between the two."""
+    base = array.base
+    while base is not None:
+        array = base if isinstance(base, np.ndarray) else array
+        base = getattr(base, "base", None)
     return array
 
 

@@ -9,6 +9,7 @@ from mlcc.ir import Array, DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir.groups import Fusion, storage_shape
 from mlcc.ir.index import Index
+from mlcc.ir.residency import keep
 from mlcc.plan.kernels import Buffer, Home, Port
 
 
@@ -24,7 +25,7 @@ class Storage:
 
 
 def weight_storage(array: Array) -> Storage:
-    return Storage(Buffer(Home.WEIGHT, DType.of(array.dtype), array.size, array), array.shape)
+    return Storage(Buffer(Home.WEIGHT, DType.of(array.dtype), array.size, keep(array)), array.shape)
 
 
 class Memory:

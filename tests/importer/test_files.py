@@ -1,5 +1,7 @@
 """Files that are broken, and files whose weights lie beside them."""
 
+import mmap
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -39,8 +41,9 @@ def test_external_data_is_mapped_and_listed(tmp_path):
     result = load(tmp_path / "m.onnx")
     assert result.files == (tmp_path / "m.onnx", tmp_path / "w.data")
     base = array = result.graph.outputs["y"].inputs[1].array
-    while not isinstance(base, np.memmap):
+    while isinstance(base, np.ndarray):
         base = base.base
+    assert isinstance(base.obj, mmap.mmap)
     np.testing.assert_array_equal(array, WEIGHTS)
 
 
