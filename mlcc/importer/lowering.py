@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import struct
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +25,8 @@ Value: TypeAlias = Node | tuple[Node, ...]  # A tensor, or an ONNX sequence of t
 Ints: TypeAlias = Node | Sequence[Dim]
 Float: TypeAlias = Node | float
 
+_SEEDED = 1 << 23  # Streams have 24 bits, and the upper half of them is for nodes with a seed.
+
 
 class Lowering(Builder):
     """A builder that knows the ONNX node being lowered, and the values of operands that do not depend on data."""
@@ -32,7 +37,7 @@ class Lowering(Builder):
         self.opset = 0  # The version of the current node's domain.
         self.wanted: tuple[bool, ...] = ()  # Which of the current node's outputs have a name.
         self.narrow: dict[Node, str] = {}  # The file's type for tensors that are held in a wider one.
-        self._streams = 0
+        self._draws: Counter[Hashable] = Counter()
 
     def add(self, op: ops.Op, *inputs: Node, dtype: DType | None = None) -> Node:
         node = super().add(op, *inputs, dtype=dtype)
@@ -43,10 +48,16 @@ class Lowering(Builder):
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
 
-    def new_stream(self) -> int:
-        """A number for random draws that no other node has."""
-        self._streams += 1
-        return self._streams
+    def new_stream(self, seed: float | None = None) -> int:
+        """A number for random draws: one that no other node has, or else one that the seed alone decides.
+
+        A node that draws again, as in a loop, gets another each time.
+        """
+        key = None if seed is None else (self.origins, seed)
+        self._draws[key] += 1
+        if seed is None:
+            return self._draws[key]
+        return _SEEDED + zlib.crc32(struct.pack("<dq", seed, self._draws[key])) % _SEEDED
 
     # ---- Operands that are needed at compile time. Each raises `DataDependentError` if it depends on data. ----
 

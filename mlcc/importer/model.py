@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from mlcc.importer.files import read_model
 from mlcc.importer.lowering import Value
 from mlcc.importer.program import Program
 from mlcc.importer.tensors import TensorReader, code_of, dtype_of
+from mlcc.importer.values import DataDependentError
 from mlcc.importer.walker import Scope, Walker, in_context
 from mlcc.ir import Array, Graph, Node
 from mlcc.options import Options
@@ -36,7 +37,7 @@ def import_model(
 ) -> ImportedModel:
     """Lowers a model to the IR. The inputs named in `constants` become those values, and are inputs no more.
 
-    If shapes depend on the values of inputs, the `DataDependentError` names those that the first such node needs.
+    If shapes depend on the values of shape-like inputs, the `DataDependentError` names those that the first node needs.
     """
     with opened(source) as (model, path):
         program, reader = Program(model), TensorReader(path)
@@ -55,6 +56,23 @@ def import_model(
     notices += [f"input {name!r} is fixed at its default, because a shape depends on it" for name in frozen]
     graph = _without_unused_nodes(walker.builder.finish(outputs))
     return ImportedModel(graph, tuple(notices), (path, *reader.files) if path else ())
+
+
+def import_for_feeds(source: Path | onnx.ModelProto, feeds: Mapping[str, Array]) -> tuple[Graph, tuple[str, ...]]:
+    """The graph for these very shapes, and the shape-like inputs whose values had to become constants in it."""
+    bound: dict[str, Array] = {}
+    while True:
+        options = Options(shapes={name: array.shape for name, array in feeds.items() if name not in bound})
+        try:
+            imported = import_model(source, options, constants=bound)
+        except DataDependentError as error:
+            if not error.inputs:
+                raise
+            needed = list(error.inputs)
+        else:
+            if not (needed := [name for name in feeds if name not in bound and name not in imported.graph.inputs]):
+                return imported.graph, tuple(bound)
+        bound.update((name, feeds[name]) for name in needed)
 
 
 @contextmanager
@@ -78,13 +96,14 @@ def _declare_inputs(
     for name, array in constants.items():
         if name not in declared:
             raise InputError(f"{name!r} is not an input", needed=f"one of {list(declared)}")
-        values[name] = b.constant(np.asarray(array), dtype_of(declared[name].type.tensor_type.elem_type))
+        dtype = dtype_of(declared[name].type.tensor_type.elem_type)
+        if array.dtype != dtype.numpy:
+            raise InputError(f"input {name!r} has the wrong type", found=str(array.dtype), needed=str(dtype))
+        values[name] = b.constant(np.array(array), dtype)
     freeze_all = options.freeze_initializers or model.ir_version < _FIRST_IR_WITH_DEFAULTS
-    inputs = [
-        one
-        for name, one in declared.items()
-        if name not in constants and name not in frozen and not (freeze_all and name in main.initializers)
-    ]
+    fixed = {*constants, *frozen, *(main.initializers.keys() & declared.keys() if freeze_all else ())}
+    inputs = [one for name, one in declared.items() if name not in fixed]
+    options = replace(options, shapes={name: options.shapes[name] for name in options.shapes if name not in fixed})
     defaults = {
         one.name: walker.reader.read(main.initializers[one.name]) for one in inputs if one.name in main.initializers
     }

@@ -22,6 +22,7 @@ class ModelSummary:
     ir_version: int
     opsets: Mapping[str, int]
     inputs: Mapping[str, str]  # Those that must be fed.
+    optional_inputs: tuple[str, ...]  # Those with an initializer.
     outputs: Mapping[str, str]
     operators: Mapping[str, int]  # The commonest first. Nodes that no output needs are left out.
     unsupported: tuple[tuple[str, str], ...]  # The operator and the name of each such node.
@@ -37,6 +38,7 @@ def describe(source: Path | onnx.ModelProto) -> ModelSummary:
         ir_version=model.ir_version,
         opsets={domain or "ai.onnx": version for domain, version in program.opsets.items()},
         inputs={one.name: spell_type(one) for one in model.graph.input if one.name not in program.main.initializers},
+        optional_inputs=tuple(one.name for one in model.graph.input if one.name in program.main.initializers),
         outputs={one.name: spell_type(one) for one in model.graph.output},
         operators=dict(Counter(step.title for step, _ in steps).most_common()),
         unsupported=tuple((step.title, step.name) for step, supported in steps if not supported),

@@ -27,7 +27,10 @@ SMALL = 64  # The most elements that are followed one by one.
 
 
 class DataDependentError(ModelError):
-    """Values were needed at compile time, and they come from the graph inputs named in `inputs`."""
+    """Values were needed at compile time, and they come from graph inputs.
+
+    `inputs` names them if they are shape-like: short vectors of sizes, axes or scales, which a caller may well fix.
+    """
 
     inputs: tuple[str, ...] = ()
 
@@ -103,7 +106,8 @@ class Values:
                 needed="shapes, axes and trip counts that follow from constants and from the shapes of the inputs",
                 hint="export the model with this operand constant, or end it before this node",
             )
-            error.inputs = required
+            if all(_is_shape_like(one) for one in ancestors if isinstance(one.op, ops.Input)):
+                error.inputs = required
             raise error
         self.defaults_used.update((one.label, None) for one in inputs)
         return Source(others)
@@ -150,6 +154,10 @@ def _own_source(node: Node) -> Source:
             leaves = [leaf for one in (*node.op.indices, *node.op.conditions) for leaf in ix.leaves(one)]
     varies = not node.type.is_static or any(isinstance(leaf, ix.Size) for leaf in leaves)
     return Source.SIZES if varies else Source.CONSTANTS
+
+
+def _is_shape_like(node: Node) -> bool:
+    return node.rank <= 1 and ix.upper(node.type.elements) <= SMALL
 
 
 def _indices(node: Node) -> Iterator[tuple[int, ...]]:

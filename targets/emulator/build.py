@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,11 +86,16 @@ def build_emulated(source_folder: Path, *, strict: bool = False, target: Target)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects += pool.map(lambda unit: store.get(unit.name, unit.compile), units)
         # Assembled on the way, so that the weights are stored only in the library.
-        compiler.run([*_LINK_FLAGS, *objects, *assembly, "-o", output], folder)
+        compiler.run([*_LINK_FLAGS, *_quickest_linker(), *objects, *assembly, "-o", output], folder)
         store.trim()
 
     identities = [core.name, *(unit.name for unit in units), *(_assembly_identity(folder, name) for name in assembly)]
     return store.get(digest([*_LINK_FLAGS, *identities]) + ".so", link)
+
+
+def _quickest_linker() -> list[str]:
+    """The default one takes as long as compiling a small model's kernels does."""
+    return ["-fuse-ld=gold"] if shutil.which("ld.gold") else []
 
 
 def _core_unit(compiler: HostCompiler) -> _Unit:

@@ -4,29 +4,16 @@ import re
 from pathlib import Path
 
 from mlcc.errors import ModelError
-from mlcc.importer import DataDependentError, import_model, supported_operators
+from mlcc.importer import import_for_feeds, supported_operators
 from mlcc.importer.registry import operators
 from mlcc.ir import interpret, verify
-from mlcc.options import Options
 from tests.support import node_cases
-
-REFUSED = {"BitCast", "DequantizePacked", "ImageDecoder", "NonMaxSuppression", "TfIdfVectorizer", "Unique"}
 
 
 def run(model, feeds):
-    """Binds the inputs that shapes turn out to need."""
-    constants = {}
-    while True:
-        options = Options(shapes={name: array.shape for name, array in feeds.items()})
-        try:
-            graph = import_model(model, options, constants=constants).graph
-        except DataDependentError as error:
-            if not error.inputs:
-                raise
-            constants.update((name, feeds.pop(name)) for name in error.inputs)
-        else:
-            verify(graph)
-            return interpret(graph, feeds)
+    graph, bound = import_for_feeds(model, feeds)
+    verify(graph)
+    return interpret(graph, {name: feeds[name] for name in feeds if name not in bound})
 
 
 def check(case):
@@ -46,7 +33,7 @@ def test_core_cases():
         try:
             check(case)
         except (AssertionError, ModelError) as error:
-            if isinstance(error, AssertionError) or case.model.graph.node[0].op_type not in REFUSED:
+            if isinstance(error, AssertionError) or node_cases.operator_of(case) not in node_cases.REFUSED:
                 failures[case.name] = str(error)
     assert len(chosen) > 1000
     assert failures == {}

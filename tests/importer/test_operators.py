@@ -153,3 +153,16 @@ def test_random_draws_have_their_distribution(op_type, attributes, mean, deviati
     model, feeds = one_node(op_type, np.full((100, 100), 0.25, np.float32), **attributes)
     draws = interpret(imported(model), feeds)["out0"]
     assert (draws.mean(), draws.std()) == pytest.approx((mean, deviation), abs=0.04 * deviation)
+
+
+def test_a_seed_alone_decides_the_draws():
+    def draws(*seeds):
+        nodes = (
+            f"y{at} = RandomNormal<shape=[8]{f', seed={seed}' * (seed is not None)}>()" for at, seed in enumerate(seeds)
+        )
+        model = parse(f"g () => ({', '.join(f'float[8] y{at}' for at in range(len(seeds)))}) {{ {' '.join(nodes)} }}")
+        return [tuple(one) for one in interpret(imported(model), {}).values()]
+
+    unseeded, another, zero, seven = draws(None, None, 0.0, 7.0)
+    assert len({unseeded, another, zero, seven}) == 4
+    assert draws(7.0, 0.0) == [seven, zero]

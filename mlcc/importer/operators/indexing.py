@@ -8,7 +8,8 @@ from mlcc.errors import ShapeError
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
 from mlcc.importer.registry import operator
 from mlcc.importer.symbolic import indicator
-from mlcc.ir import DType, Node, ops
+from mlcc.importer.values import DataDependentError
+from mlcc.ir import Array, DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
@@ -131,15 +132,23 @@ def reverse_sequence(b: Lowering, x: Node, lengths: Node, *, batch_axis: int = 1
 # The shapes of the next results depend on values, so they work only where those are known.
 
 
+def _known_mask(b: Lowering, mask: Node) -> Array:
+    try:
+        return b.array(mask)
+    except DataDependentError as error:
+        error.inputs = ()  # A mask is data however small it is, and fixing it would only precompute the answer.
+        raise
+
+
 @operator("NonZero")
 def non_zero(b: Lowering, x: Node) -> Node:
     match x.op:
         case ops.Generate(expression=sc.Literal(value=value)) if value and x.rank == 1:  # An `arange` before opset 11.
             return b.arange(x.shape[0], 1, 2)
-    return b.constant(np.array(np.nonzero(np.atleast_1d(b.array(x)))), DType.INT64)
+    return b.constant(np.array(np.nonzero(np.atleast_1d(_known_mask(b, x)))), DType.INT64)
 
 
 @operator("Compress")
 def compress(b: Lowering, x: Node, condition: Node, *, axis: int | None = None) -> Node:
-    kept = b.constant(np.flatnonzero(b.array(condition)), DType.INT64)
+    kept = b.constant(np.flatnonzero(_known_mask(b, condition)), DType.INT64)
     return gather(b, b.reshape(x, [x.type.elements]), kept) if axis is None else gather(b, x, kept, axis=axis)

@@ -14,10 +14,14 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Dim, Index
 
+Seed = float | None
 
-def _draw(b: Lowering, shape: Sequence[Dim], formula: Callable[..., sc.Scalar], count: int, dtype: DType) -> Node:
+
+def _draw(
+    b: Lowering, shape: Sequence[Dim], formula: Callable[..., sc.Scalar], count: int, dtype: DType, seed: Seed
+) -> Node:
     """`formula` of `count` independent uniform numbers, for each element."""
-    streams = [sc.literal(b.new_stream(), DType.INT64) for _ in range(count)]
+    streams = [sc.literal(b.new_stream(seed), DType.INT64) for _ in range(count)]
 
     def element(*index: Index) -> sc.Scalar:
         position = sc.index_value(ix.flatten(index, shape))
@@ -28,49 +32,51 @@ def _draw(b: Lowering, shape: Sequence[Dim], formula: Callable[..., sc.Scalar], 
 
 @operator("RandomUniform")
 def uniform(
-    b: Lowering, *, shape: Sequence[Dim], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+    b: Lowering, *, shape: Sequence[Dim], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Seed = None
 ) -> Node:
-    return _draw(b, b.shape(shape), lambda draw: draw * (high - low) + low, 1, dtype_of(dtype))
+    return _draw(b, b.shape(shape), lambda draw: draw * (high - low) + low, 1, dtype_of(dtype), seed)
 
 
 @operator("RandomNormal")
 def normal(
-    b: Lowering, *, shape: Sequence[Dim], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
+    b: Lowering, *, shape: Sequence[Dim], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Seed = None
 ) -> Node:
     def box_muller(radius: sc.Scalar, angle: sc.Scalar) -> sc.Scalar:
         return sc.call("sqrt", sc.call("log", 1 - radius) * -2) * sc.call("cos", angle * math.tau) * scale + mean
 
-    return _draw(b, b.shape(shape), box_muller, 2, dtype_of(dtype))
+    return _draw(b, b.shape(shape), box_muller, 2, dtype_of(dtype), seed)
 
 
 @operator("RandomUniformLike")
 def uniform_like(
-    b: Lowering, x: Node, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+    b: Lowering, x: Node, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Seed = None
 ) -> Node:
-    return uniform(b, shape=x.shape, dtype=dtype or code_of(x.dtype), high=high, low=low)
+    return uniform(b, shape=x.shape, dtype=dtype or code_of(x.dtype), high=high, low=low, seed=seed)
 
 
 @operator("RandomNormalLike")
 def normal_like(
-    b: Lowering, x: Node, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
+    b: Lowering, x: Node, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Seed = None
 ) -> Node:
-    return normal(b, shape=x.shape, dtype=dtype or code_of(x.dtype), mean=mean, scale=scale)
+    return normal(b, shape=x.shape, dtype=dtype or code_of(x.dtype), mean=mean, scale=scale, seed=seed)
 
 
 @operator("Bernoulli")
-def bernoulli(b: Lowering, chance: Node, *, dtype: int = 0, seed: float = 0.0) -> Node:
-    drawn = b.map(lambda draw, limit: sc.cast(draw, limit.dtype) < limit, uniform(b, shape=chance.shape), chance)
+def bernoulli(b: Lowering, chance: Node, *, dtype: int = 0, seed: Seed = None) -> Node:
+    drawn = b.map(
+        lambda draw, limit: sc.cast(draw, limit.dtype) < limit, uniform(b, shape=chance.shape, seed=seed), chance
+    )
     return b.cast(drawn, dtype_of(dtype) if dtype else chance.dtype)
 
 
 @operator("Multinomial")
-def multinomial(b: Lowering, logits: Node, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0) -> Node:
+def multinomial(b: Lowering, logits: Node, *, dtype: int = 6, sample_size: int = 1, seed: Seed = None) -> Node:
     """A sample is the number of classes whose cumulative probability a uniform draw reaches."""
     require(logits.rank == 2, "the input must be a matrix")
     batch, classes = logits.shape
     limits = b.add(ops.Scan("add", 1), b.softmax(b.cast(logits, DType.FLOAT32)))
     limits = b.unsqueeze(b.slice(limits, 1, 0, classes - 1), [1])
-    passed = b.cast(b.call("less_equal", limits, uniform(b, shape=(batch, sample_size, 1))), dtype_of(dtype))
+    passed = b.cast(b.call("less_equal", limits, uniform(b, shape=(batch, sample_size, 1), seed=seed)), dtype_of(dtype))
     return b.squeeze(b.reduce("add", passed, [2]), [2])
 
 
