@@ -13,7 +13,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Argument, Call, Literal, Scalar
 from mlcc.passes.common import views
-from mlcc.passes.common.algebra import calls_in, has_step, is_cheap, is_moderate, simplify_scalar
+from mlcc.passes.common.algebra import arguments_in, calls_in, has_step, is_cheap, is_moderate, simplify_scalar
 from mlcc.passes.common.constants import band_formula
 from mlcc.passes.common.formulas import Operands, compact, elementwise, with_least_operands
 
@@ -39,6 +39,7 @@ class _Softmax:
     scores: Node
     zero_nan_weights: bool
     nodes: tuple[Node, ...]
+    zeroed_rows: Scalar | None  # A condition on the inputs of the weights that is the same along a row.
 
 
 def _fuse(rewriter: Rewriter, node: Node) -> Node | None:
@@ -69,8 +70,17 @@ def _fuse(rewriter: Rewriter, node: Node) -> Node | None:
             rewriter.absorb(*inner)
             op = ops.Attention(score, softmax.zero_nan_weights)
             result = rewriter.add(op, queries, keys, values, *extras.nodes, dtype=node.dtype)
+            if softmax.zeroed_rows is not None:
+                result = _with_rows_zeroed(rewriter, result, softmax.zeroed_rows, weights)
             return views.viewed(rewriter, views.reshaping(result.shape, node.shape), result)
     return None
+
+
+def _with_rows_zeroed(rewriter: Rewriter, result: Node, condition: Scalar, weights: Node) -> Node:
+    """A row of zero weights gives a row of zero results."""
+    inputs = (*(rewriter.copies[one] for one in weights.inputs), result)
+    value = sc.argument(len(weights.inputs), result.dtype)
+    return elementwise(rewriter, simplify_scalar(sc.where(condition, 0, value)), inputs, result.type)
 
 
 def _is_fusable(first: Node, dot: Node, weights: Node, second: Node) -> bool:
@@ -104,10 +114,11 @@ def _transposed(rewriter: Rewriter, x: Node) -> Node:
 
 
 def _match_softmax(weights: Node) -> _Softmax | None:
-    """Matches `exp(s - max(s)) / sum(exp(s - max(s)))`, with perhaps 0 in place of NaN."""
+    """Matches `exp(s - max(s)) / sum(exp(s - max(s)))`, with perhaps 0 in place of NaN or of whole rows."""
     if not isinstance(weights.op, ops.Elementwise):
         return None
-    quotient, zero_nan_weights = _without_rounding(weights.op.expression), False
+    quotient, zeroed_rows = _without_row_mask(_without_rounding(weights.op.expression), weights)
+    zero_nan_weights = False
     match quotient:
         case Call(name="where", arguments=(Call(name="is_nan", arguments=(tested,)), Literal(value=0), value)):
             if tested is value:
@@ -121,8 +132,23 @@ def _match_softmax(weights: Node) -> _Softmax | None:
         case Call(name="exp", arguments=(exponent,)):
             if (difference := _operands_of("subtract", exponent, powers)) and _reduces_rows("maximum", *difference):
                 scores, top = difference
-                return _Softmax(scores, zero_nan_weights, (top, powers, total, weights))
+                return _Softmax(scores, zero_nan_weights, (top, powers, total, weights), zeroed_rows)
     return None
+
+
+def _without_row_mask(expression: Scalar, weights: Node) -> tuple[Scalar, Scalar | None]:
+    """The value in `where(flag, 0, value)` and the flag, if that is read from tensors with one element a row."""
+    match expression:
+        case Call(name="where", arguments=(flag, Literal(value=0), value)):
+            zeroed = flag
+        case Call(name="where", arguments=(flag, value, Literal(value=0))):
+            zeroed = sc.call("bit_not", flag)
+        case _:
+            return expression, None
+    sources = [weights.inputs[position] for position in arguments_in(flag)]
+    divided = [weights.inputs[position] for position in arguments_in(value)]
+    is_by_row = all(one.shape[-1] == 1 and one not in divided for one in sources) and not flag.leaves
+    return (value, zeroed) if is_by_row else (expression, None)
 
 
 def _without_rounding(expression: Scalar) -> Scalar:

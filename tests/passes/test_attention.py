@@ -96,6 +96,16 @@ def test_fully_masked_rows_keep_the_behaviour_of_their_spelling(b, mask, has_gua
     assert counts(graph) == {"View": 1, "Attention": 1}
 
 
+@pytest.mark.parametrize("flag_keeps", [False, True])
+@pytest.mark.parametrize(("flag_shape", "found"), [((2, 1, 5, 1), 1), ((2, 1, 5, 5), 0)])
+def test_whole_rows_of_weights_may_be_zeroed(b, flag_keeps, flag_shape, found):
+    q, k, v = (b.fed(2, HEADS, 5, HEAD) for _ in range(3))
+    flag = b.fed(value=np.arange(math.prod(flag_shape)).reshape(flag_shape) % 3 == 0, dtype=DType.BOOL)
+    choices = [b.constant(0, DType.FLOAT32), b.softmax(dots(b, q, k))]
+    weights = b.call("where", flag, *choices[:: -1 if flag_keeps else 1])
+    assert len(nodes_of(b.check(b.matmul(weights, v)), ops.Attention)) == found
+
+
 def test_a_mask_that_layers_share_is_computed_in_each(b):
     x = b.fed(2, HEADS, SEQUENCE, HEAD)
     keep = b.fed(2, SEQUENCE, value=[[1, 1, 1, 1, 0], [0, 1, 1, 1, 1]], dtype=DType.INT64)
