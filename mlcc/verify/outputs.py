@@ -6,6 +6,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mlcc.description import Json
 from mlcc.description.stored import read_manifest
 from mlcc.errors import InputError
@@ -13,6 +15,7 @@ from mlcc.ir import Array, DType
 from mlcc.options import Precision
 from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
 from mlcc.verify.inputs import feeds_for
+from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
 from mlcc.verify.reference import Reference
 from mlcc.verify.running import run_build
 
@@ -48,7 +51,22 @@ def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bo
         port["name"]: compare(run.outputs[port["name"]], expected[port["name"]], bound_of(port, manifest))
         for port in manifest["outputs"]
     }
+    if not all(one.passed for one in comparisons.values()):
+        noise = BOUNDS[Precision(manifest["precision"])] * USUAL_SHARE
+        for name, spread in quantisation_spread(model, feeds, expected, noise).items():
+            comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
     return Verdict(manifest, feeds, run.emulated, run.outputs, comparisons)
+
+
+def _allowing(spread: float, plain: Comparison, name: str, found: Array, expected: Array) -> Comparison:
+    """The comparison again, if onnxruntime's own output is less stable than the plain bound assumes."""
+    if plain.passed or MARGIN * spread <= plain.bound or found.dtype != expected.dtype:
+        return plain
+    log.warning(
+        "the model quantises its activations: rounding noise moves onnxruntime's own %r by %.1e, and the bound is %g "
+        "times that", name, spread, MARGIN,
+    )  # fmt: skip
+    return compare(found.astype(np.float64), expected.astype(np.float64), MARGIN * spread)
 
 
 def bound_of(port: Json, manifest: Json) -> float:

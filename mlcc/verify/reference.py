@@ -15,7 +15,8 @@ FATAL_ONLY = 4
 class Reference:
     """An onnxruntime session with its graph optimisations off, since they change the arithmetic."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        """`content` is an edited copy of the file, to load in its place."""
         if not path.is_file():
             raise InputError(f"{path} is not a file", needed="the ONNX model that was compiled")
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Checking a model should not use the network.
@@ -24,9 +25,11 @@ class Reference:
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.log_severity_level = FATAL_ONLY
+        if content:
+            settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
         self._path = path
         try:
-            self._session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(content or path, settings, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions have no common base.
             raise ModelError(
                 f"onnxruntime cannot load {path}, so there is nothing to compare with", found=str(error).strip()
