@@ -60,6 +60,7 @@ class Scalar(metaclass=_Interned):
     @cached_property
     def leaves(self) -> tuple[Atom, ...]:
         """The sizes and free variables that the value depends on."""
+        _compute_below(self, "leaves")
         found = [*(ix.leaves(index) for index in self.indices), *(operand.leaves for operand in self.operands)]
         bound = [ix.as_atom(one) for one in self.variables] if isinstance(self, Reduction) else []
         return tuple(leaf for leaf in dict.fromkeys(itertools.chain(*found)) if leaf not in bound)
@@ -67,6 +68,7 @@ class Scalar(metaclass=_Interned):
     @cached_property
     def digest(self) -> str:
         """A name for the structure that is the same in every process."""
+        _compute_below(self, "digest")
 
         def text(value: object) -> str:
             if isinstance(value, tuple):
@@ -400,6 +402,18 @@ def walk(*roots: Scalar) -> Iterator[Scalar]:
             stack.append((node, True))
             needed = [*node.operands, *(atom.value for atom in lookups_in(node))]
             stack.extend((operand, False) for operand in reversed(needed))
+
+
+def _compute_below(root: Scalar, cached: str) -> None:
+    """Fills in a cached property from the leaves up, so that no depth of expression makes it recurse."""
+    stack = list(root.operands)
+    while stack:
+        if cached in vars(stack[-1]):
+            stack.pop()
+        elif missing := [one for one in stack[-1].operands if cached not in vars(one)]:
+            stack += missing
+        else:
+            getattr(stack.pop(), cached)
 
 
 def transform(
