@@ -48,6 +48,8 @@ conformance: install
 
 build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models
+	$(BIN)/python -m benchmarks.zoo build/models unet recurrent video experts dit llama_tiny_decode
+	$(BIN)/python samples/export_decoder.py build/models/smollm2_cache
 	touch $@
 
 # Generates and proves the substitution rules again. OPERATORS=4 enumerates larger graphs, which takes far longer.

@@ -1,22 +1,31 @@
-"""Real models, from the file to verified outputs. `make test-models` exports the required ones and runs this.
+"""Real models, from the file to verified outputs. `make test-models` exports them and runs this.
 
 Any other folder that holds a model.onnx and an inputs.npz is checked too.
 """
 
 import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnx
 import pytest
 
 import mlcc as package
 from mlcc.files import read_arrays, write_arrays
-from tests.support.commands import mlcc, mlcc_json
+from mlcc.verify.reference import Reference
+from tests.support.commands import ROOT, mlcc, mlcc_json
 
 pytestmark = pytest.mark.models
 
 REQUIRED = ["resnet50_bn", "resnet50_dy", "minilm", "distilbert_ts", "distilgpt2_dy"]
+OTHER_EXPORTS = [
+    "resnet50_ts", "distilbert_dy", "distilgpt2_ts", "dinov2_ts", "dinov2_dy", "smollm2_ts", "smollm2_dy", "t5_ts",
+    "t5_dy", "whisper_ts", "whisper_dy",
+]  # fmt: skip
+FAMILIES = ["unet", "recurrent", "video", "experts", "dit", "llama_tiny_decode"]
+FLOAT = onnx.TensorProto.FLOAT
 PRECISIONS = ["fp32", "tf32", "fp16"]
 
 
@@ -27,7 +36,9 @@ def models_folder(config):
 def pytest_generate_tests(metafunc):
     if "further" in metafunc.fixturenames:
         found = sorted(path.parent.name for path in models_folder(metafunc.config).glob("*/inputs.npz"))
-        metafunc.parametrize("further", [name for name in found if name not in REQUIRED])
+        metafunc.parametrize(
+            "further", [name for name in found if name not in [*REQUIRED, *OTHER_EXPORTS, *FAMILIES, "minilm_int8"]]
+        )
 
 
 class Case:
@@ -36,7 +47,7 @@ class Case:
     def __init__(self, folder, build):
         self.model, self.inputs, self.build = folder / "model.onnx", folder / "inputs.npz", build
         if not self.model.exists():
-            pytest.fail(f"{self.model} is missing: python tests/models/export.py {folder.parent} {folder.name}")
+            pytest.fail(f"{self.model} is missing: `make test-models` exports it")
 
     def compile(self, precision, *sizes):
         """At the given sizes, or else at those of its inputs."""
@@ -93,6 +104,51 @@ def test_resnet_folds_its_batch_norms_and_runs_on_wgmma(case):
     linked = subprocess.run(["readelf", "-d", model.build / "libmodel.so"], capture_output=True, text=True, check=True)
     assert "libc.so" in linked.stdout
     assert not any(name in linked.stdout for name in ("cudart", "cublas", "cudnn"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", [*OTHER_EXPORTS, *FAMILIES])
+def test_other_exporters_and_families(name, precision, case):
+    model = case(name)
+    model.compile(precision)
+    model.verify()
+
+
+def test_quantised_minilm_is_within_onnxruntime_s_own_spread(case):
+    model = case("minilm_int8")
+    model.compile("fp32")
+    model.verify()
+
+
+def test_quantised_minilm_is_right_between_its_quantisers(case, tmp_path):
+    """Each quantiser is fed what onnxruntime gave it, so no rounding can cascade and the plain bound applies."""
+    model = case("minilm_int8")
+    proto, feeds = onnx.load(model.model), read_arrays(model.inputs)
+    quantisers = [node for node in proto.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    names = list(dict.fromkeys(node.input[0] for node in quantisers))
+    proto.graph.output.extend(onnx.helper.make_tensor_value_info(name, FLOAT, None) for name in names)
+    values = Reference(model.model, proto.SerializeToString()).run(feeds)
+    for node in quantisers:
+        node.input[0] += ".given"
+    given = {f"{name}.given": values[name] for name in names}
+    proto.graph.input.extend(onnx.helper.make_tensor_value_info(name, FLOAT, one.shape) for name, one in given.items())
+    model.model, model.inputs = tmp_path / "cut.onnx", tmp_path / "cut.npz"
+    onnx.save(proto, model.model)
+    write_arrays(model.inputs, feeds | given)
+    model.compile("fp32")
+    model.verify()
+
+
+def test_smollm2_generates_onnxruntime_s_tokens(case):
+    pytest.importorskip("tokenizers")
+    model = case("smollm2_cache")
+    finished = subprocess.run(
+        [sys.executable, ROOT / "samples" / "generate_text.py", model.model.parent, "The capital of France is",
+         "--tokens=6", "--check", "--output", model.build],
+        capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert finished.returncode == 0, finished.stderr
+    assert "Paris" in finished.stdout
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
