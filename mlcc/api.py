@@ -6,6 +6,7 @@ The compiler is imported only inside the functions that need it, so loading a mo
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
@@ -24,14 +25,16 @@ def compile(
     precision: str | None = None,
     *,
     name: str | None = None,
+    records: Location | Iterable[Location] | None = None,
     depfile: Location | None = None,
     **flags: Unpack[Flags],
 ) -> Path:
     """Compiles an ONNX file into the folder `output`, by default `build/<name>`, and returns that folder.
 
     The keywords are the flags of `mlcc compile`. The others are `level=2`, `dims={"seq": 128}` or
-    `dims={"seq": (1, 128, 512)}`, `shapes={"image": (1, 3, 224, 224)}`, `freeze_initializers=True` and
-    `keep_fp32=["pattern"]`. Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
+    `dims={"seq": (1, 128, 512)}`, `shapes={"image": (1, 3, 224, 224)}`, `freeze_initializers=True`,
+    `keep_fp32=["pattern"]`, `megakernel=True` and `force_mutant="name"`.
+    Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
     """
     from mlcc.building import analyse, choose_target, write_build
     from mlcc.files import check_distinct, format_depfile, write_text
@@ -40,7 +43,8 @@ def compile(
     model = Path(path)
     name, options = library_name(model, name), parse_options(precision, flags)
     folder = Path("build", name) if output is None else Path(output)
-    analysis = analyse(model, name, options, choose_target(target))
+    tuned = [records] if isinstance(records, str | os.PathLike) else records or ()
+    analysis = analyse(model, name, options, choose_target(target), records=[Path(one) for one in tuned])
     rules = None if depfile is None else Path(depfile)
     check_distinct(rules, *analysis.sources)
     write_build(analysis, folder)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlcc.compiler import Program, lower
+from mlcc.costing import Costing
 from mlcc.description import TRACE_FILE, Json
 from mlcc.description.manifest import make_manifest
+from mlcc.description.mutants import describe_mutants
 from mlcc.description.trace import Tracer, pack_trace
 from mlcc.importer import import_model
 from mlcc.importer.model import opened
 from mlcc.importer.program import Program as OnnxProgram
 from mlcc.options import Options
 from mlcc.runtime import native_target
+from mlcc.schedules.records import Records
 from mlcc.targets.cuda.library import write_library
 from mlcc.targets.gpus import Target, find_target
 
@@ -39,7 +43,9 @@ def choose_target(name: str) -> Target:
     return find_target(native_target() if name.lower() == "native" else name)
 
 
-def analyse(model: Path, name: str, options: Options, target: Target, *, expose: bool = False) -> Analysis:
+def analyse(
+    model: Path, name: str, options: Options, target: Target, *, records: Sequence[Path] = (), expose: bool = False
+) -> Analysis:
     """Imports, optimises, fuses and schedules. With `expose`, every tensor between kernels is an output too."""
     log.info("importing %s", model)
     operators = _operators_by_node(model)
@@ -48,9 +54,18 @@ def analyse(model: Path, name: str, options: Options, target: Target, *, expose:
         log.warning("%s", notice)
     log.info("optimising %d nodes for %s", imported.graph.operation_count, target.name)
     tracer = Tracer(imported.graph, operators)
-    program = lower(imported.graph, options, target, observe=tracer.observe, expose=expose)
+    tuned = Records.load(records)
+    program = lower(imported.graph, options, target, records=tuned, observe=tracer.observe, expose=expose)
     manifest = make_manifest(name, imported.graph, program, options, target)
-    return Analysis(program, target, manifest, tracer.finish(program), imported.files)
+    return Analysis(program, target, manifest, tracer.finish(program), (*imported.files, *records))
+
+
+def analyse_mutants(model: Path, options: Options, target: Target, records: Sequence[Path] = ()) -> Json:
+    """The model's mutants, with their regions and costs."""
+    log.info("importing %s", model)
+    graph = import_model(model, options).graph
+    log.info("costing mutants for %s", target.name)
+    return describe_mutants(graph, Costing(options, target, Records.load(records)))
 
 
 def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> None:
@@ -66,7 +81,8 @@ def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> None:
     log.info("%s %d kernels", "compiling" if link else "writing", len(program.launches))
     write_library(
         folder, manifest["name"], program.plan, program.launches, analysis.target, manifest,
-        link=link, progress=progress, extra_files={TRACE_FILE: pack_trace(analysis.trace)},
+        megakernel=program.megakernel, link=link, progress=progress,
+        extra_files={TRACE_FILE: pack_trace(analysis.trace)},
     )  # fmt: skip
 
 

@@ -23,6 +23,8 @@ class Flags(TypedDict, total=False):
     shapes: Mapping[str, str | Sequence[int]] | Iterable[str]
     freeze_initializers: bool
     keep_fp32: Iterable[str]
+    megakernel: bool | None
+    force_mutant: str | None
 
 
 def parse_options(precision: str | None, flags: Flags) -> Options:
@@ -32,6 +34,8 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
     level = flags.get("level", Options.level)
     if level not in range(4):
         raise InputError(f"unknown optimisation level {level!r}", needed="0, 1, 2 or 3")
+    if level == 0 and flags.get("force_mutant") is not None:
+        raise InputError("--force-mutant cannot be used with -O0, which rewrites nothing", needed="-O1 or above")
     return Options(
         precision=_precision(precision),
         level=level,
@@ -39,6 +43,8 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
         shapes=_assignments("--shape", flags.get("shapes", ()), _shape),
         freeze_initializers=flags.get("freeze_initializers", False),
         keep_fp32=tuple(dict.fromkeys(_strings(flags.get("keep_fp32", ())))),
+        megakernel=flags.get("megakernel"),
+        force_mutant=flags.get("force_mutant"),
     )
 
 
@@ -50,6 +56,8 @@ def flags_of(options: Options) -> Flags:
         "shapes": {name: list(shape) for name, shape in options.shapes.items()},
         "freeze_initializers": options.freeze_initializers,
         "keep_fp32": list(options.keep_fp32),
+        "megakernel": options.megakernel,
+        "force_mutant": options.force_mutant,
     }
 
 

@@ -31,3 +31,5 @@ class Options:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     freeze_initializers: bool = False
     keep_fp32: tuple[str, ...] = ()  # Shell-style patterns for the names of ONNX nodes.
+    megakernel: bool | None = None  # None follows the tuning records.
+    force_mutant: str | None = None  # Its name. It is applied whatever it costs, in place of the search.

@@ -14,15 +14,18 @@ from mlcc.cli.command import Command
 @click.command("inspect", cls=Command)
 @click.argument("path", metavar="MODEL.onnx|DIR", type=parameters.PATH)
 @parameters.compile_flags
+@parameters.records
 @parameters.as_json
 @click.option("--html", metavar="FILE", type=parameters.PATH, help="Write the report as one offline page.")
 @click.option(
     "--ir", "stage", metavar="[PASS]", is_flag=False, flag_value="fusion",
     help="Print the graph after a pass: import, a pass's name, or all. [default: the final graph]",
 )  # fmt: skip
+@click.option("--mutants", is_flag=True, help="List the mutants of an ONNX file, with their regions and costs.")
 def command(
-    path: Path, target: str, precision: str, as_json: bool, html: Path | None, stage: str | None, **flags: Any
-) -> None:
+    path: Path, target: str, precision: str, as_json: bool, html: Path | None, stage: str | None, mutants: bool,
+    records: tuple[Path, ...], **flags: Any,
+) -> None:  # fmt: skip
     """Show what the compiler does to a model, and where the time goes.
 
     For an ONNX file it also shows what would stop it compiling. It needs neither a GPU nor nvcc.
@@ -30,7 +33,13 @@ def command(
     from mlcc.files import check_distinct
     from mlcc.flags import Flags, parse_options
     from mlcc.report.inspection import inspect, show
+    from mlcc.report.mutants import show_mutants
 
-    check_distinct(html, path)
+    check_distinct(html, path, *records)
     options = parse_options(precision, cast(Flags, flags))
-    show(inspect(path, options, target), as_json=as_json, html=html, stage=stage)
+    if not mutants:
+        show(inspect(path, options, target, records), as_json=as_json, html=html, stage=stage)
+    elif html or stage:
+        raise click.UsageError("--mutants cannot be combined with --html or --ir")
+    else:
+        show_mutants(path, options, target, records, as_json=as_json)

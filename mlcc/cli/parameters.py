@@ -17,6 +17,9 @@ model = click.argument("model", metavar="MODEL.onnx", type=PATH)
 folder = click.argument("folder", metavar="DIR", type=PATH)
 inputs = click.option("--inputs", metavar="IN.npz", type=PATH, help="Input arrays by name. [default: seeded ones]")
 emulate = click.option("--emulate", is_flag=True, help="Run on the emulator even if there is a GPU.")
+records = click.option(
+    "--records", metavar="FILE", type=PATH, multiple=True, help="Use the schedules that mlcc tune found. Repeatable."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
 # Each reaches its command as the keyword of `mlcc.compile` with the same name. A new one is a line here and a
@@ -38,12 +41,17 @@ _COMPILE_FLAGS = (
     click.option("--shape", "shapes", metavar="INPUT=1x3x224x224", multiple=True, help="Fix an input. Repeatable."),
     click.option(
         "-O", "level", metavar="LEVEL", type=click.IntRange(0, 3), default=Options.level, show_default=True,
-        help="-O0 makes one plain kernel per node; higher levels fold and fuse.",
+        help="-O0 makes one plain kernel per node; -O1 folds and fuses, -O2 adds a short search, -O3 a long one.",
     ),
     click.option("--freeze-initializers", is_flag=True, help="Treat inputs that have default values as constants."),
     click.option(
         "--keep-fp32", metavar="PATTERN", multiple=True,
         help="Keep in float32 the ONNX nodes whose names contain this, or match it as a glob. Repeatable.",
+    ),
+    click.option("--force-mutant", metavar="NAME", help="Apply a mutant from inspect --mutants, whatever it costs."),
+    click.option(
+        "--megakernel/--no-megakernel", default=None,
+        help="Run the whole model as one persistent kernel. [default: only if tuning found that faster]",
     ),
 )  # fmt: skip
 

@@ -16,6 +16,7 @@ from mlcc.options import Options
 from mlcc.plan.kernels import Home, Port
 from mlcc.plan.problems import AttentionProblem, Format, Problem, Product
 from mlcc.plan.work import Work, work_of
+from mlcc.targets.cuda.megakernel.tasks import Megakernel
 from mlcc.targets.cuda.template import Launch
 from mlcc.targets.gpus import Target
 
@@ -45,9 +46,10 @@ def make_manifest(name: str, imported: Graph, program: Program, options: Options
             for port in plan.outputs
         ],
         "passes": [asdict(record) for record in program.passes],
-        "rewrites": [asdict(rewrite) for rewrite in program.rewrites],  # type: ignore[call-overload]
+        "rewrites": [asdict(rewrite) for rewrite in program.rewrites],
         "kernels": kernels,
-        "launches": len(kernels),
+        "launches": 1 if program.megakernel else len(kernels),
+        "megakernel": program.megakernel and _megakernel(program.megakernel),
         "flops": sum(kernel["flops"] for kernel in kernels),
         "bytes": sum(kernel["bytes"] for kernel in kernels),
         "memory": {
@@ -85,6 +87,18 @@ def _kernel(launch: Launch, work: Work, target: Target) -> Json:
         "bytes": work.bytes,
         "peak_tflops": peak,
         "roofline_us": round(least_us, 4),
+    }
+
+
+def _megakernel(megakernel: Megakernel) -> Json:
+    """Totals only. The tasks themselves are in the trace."""
+    return {
+        "blocks": megakernel.queues,
+        "tasks": len(megakernel.tasks),
+        "counters": len({task.signal for task in megakernel.tasks} - {None}),
+        "waits": sum(len(task.waits) for task in megakernel.tasks),
+        "time_us": round(megakernel.time_us, 3),
+        "time_source": "predicted",
     }
 
 

@@ -88,10 +88,15 @@ def _print_passes(manifest: Json) -> None:
     print_table(["pass", ">nodes before", ">after", ">change"], rows, "Passes")
     if rewrites := manifest["rewrites"]:
         changes = [
-            (one["kind"], one["name"], f"{one['corrected_fraction']:.1%}", format_names(one["nodes"]))
+            (one["kind"], one["name"], *_gain(one), f"{one['corrected_fraction']:.1%}", format_names(one["nodes"]))
             for one in rewrites
         ]
-        print_table(["kind", "name", ">corrected", "ONNX nodes"], changes, "Rewrites")
+        print_table(["kind", "name", ">gain, us", "gain is", ">corrected", "ONNX nodes"], changes, "Rewrites")
+
+
+def _gain(rewrite: Json) -> tuple[str, str]:
+    gain = rewrite.get("gain_us")
+    return ("-", "not costed") if gain is None else (f"{gain:.2f}", rewrite["gain_source"])
 
 
 def _print_totals(manifest: Json) -> None:
@@ -107,6 +112,9 @@ def _print_totals(manifest: Json) -> None:
         ("arena", format_bytes(memory["arena_bytes"])),
         ("live at the peak", format_bytes(memory["peak_live_bytes"])),
     ]
+    if one := manifest.get("megakernel"):
+        tasks = f"{counted(one['tasks'], 'task')} on {counted(one['blocks'], 'block')}"
+        rows.insert(2, ("as a megakernel", f"{one['time_us']:.1f} us, {one['time_source']}: {tasks}"))
     print_table(["total", "for one run"], rows, "Totals")
 
 

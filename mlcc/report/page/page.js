@@ -1,7 +1,7 @@
 // Draws the report from the embedded data. Names only ever reach the page as text nodes.
 "use strict";
 
-const { manifest, nodes, kernels: wiring, sources, buffers } = JSON.parse(document.getElementById("data").textContent);
+const { manifest, nodes, kernels: wiring, sources, buffers, tasks } = JSON.parse(document.getElementById("data").textContent);
 const kernels = manifest.kernels.map((kernel, index) => ({ ...kernel, ...wiring[index], index }));
 const totalTime = kernels.reduce((sum, kernel) => sum + kernel.time_us, 0);
 const timeSource = [...new Set(kernels.map((kernel) => kernel.time_source))].sort().join(" and ") || "predicted";
@@ -103,16 +103,16 @@ function drawKernels() {
 const PLOT = { left: 58, right: 446, top: 8, bottom: 168 };
 const scale = (low, high, from, to) => (value) => from + ((value - low) / (high - low)) * (to - from);
 
-function drawAxes(plot, xTicks, yTicks, xTitle) {
+function drawAxes(plot, xTicks, yTicks, xTitle, area = PLOT) {
   for (const [x, label] of xTicks) {
-    plot.append(svg("line", { class: "grid", x1: x, x2: x, y1: PLOT.top, y2: PLOT.bottom }));
-    plot.append(svg("text", { x, y: PLOT.bottom + 12, "text-anchor": "middle" }, label));
+    plot.append(svg("line", { class: "grid", x1: x, x2: x, y1: area.top, y2: area.bottom }));
+    plot.append(svg("text", { x, y: area.bottom + 12, "text-anchor": "middle" }, label));
   }
   for (const [y, label] of yTicks) {
-    plot.append(svg("line", { class: "grid", x1: PLOT.left, x2: PLOT.right, y1: y, y2: y }));
-    plot.append(svg("text", { x: PLOT.left - 5, y: y + 3, "text-anchor": "end" }, label));
+    plot.append(svg("line", { class: "grid", x1: area.left, x2: area.right, y1: y, y2: y }));
+    plot.append(svg("text", { x: area.left - 5, y: y + 3, "text-anchor": "end" }, label));
   }
-  plot.append(svg("text", { x: (PLOT.left + PLOT.right) / 2, y: PLOT.bottom + 25, "text-anchor": "middle" }, xTitle));
+  plot.append(svg("text", { x: (area.left + area.right) / 2, y: area.bottom + 25, "text-anchor": "middle" }, xTitle));
 }
 
 // A logarithmic axis that covers the values with a margin, and has a tick at each power of ten.
@@ -167,6 +167,33 @@ function drawMemory() {
   }
 }
 
+// A megakernel's tasks, one row for each multiprocessor. A kernel's are two paths, since there may be thousands.
+function drawTimeline() {
+  const [plot, { blocks, time_source: source }] = [byId("timeline"), manifest.megakernel];
+  const area = { left: 40, right: 1385, top: 6, bottom: 288 };
+  const end = largest(tasks.map((task) => task[4]), 1e-3);
+  const x = scale(0, end, area.left, area.right);
+  const y = scale(0, blocks, area.top, area.bottom);
+  const step = [1, 2, 5, 10].map((one) => one * 10 ** Math.floor(Math.log10(end / 10))).find((one) => one * 12 >= end);
+  const xTicks = Array.from({ length: Math.floor(end / step) + 1 }, (_, tick) => [x(tick * step), time(tick * step)]);
+  const yTicks = [...new Set([0, 1, 2, 3].map((part) => Math.floor((part * blocks) / 4)))].map((row) => [y(row), String(row)]);
+  plot.setAttribute("viewBox", "0 0 1400 320");
+  drawAxes(plot, xTicks, yTicks, "Pale: loading weights and waiting for inputs. Solid: running.", area);
+  const box = (row, from, to) => `M${x(from)} ${y(row)}H${x(to)}V${y(row + 0.85)}H${x(from)}Z`;
+  const paths = kernels.map(() => ({ waiting: "", running: "" }));
+  for (const [row, index, start, ready, finish] of tasks) {
+    paths[index].waiting += box(row, start, ready);
+    paths[index].running += box(row, ready, finish);
+  }
+  paths.forEach(({ waiting, running }, index) => {
+    const parts = [svg("path", { class: "waiting", d: waiting }), svg("path", { d: running })];
+    const title = svg("title", {}, `#${index} ${kernels[index].name}`);
+    plot.append(svg("g", { class: "tasks", "data-kernels": index, fill: colourOf(index) }, title, ...parts));
+  });
+  byId("timeline-note").textContent = `${source}, for ${tasks.length} tasks on ${blocks} multiprocessors`;
+  byId("queues").hidden = false;
+}
+
 function drawPasses() {
   const most = largest(manifest.passes.map((pass) => pass.nodes_after), 1);
   for (const { name, nodes_before: before, nodes_after: after } of manifest.passes) {
@@ -174,7 +201,9 @@ function drawPasses() {
     byId("passes").append(html("div", { class: before === after ? "pass faint" : "pass" }, ...cells));
   }
   for (const rewrite of manifest.rewrites) {
-    byId("passes").append(html("p", {}, `${rewrite.kind} ${rewrite.name}: ${rewrite.nodes.join(", ")}`));
+    const gain = rewrite.gain_us == null ? "" : `${rewrite.gain_source} gain ${rewrite.gain_us.toFixed(2)} µs, `;
+    const facts = `${gain}${(100 * rewrite.corrected_fraction).toFixed(1)}% corrected`;
+    byId("passes").append(html("p", {}, `${rewrite.kind} ${rewrite.name} (${facts}): ${rewrite.nodes.join(", ")}`));
   }
 }
 
@@ -223,7 +252,7 @@ document.title = `${manifest.name} · mlcc report`;
 byId("name").textContent = manifest.name;
 byId("subtitle").textContent = `${manifest.target} (${manifest.gpu.card}) · ${manifest.precision} · -O${manifest.flags.level}`;
 byId("totals").append(...[
-  [`Kernel time, ${timeSource}`, time(totalTime)],
+  tasks.length ? ["Megakernel, predicted", time(manifest.megakernel.time_us)] : [`Kernel time, ${timeSource}`, time(totalTime)],
   ["Launches", manifest.launches],
   ["Work", flops(manifest.flops)],
   ["Memory traffic", bytes(manifest.bytes)],
@@ -237,6 +266,7 @@ drawKernels();
 drawRoofline();
 drawMemory();
 drawPasses();
+if (tasks.length) drawTimeline();
 
 document.addEventListener("click", ({ target }) => {
   const indices = target.closest("[data-kernels]")?.dataset.kernels;

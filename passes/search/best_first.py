@@ -1,0 +1,120 @@
+"""Best-first search with backtracking, on a graph that is small enough to cost again after every move."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from mlcc.errors import MlccError
+from mlcc.ir import Graph
+from mlcc.passes.search.costs import Cost, Kernels, Screen
+from mlcc.passes.search.moves import Move, MoveSource
+from mlcc.passes.search.structure import structure
+
+log = logging.getLogger("mlcc")
+
+UPHILL = 1.05  # A graph is searched on from if it costs at most this many times the best.
+ESTIMATE_STEPS = 2  # Estimating a new family of kernels takes as long as trying this many moves.
+
+# One graph may have more moves than there are steps. So it loses priority with each move that is tried from it,
+# until a worse or deeper one has its turn.
+_AGEING = 0.005
+_DEPTH_PENALTY = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A graph that the search reached, and how."""
+
+    graph: Graph
+    key: Hashable
+    kernels: Kernels
+    time_us: float
+    parent: State | None = None
+    signature: str = ""  # Of the move from the parent.
+
+    @property
+    def path(self) -> tuple[State, ...]:
+        """The state after each move from the start."""
+        return (*self.parent.path, self) if self.parent else ()
+
+
+class Explorer:
+    """Searches one graph after another, and remembers from each which moves were worth trying."""
+
+    def __init__(self, cost: Cost, tidy: Callable[[Graph], Graph], uphill: float = UPHILL) -> None:
+        self.screen = Screen()
+        self._cost, self._tidy, self._uphill = cost, tidy, uphill
+        self._moves_tried = self._estimates_made = 0
+        self._savings: dict[str, float | None] = {}  # By signature, for first moves. None if it was too far uphill.
+
+    @property
+    def steps_taken(self) -> int:
+        return self._moves_tried + ESTIMATE_STEPS * self._estimates_made
+
+    def start(self, graph: Graph) -> State:
+        kernels = self._cost(graph)
+        return State(graph, structure(graph), kernels, sum(map(self.screen.time_us, kernels)))
+
+    def explore(self, start: State, moves: MoveSource, steps: int, depth: int) -> list[State]:
+        """The graphs that were costed within `steps` steps and `depth` moves of the start, cheapest first."""
+        last_step, best = self.steps_taken + steps, start.time_us
+        seen, found = {start.key}, list[State]()
+        queue = [(start.time_us, 0, start, self._first_moves(start, moves))]
+        while queue and self.steps_taken < last_step:
+            priority, number, state, remaining = heapq.heappop(queue)
+            if state.time_us > self._uphill * best and state is not start:
+                continue
+            if (move := next(remaining, None)) is None:
+                continue
+            heapq.heappush(queue, (priority * (1 + _AGEING), number, state, remaining))
+            if (reached := self._try(state, move, seen, self._uphill * best)) is None:
+                continue
+            found.append(reached)
+            best = min(best, reached.time_us)
+            if len(reached.path) < depth:
+                priority = reached.time_us * (1 + _DEPTH_PENALTY * len(reached.path))
+                heapq.heappush(queue, (priority, len(found), reached, _lazily(moves, reached.graph)))
+        return sorted(found, key=lambda state: (state.time_us, len(state.path)))
+
+    def _first_moves(self, start: State, moves: MoveSource) -> Iterator[Move]:
+        """What paid on an equal layer comes first, and what was hopeless there is left out."""
+        hopeful = [move for move in moves(start.graph) if self._savings.get(move.signature, 0) is not None]
+        yield from sorted(hopeful, key=lambda move: -(self._savings.get(move.signature) or 0))
+
+    def _try(self, state: State, move: Move, seen: set[Hashable], limit: float) -> State | None:
+        self._moves_tried += 1
+        estimates_before = self.screen.estimates_made
+        try:
+            graph = self._tidy(move.apply())
+            if (key := structure(graph)) in seen:
+                return None
+            seen.add(key)
+            kernels = self._cost(graph)
+            time_us = self.screen.total_us(kernels, limit)
+        except MlccError as error:  # The model itself is fine, and compiles without this move.
+            log.warning("left out the rewrite %s: %s", move.name, error.message)
+            return None
+        self._estimates_made += self.screen.estimates_made - estimates_before
+        if state.parent is None:
+            saving = None if time_us is None or time_us > self._uphill * state.time_us else state.time_us - time_us
+            self._savings.setdefault(move.signature, saving)
+        return None if time_us is None else State(graph, key, kernels, time_us, state, move.signature)
+
+    def replay(self, end: State, graph: Graph, moves: MoveSource) -> tuple[Graph, list[Move]] | None:
+        """Makes the moves that led to `end` on a graph like the start, with its own weights and names."""
+        made = []
+        for state in end.path:
+            alike = (move for move in moves(graph) if move.signature == state.signature)
+            tried = ((move, self._tidy(move.apply())) for move in alike)
+            if (match := next((pair for pair in tried if structure(pair[1]) == state.key), None)) is None:
+                return None
+            made.append(match[0])
+            graph = match[1]
+        return graph, made
+
+
+def _lazily(moves: MoveSource, graph: Graph) -> Iterator[Move]:
+    yield from moves(graph)

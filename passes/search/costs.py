@@ -1,0 +1,135 @@
+"""What the search needs to know about time, and when it believes that one graph is faster than another."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from mlcc.ir import Graph
+
+# The shares of a kernel's time by which it may be wrong.
+_MEASUREMENT_ERROR = 0.01
+_ESTIMATE_ERROR = 0.1
+_OVERLAP_ERROR = 0.5  # Beside another kernel, much of its time may be hidden already.
+
+
+class KernelCost(Protocol):
+    """One launch. `estimate_us` and `time_us` may be slow to find, so the search asks for them sparingly."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal kernels."""
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for kernels that take about the same time, and whose estimates are wrong by about the same."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it runs beside the launch before it."""
+
+    @property
+    def least_us(self) -> float:
+        """A time that no schedule beats."""
+
+    @property
+    def estimate_us(self) -> float:
+        """Its best schedule's estimate, whatever has been measured."""
+
+    @property
+    def measured(self) -> bool: ...
+
+    @property
+    def time_us(self) -> float:
+        """The time that the manifest would show: from a record, or else the estimate."""
+
+
+Kernels: TypeAlias = Sequence[KernelCost]
+Cost: TypeAlias = Callable[[Graph], Kernels]  # The launches of a canonical graph, after precision and fusion.
+
+
+def total_us(kernels: Kernels) -> float:
+    return sum(kernel.time_us for kernel in kernels)
+
+
+def difference(before: Kernels, after: Kernels) -> tuple[list[KernelCost], list[KernelCost]]:
+    """The kernels that go, and those that come."""
+    return _unmatched(before, after, lambda one: one.key), _unmatched(after, before, lambda one: one.key)
+
+
+def _unmatched(kernels: Kernels, others: Kernels, key: Callable[[KernelCost], Hashable]) -> list[KernelCost]:
+    spare: defaultdict[Hashable, int] = defaultdict(int)
+    for other in others:
+        spare[key(other)] += 1
+    left = []
+    for kernel in sorted(kernels, key=lambda one: one.overlaps):
+        spare[key(kernel)] -= 1
+        if spare[key(kernel)] < 0:
+            left.append(kernel)
+    return left
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The time that a change saves, give or take `doubt_us`."""
+
+    us: float
+    doubt_us: float
+    source: Literal["measured", "predicted"] = "predicted"
+
+    @property
+    def is_clear(self) -> bool:
+        return self.us > self.doubt_us
+
+    @staticmethod
+    def estimated(before: Kernels, after: Kernels, time_us: Callable[[KernelCost], float]) -> Gain:
+        """Errors count only for the kernels that have no relative on the other side, as those of relatives cancel."""
+        gone, new = difference(before, after)
+        doubt = _MEASUREMENT_ERROR * sum(map(time_us, (*gone, *new)))
+        for kernel in _unmatched(gone, new, lambda one: one.family):
+            doubt += time_us(kernel) * (_OVERLAP_ERROR if kernel.overlaps else _ESTIMATE_ERROR)
+        doubt += _ESTIMATE_ERROR * sum(map(time_us, _unmatched(new, gone, lambda one: one.family)))
+        return Gain(sum(map(time_us, gone)) - sum(map(time_us, new)), doubt)
+
+    @staticmethod
+    def between(before: Kernels, after: Kernels) -> Gain:
+        """By the best evidence. No estimate is clearly better than a measurement."""
+        gone, new = difference(before, after)
+        saved = total_us(gone) - total_us(new)
+        if gone and all(kernel.measured for kernel in (*gone, *new)):
+            hidden = total_us([one for one in gone if one.overlaps]) - total_us([one for one in new if one.overlaps])
+            doubt = _MEASUREMENT_ERROR * total_us([*gone, *new]) + _OVERLAP_ERROR * max(hidden, 0)
+            return Gain(saved, doubt, "measured")
+        if any(kernel.measured for kernel in gone) and not all(kernel.measured for kernel in new):
+            return Gain(saved, float("inf"))
+        return Gain.estimated(before, after, lambda kernel: kernel.time_us)
+
+
+class Screen:
+    """Quick times for the many graphs that will lose: a family's first estimate stands for all its members.
+
+    It never looks at records, so `mlcc tune` and a later compile come to the same alternatives.
+    """
+
+    def __init__(self) -> None:
+        self._by_family: dict[Hashable, float] = {}
+
+    @property
+    def estimates_made(self) -> int:
+        return len(self._by_family)
+
+    def time_us(self, kernel: KernelCost) -> float:
+        if kernel.family not in self._by_family:
+            self._by_family[kernel.family] = kernel.estimate_us
+        return self._by_family[kernel.family]
+
+    def total_us(self, kernels: Kernels, limit: float = float("inf")) -> float | None:
+        """Their time, or None as soon as it is plain, with estimates still to make, that it is above `limit`."""
+        for kernel in sorted(kernels, key=lambda one: -one.least_us):
+            if kernel.family not in self._by_family:
+                if sum(self._by_family.get(one.family, one.least_us) for one in kernels) > limit:
+                    return None
+                self.time_us(kernel)
+        return sum(map(self.time_us, kernels))

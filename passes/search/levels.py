@@ -1,0 +1,39 @@
+"""What each optimisation level searches, and for how long."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+
+from mlcc.ir import Graph
+from mlcc.options import Options
+from mlcc.passes import mutation, substitution
+from mlcc.passes.search.costs import Cost
+from mlcc.passes.search.moves import MoveSource
+from mlcc.passes.search.mutants import Appraisal, appraise, force
+from mlcc.passes.search.rounds import Budget, Outcome, search
+
+BUDGETS = {
+    2: Budget(steps=100, window_steps=range(6, 32), steps_per_us=2, depth=2, rounds=4, contenders=6),
+    3: Budget(steps=2000, window_steps=range(16, 400), steps_per_us=40, depth=4, rounds=6, contenders=16),
+}
+
+
+def improve(graph: Graph, options: Options, cost: Cost) -> Outcome:
+    """Searches from a canonical graph. With a forced mutant that is the only change, so that nothing undoes it."""
+    if options.force_mutant is not None:
+        levels = dict.fromkeys((max(options.level, 2), 3))
+        return force(graph, options.force_mutant, chain.from_iterable(_mutants(one)(graph) for one in levels), cost)
+    if options.level not in BUDGETS:
+        return Outcome(graph)
+    return search(graph, [substitution.moves, _mutants(options.level)], cost, BUDGETS[options.level])
+
+
+def list_mutants(graph: Graph, options: Options, cost: Cost) -> Iterator[Appraisal]:
+    """The mutants of a canonical graph that the search chooses from, and that can be forced."""
+    return appraise(graph, _mutants(options.level), cost)
+
+
+def _mutants(level: int) -> MoveSource:
+    return partial(mutation.moves, effort=2 if level == 3 else 1)

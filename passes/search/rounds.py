@@ -1,0 +1,178 @@
+"""The search over a whole graph: each distinct window once, then the winners together, and again while that pays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+
+from mlcc.ir import Graph, Node
+from mlcc.passes.fold_scales import fold_scales
+from mlcc.passes.pipeline import DCE, LOCAL, SHAPING, Pass, Runner
+from mlcc.passes.search.best_first import UPHILL, Explorer, State
+from mlcc.passes.search.costs import Cost, Gain, difference, total_us
+from mlcc.passes.search.moves import Move, MoveSource, Rewrite
+from mlcc.passes.search.windows import Window, cut_windows, splice
+
+_TIDYING = (DCE, *LOCAL, *SHAPING, Pass("fold-scales", fold_scales))
+_CONTENDERS_PER_WINDOW = 2
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How long to search, in steps and never in seconds, so that builds repeat. Trying one move is one step."""
+
+    steps: int  # For the first round. Each later one has half as many as the one before.
+    window_steps: range  # The least that is worth starting on a window, to the most that one gets.
+    steps_per_us: float  # A window gets no more than this for each microsecond that it could possibly save.
+    depth: int
+    rounds: int
+    contenders: int  # How many alternatives that are not clear winners are worth measuring, in each round.
+    uphill: float = UPHILL
+
+
+@dataclass(frozen=True)
+class Outcome:
+    graph: Graph
+    rewrites: tuple[Rewrite, ...] = ()
+    alternatives: tuple[Graph, ...] = ()  # Windows, before and after moves. Measuring their kernels settles the choice.
+
+
+@dataclass(frozen=True)
+class _Contender:
+    """A way to rewrite some equal windows."""
+
+    windows: Sequence[Window]
+    start: State
+    end: State
+    gain: Gain
+
+
+def tidy(graph: Graph) -> Graph:
+    """Canonicalises, but merges no products: that is for the search to choose, and would undo some moves."""
+    return Runner(graph).run_to_fixed_point(_TIDYING, graph)
+
+
+def search(graph: Graph, sources: Sequence[MoveSource], cost: Cost, budget: Budget) -> Outcome:
+    """Afterwards the graph is either the very same one or costs less."""
+    return _Search(sources, cost, budget).run(graph)
+
+
+class _Search:
+    def __init__(self, sources: Sequence[MoveSource], cost: Cost, budget: Budget) -> None:
+        self._sources, self._cost, self._budget = sources, cost, budget
+        self._explorer = Explorer(cost, tidy, budget.uphill)
+        self._starts: dict[Hashable, State] = {}
+        self._leaders: dict[Hashable, list[State]] = {}
+
+    def run(self, graph: Graph) -> Outcome:
+        rewrites: list[Rewrite] = []
+        alternatives: list[Graph] = []
+        for number in range(self._budget.rounds):
+            repeats: defaultdict[Hashable, list[Window]] = defaultdict(list)
+            for window in cut_windows(graph):
+                repeats[window.key].append(window)
+            self._explore(list(repeats.values()), self._budget.steps >> number)
+            contenders = self._shortlist(list(repeats.values()))
+            alternatives += [state.graph for one in contenders for state in (one.start, one.end)]
+            winners = sorted(filter(None, map(_confirmed, contenders)), key=lambda one: -one.gain.us)
+            # Winners may get in each other's way, which only the whole graph shows.
+            outcome = self._applied(graph, winners) or (self._applied(graph, winners[:1]) if winners[1:] else None)
+            if outcome is None:
+                break
+            graph = outcome.graph
+            rewrites += outcome.rewrites
+        return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)))
+
+    def _moves_in(self, window: Window) -> MoveSource:
+        def moves(graph: Graph) -> Iterator[Move]:
+            """The sources take turns, so that a short search sees some of each."""
+            admitted = [filter(window.admits, source(graph)) for source in self._sources]
+            return filter(None, chain.from_iterable(zip_longest(*admitted)))
+
+        return moves
+
+    def _explore(self, repeats: Sequence[Sequence[Window]], steps: int) -> None:
+        """Shares the steps among the windows not yet searched, by the time that they could save in all."""
+        budget, explorer = self._budget, self._explorer
+        stakes: dict[Window, float] = {}
+        for window, *others in repeats:
+            if window.key not in self._leaders:
+                if window.key not in self._starts:
+                    self._starts[window.key] = explorer.start(window.graph)
+                start = self._starts[window.key]
+                floor = max((kernel.least_us for kernel in start.kernels), default=0)
+                stakes[window] = (start.time_us - floor) * (1 + len(others))
+        last_step, at_stake = explorer.steps_taken + steps, sum(stakes.values())
+        for window in sorted(stakes, key=lambda window: -stakes[window]):
+            left, least = last_step - explorer.steps_taken, budget.window_steps.start
+            worth = min(budget.window_steps.stop, int(budget.steps_per_us * stakes[window]))
+            if min(left, worth) < least:
+                break
+            share = min(worth, max(least, round(left * stakes[window] / at_stake)))
+            at_stake -= stakes[window]
+            start = self._starts[window.key]
+            self._leaders[window.key] = _leaders(
+                start, explorer.explore(start, self._moves_in(window), share, budget.depth)
+            )
+
+    def _shortlist(self, repeats: Sequence[Sequence[Window]]) -> list[_Contender]:
+        """The clear winners by the screen, and the few others that could save the most if its estimates are off."""
+        contenders = []
+        for windows in repeats:
+            for end in self._leaders.get(windows[0].key, ()):
+                start = self._starts[windows[0].key]
+                gain = Gain.estimated(start.kernels, end.kernels, self._explorer.screen.time_us)
+                contenders.append(_Contender(windows, start, end, gain))
+        doubtful = [one for one in contenders if not one.gain.is_clear and one.gain.us + one.gain.doubt_us > 0]
+        doubtful.sort(key=lambda one: -(one.gain.us + one.gain.doubt_us) * len(one.windows))
+        return [one for one in contenders if one.gain.is_clear] + doubtful[: self._budget.contenders]
+
+    def _applied(self, graph: Graph, winners: Sequence[_Contender]) -> Outcome | None:
+        """The graph with the winners made, if it then costs less. Of two that overlap, one waits for a later round."""
+        edits: list[tuple[Window, Graph]] = []
+        rewrites: list[Rewrite] = []
+        claimed: set[Node] = set()
+        for winner in winners:
+            for window in winner.windows:
+                if claimed.isdisjoint(window.covered) and (
+                    replayed := self._explorer.replay(winner.end, window.graph, self._moves_in(window))
+                ):
+                    claimed |= window.covered
+                    edits.append((window, replayed[0]))
+                    rewrites += _records(winner.start, winner.end, replayed[1])
+        if not edits or (spliced := splice(graph, edits)) is None:
+            return None
+        result = tidy(spliced)
+        gone, new = difference(self._cost(graph), self._cost(result))
+        return Outcome(result, tuple(rewrites)) if total_us(new) < total_us(gone) else None
+
+
+def _leaders(start: State, found: Sequence[State]) -> list[State]:
+    """The cheapest few that have other kernels than the start and each other."""
+    leaders: list[State] = []
+    for state in found:
+        if all(any(difference(other.kernels, state.kernels)) for other in (start, *leaders)):
+            leaders.append(state)
+    return leaders[:_CONTENDERS_PER_WINDOW]
+
+
+def _confirmed(contender: _Contender) -> _Contender | None:
+    """The contender with its gain by records and exact estimates, if that is clear."""
+    before, after = contender.start.kernels, contender.end.kernels
+    gone, new = difference(before, after)
+    if not contender.gain.is_clear and not all(kernel.measured for kernel in (*gone, *new)):
+        return None
+    gain = Gain.between(before, after)
+    return replace(contender, gain=gain) if gain.is_clear else None
+
+
+def _records(start: State, end: State, moves: Sequence[Move]) -> Iterator[Rewrite]:
+    """Each move with its own gain, which for an uphill one is negative."""
+    for move, before, after in zip(moves, (start, *end.path), end.path, strict=False):
+        yield with_gain(move, Gain.between(before.kernels, after.kernels))
+
+
+def with_gain(move: Move, gain: Gain) -> Rewrite:
+    return replace(Rewrite.of(move), gain_us=round(gain.us, 3), gain_source=gain.source)

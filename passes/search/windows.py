@@ -1,0 +1,186 @@
+"""Cuts a graph into small overlapping graphs that can be searched on their own, and puts them back.
+
+A window's core is a product, or all the products that share an input. Around it are the kernels that write what the
+core reads and read what it writes, since a rewrite's index maps fuse into those. The cuts go through tensors that are
+in memory anyway, so a window compiles to the very kernels that its part of the graph does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlcc.ir import Builder, Graph, Node, ops
+from mlcc.ir.graph import merged_origins
+from mlcc.ir.groups import Group
+from mlcc.passes.common.products import PRODUCTS
+from mlcc.passes.dce import drop_dead_nodes
+from mlcc.passes.fusion import fuse
+from mlcc.passes.search.moves import Move
+from mlcc.passes.search.structure import numbering, structure
+
+# The names of a window's ports start with one of these. Mixed precision may narrow only an activation.
+ACTIVATION = "mlcc.activation."
+_OTHER = "mlcc.port."
+_RECOMPUTABLE = (ops.View, ops.Elementwise, ops.Concat, ops.Gather, ops.Generate)
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    graph: Graph
+    key: Hashable  # Equal for repeated layers.
+    core: frozenset[str]  # The ONNX nodes of its products.
+    sources: Mapping[str, Node]  # What each input and output stands for in the whole graph.
+    results: Mapping[str, Node]
+    covered: frozenset[Node]  # The nodes of the whole graph that it computes.
+
+    def admits(self, move: Move) -> bool:
+        """Whether the move touches the core. Any other belongs to a neighbour's window, which has its context."""
+        return not self.core or not self.core.isdisjoint(move.origins)
+
+
+def cut_windows(graph: Graph) -> list[Window]:
+    """A window for each core, in the graph's order."""
+    cores: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.MatMul | ops.Conv):
+            x = node.inputs[0]
+            cores[x.inputs[0] if isinstance(x.op, ops.View) else x].append(node)
+    if not cores:
+        return []
+    cutter = _Cutter(graph)
+    return [cutter.around(products) for products in cores.values()]
+
+
+class _Cutter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        fusion = fuse(graph)
+        self._group_of = {group.anchor: group for group in fusion.groups}
+        self._writer: dict[Node, Group] = {}
+        for node, group in fusion.stored.items():
+            original = node.inputs[0] if node in fusion.padded else node  # Fusion's own copies are not in the graph.
+            if not isinstance(original.op, ops.Stored):
+                self._writer.setdefault(original, group)
+        self._written: defaultdict[Group, list[Node]] = defaultdict(list)
+        for node, group in self._writer.items():
+            self._written[group].append(node)
+        self._piece_writers: defaultdict[Node, list[Group]] = defaultdict(list)
+        for group in fusion.groups:
+            for piece in (piece for piece in group.pieces if piece.whole in self._writer):
+                self._written[group].append(piece.whole)
+                self._piece_writers[piece.whole].append(group)
+        self._producers = {group: self._producers_of(group) for group in fusion.groups}
+        self._consumers: defaultdict[Group, list[Group]] = defaultdict(list)
+        for group, producers in self._producers.items():
+            for producer in producers:
+                self._consumers[producer].append(group)
+        self._activations = _activations(graph)
+
+    def around(self, products: Sequence[Node]) -> Window:
+        core = [self._group_of[node] for node in products if node in self._group_of]
+        last = [self._writer[node] for group in core for node in self._written[group]]
+        groups = [*core, *(one for group in core for one in self._producers[group])]
+        groups += [one for group in last for one in self._consumers[group]]
+        groups += [one for group in groups for node in self._written[group] for one in self._piece_writers[node]]
+        computed, read = self._closure([*products, *(node for group in groups for node in self._written[group])])
+        return self._extract(products, computed, read)
+
+    def _producers_of(self, group: Group) -> list[Group]:
+        return [self._writer[node] for node in self._closure(self._written[group])[1] if node in self._writer]
+
+    def _closure(self, roots: Collection[Node]) -> tuple[set[Node], list[Node]]:
+        """What it takes to compute the roots from other tensors in memory, and those tensors."""
+        computed: set[Node] = set()
+        read: dict[Node, None] = {}
+        pending = list(roots)
+        while pending:
+            node = pending.pop()
+            if isinstance(node.op, ops.Stored) or (node in self._writer and node not in roots):
+                read[node] = None
+            elif node not in computed:
+                computed.add(node)
+                pending += node.inputs
+        return computed, self._in_order(read)
+
+    def _needed_outside(self, computed: set[Node]) -> list[Node]:
+        """An outside reader of a formula keeps its own copy, and needs only the tensors behind that."""
+        graph = self._graph
+        pending = [node for node in computed if node in graph.results or not computed.issuperset(graph.users[node])]
+        reached: set[Node] = set()
+        needed = []
+        while pending:
+            if (node := pending.pop()) in computed and node not in reached:
+                reached.add(node)
+                if node in self._writer or not isinstance(node.op, _RECOMPUTABLE):
+                    needed.append(node)
+                else:
+                    pending += node.inputs
+        return self._in_order(needed)
+
+    def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self._positions.__getitem__)
+
+    def _named(self, nodes: Iterable[Node], side: str) -> dict[str, Node]:
+        def prefix(node: Node) -> str:
+            return ACTIVATION if node in self._activations and node not in self._graph.results else _OTHER
+
+        return {f"{prefix(node)}{side}{number}": node for number, node in enumerate(nodes)}
+
+    def _extract(self, products: Sequence[Node], computed: set[Node], read: Sequence[Node]) -> Window:
+        sources = self._named((node for node in read if node.array is None), "in")
+        results = self._named(self._needed_outside(computed), "out")
+        builder = Builder()
+        copies = {node: builder.input(name, node.dtype, node.shape) for name, node in sources.items()}
+        copies |= {node: node for node in read if node.array is not None}
+        for node in self._in_order(computed):
+            copies[node] = Node(node.op, tuple(copies[one] for one in node.inputs), node.type, node.origins)
+        outputs = {name: copies[node] for name, node in results.items()}
+        graph = drop_dead_nodes(Graph(builder.inputs, outputs, tuple(copies.values())))
+        numbers = numbering(graph)
+        key = structure(graph), tuple(numbers.get(copies[node]) for node in products)
+        return Window(graph, key, frozenset(merged_origins(products)), sources, results, frozenset(computed))
+
+
+def _activations(graph: Graph) -> set[Node]:
+    """What descends from a product or an embedding, other than through statistics alone."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_embedding = isinstance(node.op, ops.Gather) and node.inputs[0].array is not None
+        follows = not found.isdisjoint(node.inputs) and not isinstance(node.op, ops.Reduce)
+        if follows or is_embedding or isinstance(node.op, PRODUCTS):
+            found.add(node)
+    return found
+
+
+def splice(graph: Graph, edits: Iterable[tuple[Window, Graph]]) -> Graph | None:
+    """The graph with windows that share no node replaced, or None if that would make a cycle.
+
+    It can, since a path may leave a window and come back, which a rewrite inside the window cannot see.
+    """
+    aliases: dict[Node, Node] = {}
+    for window, rewritten in edits:
+        aliases |= {rewritten.inputs[name]: node for name, node in window.sources.items()}
+        aliases |= {node: rewritten.outputs[name] for name, node in window.results.items()}
+    copies: dict[Node, Node] = {}
+    entered: set[Node] = set()
+    pending = list(reversed(graph.nodes))
+    while pending:
+        node = pending[-1]
+        needs = (aliases[node],) if node in aliases else node.inputs
+        if node in copies:
+            pending.pop()
+        elif missing := [one for one in needs if one not in copies]:
+            if node in entered:
+                return None
+            entered.add(node)
+            pending += reversed(missing)
+        elif node in aliases:
+            copies[node] = copies[aliases[node]]
+        else:
+            inputs = tuple(copies[one] for one in needs)
+            copies[node] = node if inputs == node.inputs else Node(node.op, inputs, node.type, node.origins)
+    outputs = {name: copies[node] for name, node in graph.outputs.items()}
+    return drop_dead_nodes(Graph(graph.inputs, outputs, tuple(dict.fromkeys(copies.values()))))
