@@ -48,6 +48,10 @@ class Tracer:
             "kernels": wiring,
             "sources": list(sources),
             "buffers": _arena_buffers(program.plan),
+            "tasks": [
+                [task.queue, task.launch, *(round(time, 2) for time in (task.start_us, task.ready_us, task.end_us))]
+                for task in (program.megakernel.tasks if program.megakernel else ())
+            ],
         }
 
 

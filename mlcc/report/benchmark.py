@@ -27,6 +27,11 @@ MODES = {"on_device": "on the GPU", "with_host_copies": "with host copies"}
 def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bool) -> Json:
     """The measurements, as `--json` prints them. With `profile`, each kernel's time is also stored in the build."""
     manifest, feeds = read_manifest(location), feeds_for(location, inputs)
+    if profile and manifest.get("megakernel"):
+        raise InputError(
+            "a megakernel is one launch, so its kernels have no times of their own",
+            hint="leave out --profile, or compile with --no-megakernel",
+        )
     gpu = _required_gpu()
     result = {key: manifest[key] for key in ("name", "target", "precision", "launches")}
     result |= {"device": gpu.name, "iterations": iterations, "shapes": {name: one.shape for name, one in feeds.items()}}

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from mlcc.errors import InputError, ModelError
 from mlcc.ir import index as ix
 from mlcc.plan.kernels import Plan
 from mlcc.plan.problems import Problem
-from mlcc.schedules.ranking import Candidate, generate, ranked
+from mlcc.schedules.forms import latest_race
+from mlcc.schedules.ranking import Candidate, bad_schedules, generate, ranked
 from mlcc.schedules.records import Records
 from mlcc.schedules.selection import Chooser
-from mlcc.schedules.tasks import Task
+from mlcc.schedules.tasks import Task, plan_key
 from mlcc.targets.cuda.megakernel.block import LAST_RESORT, ROOMS, Room, part_shared_bytes
 from mlcc.targets.cuda.megakernel.host import check_arguments
 from mlcc.targets.cuda.megakernel.tasks import Megakernel, plan_megakernel, task_time_us
 from mlcc.targets.cuda.template import Launch, Variant
 from mlcc.targets.gpus import Target
+
+
+def key_of(plan: Plan) -> str:
+    return plan_key(Task.of(kernel.problem) for kernel in plan.kernels)
+
+
+def megakernel_won(plan: Plan, target: Target, records: Records) -> bool:
+    """Whether the records show the megakernel to be the faster form of this model."""
+    for races in (records.own.races, records.shipped.races):
+        if races and (race := latest_race(races, key_of(plan), target)):
+            return race.megakernel_won
+    return False
 
 
 def schedule_megakernel(
@@ -49,7 +62,7 @@ def schedule_megakernel(
                 raise ModelError(
                     f"kernel {kernel.name} has no schedule that fits in a megakernel",
                     found=f"the nodes {', '.join(kernel.origins[:4])}",
-                    hint="compile the model without --megakernel",
+                    hint="compile the model with --no-megakernel",
                 )
             variants[kernel.problem] = variant
     launches = tuple(Launch(kernel, 1, (variants[kernel.problem],)) for kernel in plan.kernels)
@@ -66,7 +79,9 @@ class _Menu:
 
     def __init__(self, problem: Problem, target: Target, records: Records, shared_bytes: int) -> None:
         self._problem, self._target, self._shared_bytes = problem, target, shared_bytes
-        self._candidates: Sequence[Candidate] = ranked(Task.of(problem), target, records)
+        task = Task.of(problem)
+        candidates, bad = ranked(task, target, records), bad_schedules(task, target, records)
+        self._candidates = [one for one in candidates if one.schedule not in bad] or candidates
         self._variants: dict[Candidate, Variant] = {}
 
     def _variant(self, candidate: Candidate) -> Variant:

@@ -1,4 +1,4 @@
-"""Tuning records: JSON Lines, each of which says what became of one schedule of one task.
+"""Tuning records: JSON Lines, each of which says what became of one schedule of one task, or is a `Race`.
 
 What a set of lines means does not depend on their order or on repeats, so files merge by concatenation.
 """
@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from mlcc.errors import InputError
+from mlcc.schedules.forms import FORMAT, Race
 from mlcc.schedules.tasks import Task
 from mlcc.targets.cuda.catalogue import all_templates
 from mlcc.targets.cuda.template import Schedule
 from mlcc.targets.gpus import Target
 
-FORMAT = 1
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
 
 log = logging.getLogger("mlcc")
@@ -90,8 +90,12 @@ class _Stale(Exception):
     """A well-formed line from another version of mlcc."""
 
 
-def _parse(line: bytes) -> Record:
+def _parse(line: bytes) -> Record | Race:
     content = json.loads(line)
+    if "race" in content:
+        if content["format"] != FORMAT:
+            raise _Stale
+        return Race.parse(content["race"])
     template = all_templates().get(content["template"])
     if content["format"] != FORMAT or template is None or content["version"] != template.version:
         raise _Stale
@@ -110,7 +114,7 @@ def _parse(line: bytes) -> Record:
     return Record(target, task, signature, description, schedule, status, time_us, card, detail, choice)
 
 
-def read_records(path: Path, *, warn: bool = True) -> list[Record]:
+def read_records(path: Path, *, warn: bool = True) -> list[Record | Race]:
     """The file's usable records. Torn and stale lines are skipped, with one warning for each kind."""
     try:
         lines = path.read_bytes().splitlines()
@@ -136,7 +140,7 @@ def _may_be_torn(line: bytes) -> bool:
     return opening.startswith(line[: len(opening)])
 
 
-def append_records(path: Path, records: Iterable[Record]) -> None:
+def append_records(path: Path, records: Iterable[Record | Race]) -> None:
     """Adds whole lines, whoever else is writing. Once it returns, killing the process loses none of them."""
     text = "".join(record.line() for record in records).encode()
     try:
@@ -153,8 +157,10 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
 class Shelf:
     """The records of one source, indexed."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self.records = tuple(records)
+    def __init__(self, lines: Iterable[Record | Race]) -> None:
+        lines = list(lines)
+        self.records = tuple(one for one in lines if isinstance(one, Record))
+        self.races = tuple(one for one in lines if isinstance(one, Race))
         self._by_task: dict[tuple[str, str], list[Record]] = defaultdict(list)
         self._by_signature: dict[tuple[str, str], set[str]] = defaultdict(set)
         for record in self.records:
@@ -192,8 +198,8 @@ class Records:
     shipped: Shelf
 
     @staticmethod
-    def load(paths: Iterable[Path] = ()) -> Records:
-        own = [record for path in paths for record in read_records(path)]
+    def load(paths: Iterable[Path] = (), *, warn: bool = True) -> Records:
+        own = [record for path in paths for record in read_records(path, warn=warn)]
         return Records(Shelf(own), _shipped().shipped) if own else _shipped()
 
 

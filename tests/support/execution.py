@@ -26,12 +26,12 @@ def target_for(name="sm_90", emulate=False):
     return find_target(name if emulate or gpu_target is None else gpu_target)
 
 
-def load_launches(plan, launches, target, *, strict=True, emulate=False):
+def load_launches(plan, launches, target, *, strict=True, emulate=False, megakernel=None):
     """The loaded model of a plan that is scheduled for `target_for(...)`."""
     on_gpu = gpu_target is not None and not emulate
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "model"
-        write_library(folder, "model", plan, launches, target, {}, link=on_gpu)
+        write_library(folder, "model", plan, launches, target, {}, megakernel=megakernel, link=on_gpu)
         if on_gpu:
             return HardwareModel(find_library(folder))
         return Model(build_emulated(folder / "src", strict=strict, target=target), folder=folder, strict=strict)

@@ -12,6 +12,7 @@ from mlcc.description import Json
 def render_page(manifest: Json, trace: Json) -> str:
     """The page for a compiled model."""
     data = {"manifest": manifest, **{key: trace[key] for key in ("nodes", "kernels", "sources", "buffers")}}
+    data["tasks"] = trace.get("tasks", [])
     # With no `<` left, no name can end the script element or open a comment in it.
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return Template(_asset("page.html")).substitute(style=_asset("page.css"), script=_asset("page.js"), data=embedded)

@@ -43,7 +43,7 @@ def _most_buffers(problems: Sequence[Problem]) -> int:
 
 
 def _desk_bytes(problems: Sequence[Problem]) -> int:
-    return 8 + 2 * (24 + 8 * _most_buffers(problems))
+    return 8 + 2 * (16 + 8 * _most_buffers(problems))
 
 
 def distinct_parts(launches: Sequence[Launch]) -> dict[str, Launch]:
@@ -86,7 +86,7 @@ def _part(launch: Launch) -> tuple[str, str]:
     """A kernel's symbol, and its definitions followed by the `Part` that the workers know it by."""
     code = launch.usual.code
     symbol, text = code.named(launch.kernel.name)
-    values = [f"task.template maps<{len(code.maps)}>()"] if code.maps else []
+    values = [f"maps.from<{len(code.maps)}>(task.first_map)"] if code.maps else []
     for position, slot in enumerate(launch.kernel.problem.slots):
         values.append(f"task.template buffer<{source.C_TYPES[slot.dtype]}>({position})")
     members = [
@@ -94,7 +94,8 @@ def _part(launch: Launch) -> tuple[str, str]:
         *source.constants({"THREADS": code.threads}),
         "template <class Assignment>",
         source.method(
-            "Parameters parameters(const Assignment& task)", ["return {" + ",\n        ".join(values) + "};"]
+            "Parameters parameters(const Assignment& task, megakernel::Maps maps)",
+            ["return {" + ",\n        ".join(values) + "};"],
         ),
     ]
     return symbol, f"{source.as_part(text)}namespace {symbol}_parts {{\n{source.struct('Part', members)}\n}}"

@@ -44,7 +44,7 @@ def check_arguments(plan: Plan, launches: Sequence[Launch]) -> None:
             "the model has too many inputs and outputs for a megakernel",
             found=f"{needed} bytes of pointers and tensor maps",
             needed=f"at most {_MOST_ARGUMENT_BYTES}",
-            hint="compile it without --megakernel",
+            hint="compile it with --no-megakernel",
         )
 
 

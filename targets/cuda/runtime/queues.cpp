@@ -85,7 +85,7 @@ void Queues::check_waits() {
   if (!failure) return;
   failure = 0;
   fail(MLCC_CUDA_ERROR, "a task of the megakernel gave up waiting for its inputs, so that run's outputs are wrong: run "
-                        "it again, or compile the model without --megakernel");
+                        "it again, or compile the model with --no-megakernel");
 }
 
 }  // namespace mlcc

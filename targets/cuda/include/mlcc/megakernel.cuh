@@ -49,12 +49,18 @@ template <int BASES> struct Run {
 
 // A task as the workers see it.
 template <int BUFFERS> struct Assignment {
-  int part, first_tile, end_tile;
-  const ptx::TensorMap* first_map;
+  int part, first_tile, end_tile, first_map;
   char* buffers[BUFFERS];
 
   template <class T> DEVICE T* buffer(int slot) const { return pinned(reinterpret_cast<T*>(buffers[slot])); }
-  template <int COUNT> DEVICE auto& maps() const { return *reinterpret_cast<const ptx::TensorMap(*)[COUNT]>(first_map); }
+};
+
+struct Maps {
+  const ptx::TensorMap *in_arguments, *in_memory;
+
+  template <int COUNT> DEVICE auto& from(int first) const {
+    return *reinterpret_cast<const ptx::TensorMap(*)[COUNT]>(first < 0 ? in_arguments + ~first : in_memory + first);
+  }
 };
 
 // What lies in shared memory behind the parts' own. Tasks take turns with the assignments and the barrier's parity.
@@ -81,12 +87,12 @@ template <class Config> struct TaskHooks {
   template <int REGISTERS> DEVICE void grow_registers() const {}
 };
 
-// `Part` is generated, and has `Kernel`, THREADS, and `parameters(assignment)`.
+// `Part` is generated, and has `Kernel`, THREADS, and `parameters(assignment, maps)`.
 template <class Part> struct PartRunner {
-  template <class Config> static DEVICE void run(int turn, int tile, int warp) {
+  template <class Config> static DEVICE void run(int turn, int tile, int warp, Maps maps) {
     if (warp >= Part::THREADS / 32) return;
     TaskHooks<Config> hooks{turn};
-    Part::Kernel::run(Part::parameters(Desk<Config>::get().assignments[turn]), tile, ptx::shared_base(), hooks);
+    Part::Kernel::run(Part::parameters(Desk<Config>::get().assignments[turn], maps), tile, ptx::shared_base(), hooks);
     retire<typename Part::Kernel>(warp, 0);
     leave_memory();
   }
@@ -106,7 +112,7 @@ template <class Part> struct PartRunner {
   }
 };
 
-template <class Config, class... Parts> DEVICE void work(int warp) {
+template <class Config, class... Parts> DEVICE void work(int warp, Maps maps) {
   UNROLL(1) for (int turn = 0;; turn ^= 1) {
     meet<Config::WORKERS + 32>(TASK_BARRIER);
     const auto& assignment = Desk<Config>::get().assignments[turn];
@@ -115,7 +121,7 @@ template <class Config, class... Parts> DEVICE void work(int warp) {
     UNROLL(1) for (int tile = __shfl_sync(~0u, assignment.first_tile, 0); tile >= 0;) {
       const int part = __shfl_sync(~0u, assignment.part, 0);
       int number = 0;
-      ((part == ++number && (PartRunner<Parts>::template run<Config>(turn, tile, warp), true)) || ...);
+      ((part == ++number && (PartRunner<Parts>::template run<Config>(turn, tile, warp, maps), true)) || ...);
       __syncwarp();
       if (++tile >= __shfl_sync(~0u, assignment.end_tile, 0)) break;
       meet<Config::WORKERS>(TILE_BARRIER);
@@ -125,8 +131,7 @@ template <class Config, class... Parts> DEVICE void work(int warp) {
 
 template <class Config> class Controller {
  public:
-  DEVICE Controller(const Run<Config::BASES>& run, const ptx::TensorMap* argument_maps)
-      : run_(run), argument_maps_(argument_maps), lane_(threadIdx.x % 32), patience_(run.patience) {}
+  DEVICE explicit Controller(const Run<Config::BASES>& run) : run_(run), lane_(threadIdx.x % 32), patience_(run.patience) {}
 
   // The table is read two tasks ahead and the places one ahead, so that no trip to memory delays a signal or a poll.
   DEVICE void control() {
@@ -169,7 +174,7 @@ template <class Config> class Controller {
     }
     if (lane_ > 0) return;
     assignment.part = work.part, assignment.first_tile = work.first_tile, assignment.end_tile = work.end_tile;
-    assignment.first_map = work.first_map < 0 ? argument_maps_ + ~work.first_map : run_.maps + work.first_map;
+    assignment.first_map = work.first_map;
 #if __CUDA_ARCH__ >= 900
     // The host wrote them, perhaps where an earlier context kept other maps that TMA still has in its cache.
     if (work.first_map >= 0)
@@ -204,7 +209,6 @@ template <class Config> class Controller {
   }
 
   const Run<Config::BASES>& run_;
-  const ptx::TensorMap* argument_maps_;
   int lane_, patience_;
   uint32_t runs_;  // Including this one.
 };
@@ -213,8 +217,8 @@ template <class Config> class Controller {
 template <class Config, class... Parts>
 DEVICE void run_queue(const Run<Config::BASES>& run, const ptx::TensorMap* argument_maps) {
   const int warp = warp_index();
-  if (warp == Config::WORKERS / 32) Controller<Config>(run, argument_maps).control();
-  else work<Config, Parts...>(warp);
+  if (warp == Config::WORKERS / 32) Controller<Config>(run).control();
+  else work<Config, Parts...>(warp, {argument_maps, run.maps});
 }
 
 }  // namespace mlcc::megakernel
