@@ -14,6 +14,9 @@ The generator, the tests of the axioms and the compiler all go through `lower`, 
 | `maxpool[q](X)`, `sumpool[q](X)` | `q` are the windows |
 | `concat[k](A, B)` | `k` counts from the end, except that 0 is the first of three or more axes |
 | `head[k](A)`, `tail[k](A)` | The parts before and after the latest seam that a `concat[k]` left |
+
+Where the axes of two operands meet, their seams must line up. A proof may take such an operator apart block by block,
+so without this it could pass through terms that have no meaning, and the rule would be false.
 """
 
 from __future__ import annotations
@@ -128,7 +131,12 @@ def _with(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
     return tuple(item if place == axis % len(items) else one for place, one in enumerate(items))
 
 
+def _line_up(left: Seam, right: Seam) -> bool:
+    return left is None or right is None or (left[0] == right[0] and all(map(_line_up, left[1:], right[1:])))
+
+
 def _shared(left: Seams, right: Seams) -> Seams:
+    _require(all(map(_line_up, left, right)))
     return tuple(one if one == other else None for one, other in zip(left, right, strict=True))
 
 
@@ -148,7 +156,7 @@ def _binary(primitive: str, _: None, x: Layout, y: Layout) -> _Lowered:
 
 def _bias(_: None, x: Layout, vector: Layout) -> _Lowered:
     _require(vector.shape == (*[1] * (len(x.shape) - 1), x.shape[-1]))
-    return _arithmetic("add", x, vector), (*x.seams[:-1], _shared(x.seams, vector.seams)[-1])
+    return _arithmetic("add", x, vector), (*x.seams[:-1], *_shared(x.seams[-1:], vector.seams[-1:]))
 
 
 def _scale(factor: sc.Number, x: Layout) -> _Lowered:
@@ -160,12 +168,13 @@ def _activate(function: Activation, x: Layout) -> _Lowered:
 
 
 def _matmul(_: None, x: Layout, y: Layout) -> _Lowered:
-    _require(len(x.shape) >= 2)
+    _require(len(x.shape) >= 2 and _line_up(x.seams[-1], y.seams[-2]))
     return ops.MatMul(), (*[None] * (len(x.shape) - 2), x.seams[-2], y.seams[-1])
 
 
 def _conv(slidings: tuple[Sliding, ...], x: Layout, filters: Layout) -> _Lowered:
     _require(filters.type.is_static and len(slidings) + 2 == len(filters.shape))
+    _require(_line_up(x.seams[-1], filters.seams[-1]))
     windows = tuple(one.window(ix.concrete(taps)) for one, taps in zip(slidings, filters.shape[1:-1], strict=True))
     _require(all(ix.never_negative(pad) for one in windows for pad in (one.before, one.after)))
     return ops.Conv(windows), _outer(x, filters.seams[0])
@@ -204,7 +213,8 @@ def _axis(name: int, x: Layout) -> int:
 
 def _concat(name: int, x: Layout, y: Layout) -> _Lowered:
     axis = _axis(name, x)
-    return ops.Concat(axis), _with(_shared(x.seams, y.seams), axis, (x.shape[axis], x.seams[axis], y.seams[axis]))
+    others = _shared(_with(x.seams, axis, None), y.seams)
+    return ops.Concat(axis), _with(others, axis, (x.shape[axis], x.seams[axis], y.seams[axis]))
 
 
 def _split(is_head: bool, name: int, x: Layout) -> _Lowered:

@@ -1,5 +1,6 @@
-from mlcc.ir import ops
-from tests.support.passes import counts, formula, nodes_of, only
+from mlcc.ir import DType, ops
+from mlcc.passes.pipeline import Runner, canonicalise
+from tests.support.passes import SEQUENCE, counts, formula, nodes_of, only
 
 
 def consumed(b, *parts):
@@ -42,3 +43,37 @@ def test_convolutions_with_equal_windows_merge(b):
     graph = b.check(*branches)
     assert counts(graph)["Conv"] == 5
     assert 16 in [node.shape[-1] for node in nodes_of(graph, ops.Conv)]
+
+
+def test_each_application_is_reported_with_its_rule_and_nodes(b):
+    x, parts = b.fed(2, SEQUENCE, 5), []
+    for name in ("query", "key", "value"):
+        b.origins = (name,)
+        parts.append(b.linear(x, 8))
+    b.origins = ()
+    runner = Runner(graph := b.graph(*consumed(b, *parts)))
+    assert widths(canonicalise(graph, runner)) == [24]
+    rules = "matmul-matmul-to-concat-matmul-split", "split-bias-bias-to-concat-bias-split"
+    expected = [(rule, nodes) for nodes in (("query", "key"), ("query", "key", "value")) for rule in rules]
+    assert [(one.name, one.nodes) for one in runner.rewrites] == expected
+
+
+def test_the_first_layers_of_an_inception_block_become_one(b):
+    x = b.fed(1, 4, 5, 5)
+    first, second, third = (b.relu(b.conv(x, filters, 1)) for filters in (8, 16, 8))
+    graph = b.check(b.concat([first, b.relu(b.conv(second, 8, 3)), b.relu(b.conv(third, 8, 5))], 1))
+    wide, *others = nodes_of(graph, ops.Conv)
+    assert (wide.shape[-1], len(wide.inputs), len(others)) == (32, 3, 2)
+    assert formula(graph.only_user(wide)) == "maximum(x0, 0)"
+
+
+def test_many_half_precision_layers_merge_in_their_order(b):
+    x = b.fed(3, 5, dtype=DType.FLOAT16)
+    parts = [b.call("tanh", b.linear(x, 8, bias=number % 3 > 0)) for number in range(11)]
+    assert widths(b.check(b.concat(parts[::-1], 0), tolerance=1e-2)) == [88]
+
+
+def test_an_activation_may_change_the_type(b):
+    x = b.fed(3, 5)
+    signs = [b.map(lambda one: one > 0, b.linear(x, 8)) for _ in range(2)]
+    assert widths(b.check(b.concat(signs, 0))) == [16]
