@@ -18,12 +18,11 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from mlcc.compiler import lower
 from mlcc.importer import import_model
 from mlcc.options import Options, Precision
 from mlcc.schedules.records import SHIPPED_FOLDER, Records, Status
@@ -36,35 +35,40 @@ from mlcc.tuning.measuring.rig import LocalRig
 from mlcc.tuning.search import Limits
 from mlcc.tuning.space import Space, spaces_of
 from mlcc.tuning.tuner import Session, tune
-from mlcc.tuning.workload import Workload
+from mlcc.tuning.workload import Workload, workload_of
+
+Cases = Mapping[str, tuple[Path, str]]  # A folder and a precision, by name.
 
 SHIPPED_PER_TASK = 2  # Besides the choices: a lookalike may not be able to use the best.
 MOST_EXAMPLES = 4000
 SECONDS_BETWEEN_LINES = 15
 
 
-def load_workload(folder: Path, precision: str, target: Target) -> Workload:
-    options = Options(precision=Precision(precision))
-    program = lower(import_model(folder / "model.onnx", options).graph, options, target)
-    return Workload.of(f"{folder.name} {precision}", program, target)
+def named_cases(folders: Sequence[Path], precisions: Sequence[str]) -> Cases:
+    return {f"{folder.name} {precision}": (folder, precision) for precision in precisions for folder in folders}
 
 
-def load_workloads(folders: Sequence[Path], precisions: Sequence[str], target: Target) -> list[Workload]:
-    """In parallel. A model that does not compile is reported and left out."""
-    cases = [(folder, precision) for precision in precisions for folder in folders]
+def load_workload(name: str, folder: Path, precision: str, target: Target, path: Path | None) -> Workload:
+    options, records = Options(precision=Precision(precision)), Records.load([path] if path else [], warn=False)
+    return workload_of(name, import_model(folder / "model.onnx", options).graph, options, target, records)
+
+
+def load_workloads(cases: Cases, target: Target, path: Path | None = None) -> list[Workload]:
+    """In parallel, with the records at `path`. A model that does not compile is reported and left out."""
     with ProcessPoolExecutor(min(worker_count(), len(cases)), multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(load_workload, *case, target) for case in cases]
-    for case, job in zip(cases, jobs, strict=True):
+        jobs = {name: pool.submit(load_workload, name, *case, target, path) for name, case in cases.items()}
+    for name, job in jobs.items():
         if job.exception():
-            print(f"left out {case}: {job.exception()!r}", file=sys.stderr)
-    return [job.result() for job in jobs if not job.exception()]
+            print(f"left out {name}: {job.exception()!r}", file=sys.stderr)
+    return [job.result() for job in jobs.values() if not job.exception()]
 
 
 def measurements(
     path: Path, folders: Sequence[Path], precisions: Sequence[str], target: Target = DEFAULT_TARGET
 ) -> Sequence[Space]:
     """A space for each task: `.task.problem`, `.task.sizes`, and `.times` from schedules to measured microseconds."""
-    spaces = spaces_of(load_workloads(folders, precisions, target), target, Records.load([path]))
+    workloads = load_workloads(named_cases(folders, precisions), target, path)
+    spaces = spaces_of(workloads, target, Records.load([path]))
     for space in spaces:
         space.resume(None)
     return spaces
@@ -74,7 +78,8 @@ def ship(path: Path, spaces: Sequence[Space], target: Target) -> None:
     """Writes each task's choices and fastest schedules, and examples for the cost model."""
     shelf, lines = Records.load([path]).own, []
     for space in spaces:
-        preferred = [one for one in shelf.preferred(space.task.key, target) if one.schedule in space.times]
+        usable = (one for one in shelf.preferred(space.task.key, target) if one.schedule in space.times)
+        preferred = [one for one in usable if one.status is Status.MEASURED]
         latest = {one.choice.plan: one for one in reversed(preferred) if one.choice}
         fastest = [one for one in preferred if not one.choice][:SHIPPED_PER_TASK]
         kept = [*latest.values(), *(one for one in fastest if all(one.schedule != c.schedule for c in latest.values()))]
@@ -140,13 +145,17 @@ def main() -> None:
             progress = f"{trials} trials of {len(session.spaces)} tasks, {len(session.results)} models settled"
             print(f"{last_line - start:4.0f} s: {progress}", file=sys.stderr, flush=True)
 
+    def replan(names: Sequence[str]) -> list[Workload]:
+        return load_workloads({name: cases[name] for name in names}, target, path)
+
+    cases, path = named_cases(options.folders, options.precision), options.records
     with closing(LocalRig(target, emulated=options.emulate)) as rig, ThreadPoolExecutor(1) as starter:
         card = starter.submit(rig.card)
-        workloads = load_workloads(options.folders, options.precision, target)
+        workloads = load_workloads(cases, target, path if path.exists() else None)
         print(f"{time.monotonic() - start:4.0f} s: {len(workloads)} models, on {card.result()}", file=sys.stderr)
         limits = Limits(start + options.budget, options.trials, options.exhaustive)
         builder = (EmulatedBuilder if options.emulate else Builder)(target)
-        session = tune(workloads, target, options.records, limits, rig, builder, show)
+        session = tune(workloads, target, path, limits, rig, builder, show=show, replan=replan)
     print_report(session)
     print(f"{time.monotonic() - start:.0f} s in all")
 

@@ -16,6 +16,7 @@ from mlcc.cli.command import Command
 @click.option("-o", "--output", metavar="DIR", type=parameters.PATH, help="Where to write. [default: build/NAME]")
 @click.option("--name", metavar="NAME", help="Names the library and prefixes its symbols. [default: the file's stem]")
 @parameters.compile_flags
+@parameters.records
 @click.option("--depfile", metavar="FILE", type=parameters.PATH, help="Write the files that were read, for Make.")
 def command(model: Path, **keywords: Any) -> None:
     """Compile a model into a shared library with a C header.

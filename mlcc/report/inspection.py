@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,12 +28,12 @@ class Inspection:
     trace: Callable[[], Json]
 
 
-def inspect(path: Path, options: Options, target: str) -> Inspection:
+def inspect(path: Path, options: Options, target: str, records: Sequence[Path] = ()) -> Inspection:
     """Reads a build's folder, or takes an ONNX file through the compiler as far as it goes, short of nvcc."""
     folder = build_folder(path)
     if not folder.is_dir():
-        return _inspect_file(path, options, target)
-    if options != Options():
+        return _inspect_file(path, options, target, records)
+    if options != Options() or records:
         log.warning("compile flags apply to an ONNX file; a build is shown as it was compiled")
     return Inspection(with_profile(folder, read_manifest(path)), lambda: read_trace(folder))
 
@@ -53,7 +53,7 @@ def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str
         print_description(inspection.description)
 
 
-def _inspect_file(path: Path, options: Options, target_name: str) -> Inspection:
+def _inspect_file(path: Path, options: Options, target_name: str, records: Sequence[Path]) -> Inspection:
     from mlcc.building import analyse, choose_target
     from mlcc.importer import describe
 
@@ -64,7 +64,7 @@ def _inspect_file(path: Path, options: Options, target_name: str) -> Inspection:
         "unsupported": [{"operator": operator, "node": node} for operator, node in summary.unsupported],
     }
     try:
-        analysis = analyse(path, name, options, target)
+        analysis = analyse(path, name, options, target, records=records)
     except ModelError as error:
         obstacle = error
 

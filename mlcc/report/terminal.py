@@ -47,18 +47,33 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
     A pipe gets one line for each row, for grep. On a terminal the last `wordy` columns go on lines of their own.
     """
     console = _console()
-    columns = len(headings) - (wordy if console.is_terminal else 0)
+    lines = [Text(), _literal(title, "bold")] if title else []
+    lines += _table_lines(headings, rows, wordy if console.is_terminal else 0)
+    console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def show_live_table(headings: Sequence[str], rows: Iterable[Sequence[object]], caption: str) -> bool:
+    """Puts a table in the spinner's place until the next message, and returns whether there is a terminal for it."""
+    for handler in log.handlers:
+        if isinstance(handler, _Progress) and handler.console.is_interactive:
+            handler.spinner.update(Text("\n", no_wrap=True).join([_literal(caption), *_table_lines(headings, rows, 0)]))
+            handler.spinner.start()
+            return True
+    return False
+
+
+def _table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], wordy: int) -> list[Text]:
+    columns = len(headings) - wordy
     table = [[_literal(str(cell)) for cell in row] for row in ([one.lstrip(">") for one in headings], *rows)]
     for column, heading in enumerate(headings[: columns - (not headings[columns - 1].startswith(">"))]):
         width = max(row[column].cell_len for row in table)
         for row in table:
             row[column].align("right" if heading.startswith(">") else "left", width)
-    lines = [Text(), _literal(title, "bold")] if title else []
-    lines.append(Text("  ", "underline").join(table[0][:columns]))
+    lines = [Text("  ", "underline").join(table[0][:columns])]
     for row in table[1:]:
         lines.append(Text("  ").join(row[:columns]))
         lines += [Text.assemble("     ", cell, style="dim") for cell in row[columns:] if cell]
-    console.print(Text("\n").join(lines), soft_wrap=True)
+    return lines
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from mlcc.ir.strided import stride_along
 from mlcc.plan.problems import (
     Access,
     AttentionProblem,
+    DecodeAttention,
     Image,
     Operand,
     Problem,
@@ -78,7 +79,7 @@ class Task:
     def _access_pattern(self) -> object:
         problem = self.problem
         if isinstance(problem, Product):
-            layouts = (problem.left.layout, problem.right.layout)
+            layouts = [one.layout for one in (problem.left, *problem.rights)]
             return [(type(one).__name__, isinstance(one, Strided) and one.depth_stride == 1) for one in layouts]
         if isinstance(problem, AttentionProblem):
             return problem.score.depends_on(problem.query)  # As a causal mask does, which lets tiles be skipped.
@@ -100,7 +101,7 @@ def loop_variables(problem: Problem) -> tuple[ix.Index, ...]:
     match problem:
         case Product():
             return *problem.variables(), problem.depth
-        case AttentionProblem():
+        case AttentionProblem() | DecodeAttention():
             return *problem.variables(), problem.key, problem.depth
         case SequenceProblem():
             return *problem.variables(), problem.source

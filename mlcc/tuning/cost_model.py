@@ -64,7 +64,7 @@ class CostModel:
 
     def predict(self, templates: Sequence[str], features: Sequence[Features]) -> Array:
         """The microseconds of each schedule, given its template and its features."""
-        times = np.array([one["estimate_us"] for one in features])
+        times = np.array([one["estimate_us"] for one in features], np.float64)
         for name, trees in self._trees.items():
             if rows := [row for row, template in enumerate(templates) if template == name]:
                 times[rows] *= np.exp(trees.residuals([features[row] for row in rows]))

@@ -105,8 +105,8 @@ def spaces_of(workloads: Iterable[Workload], target: Target, records: Records) -
     """A space for each distinct task that has work to do, the most costly first."""
     spaces: dict[str, Space] = {}
     for workload in workloads:
-        total_us = sum(step.time_us for step in workload.steps)
-        for step in (step for step in workload.steps if step.time_us):
+        total_us = sum(step.time_us for step in workload.steps) or 1.0
+        for step in (step for step in (*workload.steps, *workload.alternatives) if step.time_us):
             space = spaces.setdefault(step.task.key, Space(step, target, records))
             space.share += step.time_us / total_us
             space.cold_weights |= workload.resident_bytes > _WARM_FRACTION * target.l2_bytes

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlcc.errors import DeviceError
+from mlcc.schedules.forms import Race
 from mlcc.schedules.ranking import generate, ranked
 from mlcc.schedules.records import Choice, Record, Records, Status, append_records
 from mlcc.targets.cuda import build_cache
@@ -30,6 +31,7 @@ _REFINING_SHARE = 0.25  # Of the time, but no more than the next for each model.
 _REFINING_SECONDS = 8.0
 _MOST_FINALISTS = 6
 _WITHIN_REACH = 1.35  # Times a task's best. Its neighbours do not make up for more than that.
+_WORSE_GRAPH = "%s: the graph that its kernels' times favour takes %.1f us as a whole, and the earlier one took %.1f us"
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ class Session:
     """The state of a tuning, for whoever shows it."""
 
     workloads: Sequence[Workload]
-    spaces: Mapping[str, Space]  # By task key, the most costly first.
+    spaces: dict[str, Space]  # By task key, the most costly first.
     deadline: float
     results: list[Result] = field(default_factory=list)
+    race: Race | None = None
 
 
 def tune(
@@ -60,38 +63,37 @@ def tune(
     limits: Limits,
     rig: Rig | None,
     builder: Builder | None = None,
+    *,
     show: Callable[[Session], None] = lambda session: None,
+    replan: Callable[[Sequence[str]], Sequence[Workload]] | None = None,
 ) -> Session:
     """Adds to the records at `path`, and resumes from those that are there. Without a `rig`, it only predicts.
 
-    A task that several workloads share is searched once, so alternative plans of one model cost little more than one.
+    A task that several workloads share is searched once. Measuring a model's alternatives may change which graph
+    `compile` takes, so `replan` is asked for the workloads of such models, by name, as the records now make them.
     """
-    records = Records.load([path] if path.exists() else [])
+    records = Records.load([path] if path.exists() else [], warn=False)
     append_records(path, [])  # Finds out now if it cannot be written.
-    spaces = {space.task.key: space for space in spaces_of(workloads, target, records)}
-    session = Session(workloads, spaces, limits.deadline)
+    session = Session(workloads, {one.task.key: one for one in spaces_of(workloads, target, records)}, limits.deadline)
     if rig is None:
         _predict(session, target, path, records)
         return session
-    builder = builder or Builder(target)
-    timed = Status.PREDICTED if isinstance(builder, EmulatedBuilder) else Status.MEASURED
-    with ThreadPoolExecutor(1) as starter:
-        card = starter.submit(rig.card)  # CUDA starts while the first candidates compile.
-        for space in spaces.values() if records.own.records else ():
-            space.resume(card.result(), timed)
-        reserve = min(_REFINING_SHARE * (limits.deadline - time.monotonic()), _REFINING_SECONDS * len(workloads))
-        search = Search(list(spaces.values()), rig, builder, path, read_experience(target))
-        search.run(replace(limits, deadline=limits.deadline - reserve), lambda: show(session))
-    refiner = _Refiner(session, target, path, records, rig, builder, timed)
-    with ThreadPoolExecutor(rig.slots) as pool:
-        try:
-            for result in pool.map(refiner.refine, range(len(workloads))):
-                session.results += [result] if result else []
-                show(session)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    tuner = _Tuner(session, target, path, records, rig, builder or Builder(target), show)
+    tuner.search(list(session.spaces.values()), limits, _time_to_search(session))
+    undecided = [one.name for one in workloads if one.alternatives]
+    known = {one.key for one in workloads}
+    changed = [one for one in replan(undecided) if one.key not in known] if replan and undecided else []
+    added = [one for one in spaces_of(changed, target, records) if one.task.key not in session.spaces]
+    session.spaces |= {one.task.key: one for one in added}
+    tuner.search(added, limits, (session.deadline - time.monotonic()) / 2)
+    tuner.settle([*workloads, *changed])
     build_cache.trim()
     return session
+
+
+def _time_to_search(session: Session) -> float:
+    left = session.deadline - time.monotonic()
+    return left - min(_REFINING_SHARE * left, _REFINING_SECONDS * len(session.workloads))
 
 
 def _predict(session: Session, target: Target, path: Path, records: Records) -> None:
@@ -104,7 +106,7 @@ def _predict(session: Session, target: Target, path: Path, records: Records) -> 
         schedule, time_us = next(iter(space.predictions(model).items()))
         record = Record.of(space.task, target, schedule, Status.PREDICTED, float(f"{time_us:.5g}"))
         append_records(path, [] if record in records.own.about(space.task.key, target) else [record])
-    after = Records.load([path])
+    after = Records.load([path], warn=False)
     for workload in session.workloads:
         own = [session.spaces[step.task.key] for step in workload.steps if step.time_us]
         tuned = {space: ranked(space.task, target, after, workload.key)[0].schedule for space in dict.fromkeys(own)}
@@ -118,18 +120,46 @@ def _predict(session: Session, target: Target, path: Path, records: Records) -> 
 
 
 @dataclass(frozen=True)
-class _Refiner:
+class _Tuner:
     session: Session
     target: Target
     path: Path
-    records: Records
+    records: Records  # As they were before.
     rig: Rig
     builder: Builder
-    timed: Status
+    show: Callable[[Session], None]
 
-    def refine(self, position: int) -> Result | None:
-        """Settles one model's schedules, in its share of the time that is left, and records the choices."""
-        workload = self.session.workloads[position]
+    @property
+    def timed(self) -> Status:
+        return Status.PREDICTED if isinstance(self.builder, EmulatedBuilder) else Status.MEASURED
+
+    def search(self, spaces: Sequence[Space], limits: Limits, seconds: float) -> None:
+        limits = replace(limits, deadline=time.monotonic() + seconds)
+        with ThreadPoolExecutor(1) as starter:
+            card = starter.submit(self.rig.card)  # CUDA starts while the first candidates compile.
+            for space in spaces if self.records.own.records else ():
+                space.resume(card.result(), self.timed)
+            search = Search(spaces, self.rig, self.builder, self.path, read_experience(self.target))
+            search.run(limits, lambda: self.show(self.session))
+
+    def settle(self, workloads: Sequence[Workload]) -> None:
+        """A later workload of the same name is the graph that took the earlier one's place."""
+        turns = [-(-left // self.rig.slots) for left in range(len(workloads), 0, -1)]
+        results: dict[str, Result] = {}
+        pool = ThreadPoolExecutor(self.rig.slots)
+        try:
+            for result in filter(None, pool.map(self._refine, workloads, turns)):
+                first = results.get(result.workload.name, result)
+                if result.tuned_us > first.tuned_us:
+                    log.warning(_WORSE_GRAPH, result.workload.name, result.tuned_us, first.tuned_us)
+                results[result.workload.name] = replace(result, untuned_us=first.untuned_us)
+                self.session.results = list(results.values())
+                self.show(self.session)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _refine(self, workload: Workload, turns: int) -> Result | None:
+        """Settles one model's schedules in one of the `turns` that the time left must serve, and records them."""
         costs: Counter[Space] = Counter()
         for step in (step for step in workload.steps if step.time_us):
             costs[self.session.spaces[step.task.key]] += round(1000 * step.time_us)
@@ -137,8 +167,7 @@ class _Refiner:
             return Result(workload, 0.0, 0.0, False, {})
         finalists = {space: _finalists(space, workload.key) for space, _ in costs.most_common()}
         try:
-            job = self._job(workload, finalists, turns=-(-(len(self.session.workloads) - position) // self.rig.slots))
-            verdict = self.rig.refine(job)
+            verdict = self.rig.refine(self._job(workload, finalists, turns))
         except DeviceError as error:
             log.warning("%s could not be timed as a whole, so its kernels' own times decide: %s", workload.name, error)
             return None
@@ -161,9 +190,10 @@ class _Refiner:
             for space, schedules in finalists.items()
         )
         codes = [code for entry in entries for code in entry.codes]
-        build = self.builder.build(codes)
+        build = self.builder.build(codes, worthwhile=lambda: time.monotonic() < self.session.deadline)
         if missing := [symbol for symbol in map(symbol_of, codes) if symbol not in build.images]:
-            raise DeviceError(build.faults[missing[0]][1])
+            fault = build.faults.get(missing[0])
+            raise DeviceError(fault[1] if fault else "the budget ran out before all its kernels were compiled")
 
         def picks(choose: Callable[[Space], Schedule]) -> tuple[int, ...]:
             return tuple(some.index(one) if (one := choose(space)) in some else 0 for space, some in finalists.items())

@@ -13,7 +13,7 @@ import numpy as np
 from mlcc.ir import Array
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.plan.problems import AttentionProblem, Product, ScatterProblem, Weights
+from mlcc.plan.problems import AttentionProblem, DecodeAttention, Product, ScatterProblem, Weights
 from mlcc.schedules.tasks import Task
 
 _PERIOD = 32749  # A prime, so that no stride reads the same values in every row.
@@ -28,16 +28,18 @@ class Pattern:
     table: Array
 
     def __getitem__(self, offsets: Array) -> Array:
-        return self.table[offsets % len(self.table)]
+        return np.asarray(self.table[offsets % len(self.table)])
 
 
 @lru_cache(256)
 def patterns_of(task: Task) -> tuple[Pattern, ...]:
     """Values for each slot that keep results near 1, indices within their axis, and masks open."""
     problem, limits = task.problem, _index_limits(task)
-    scales = dict.fromkeys(range(len(problem.slots)), 0.5 if isinstance(problem, AttentionProblem) else 1.0)
-    if isinstance(problem, Product) and isinstance(problem.right.layout, Weights):
-        scales[problem.right.layout.buffer] = 1 / math.sqrt(max(task.extent(problem.depth), 1))
+    is_attention = isinstance(problem, AttentionProblem | DecodeAttention)
+    scales = dict.fromkeys(range(len(problem.slots)), 0.5 if is_attention else 1.0)
+    if isinstance(problem, Product):
+        weights = [one.layout.buffer for one in problem.rights if isinstance(one.layout, Weights)]
+        scales |= dict.fromkeys(weights, 1 / math.sqrt(max(task.extent(problem.depth), 1)))
     patterns = []
     for position, slot in enumerate(problem.slots):
         random = np.random.default_rng(position)
@@ -46,7 +48,7 @@ def patterns_of(task: Task) -> tuple[Pattern, ...]:
             values = random.standard_normal(_PERIOD, np.float32) * np.float32(scales[position])
         elif position in limits:
             values = random.integers(max(limits[position], 1), size=_PERIOD)
-        elif isinstance(problem, AttentionProblem):
+        elif is_attention:
             values = np.ones(_PERIOD)
         else:
             values = random.integers(8 if slot.dtype.is_integer else 2, size=_PERIOD)

@@ -147,7 +147,7 @@ class Device:
             self._call("pin", 2 * count + 1, byref(library.staging))
             library.staging_bytes = 2 * count + 1
         self._call("copy", library.staging, address, count, _TO_HOST)
-        return np.frombuffer((ctypes.c_char * count).from_address(library.staging.value or 0), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(library.staging.value or 0))
 
     def launcher(self, code: KernelCode, sizes: Sizes) -> Callable[..., Launch]:
         """Loads a kernel. The result makes a launch from its buffers, whether it overlaps, and what it prefetches."""

@@ -15,9 +15,17 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, concrete_shape
 from mlcc.ir.primitives import REFERENCES, identity_of
-from mlcc.ir.types import widen
 from mlcc.plan import problems
-from mlcc.plan.problems import AttentionProblem, Format, Product, RowNest, SequenceProblem, Store, Strided
+from mlcc.plan.problems import (
+    AttentionProblem,
+    DecodeAttention,
+    Format,
+    Product,
+    RowNest,
+    SequenceProblem,
+    Store,
+    Strided,
+)
 from mlcc.schedules.tasks import Task
 from mlcc.tuning.measuring.data import patterns_of
 
@@ -90,8 +98,8 @@ def expectations(task: Task) -> tuple[Expectation, ...]:
     with np.errstate(all="ignore"):
         match problem:
             case Product():
-                sampler = sampler.given(_product(task, problem, sampler))
-            case AttentionProblem():
+                sampler = sampler.given(*_products(task, problem, sampler))
+            case AttentionProblem() | DecodeAttention():
                 sampler = sampler.given(_attention(task, problem, sampler))
             case SequenceProblem():
                 sampler = sampler.given(_sequence(task, problem, sampler))
@@ -123,9 +131,9 @@ def _positions(task: Task) -> dict[ix.Index, Array]:
     match problem:
         case Product():
             batches = min(task.extent(problem.batch), 4)
-            count = min(96, _MOST_TERMS // max(batches * task.extent(problem.depth) * terms, 1))
+            count = min(96, _MOST_TERMS // max(batches * task.extent(problem.depth), 1))
             groups = [([problem.batch], batches), ([problem.row], count), ([problem.column], count)]
-        case AttentionProblem():
+        case AttentionProblem() | DecodeAttention():
             groups = [([problem.batch], 4), ([problem.query], 32), ([problem.column], 32)]
         case SequenceProblem():
             groups = [([problem.row], min(16, _MOST_TERMS // 64 // max(task.extent(problem.source), 1)))]
@@ -134,7 +142,8 @@ def _positions(task: Task) -> dict[ix.Index, Array]:
             groups = [(problem.rows, min(64, _MOST_TERMS // max(terms, 1))), (problem.columns, 64)]
         case _:
             groups = [(problem.variables(), min(4096, _MOST_TERMS // max(terms, 1)))]
-    random, positions = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    positions: dict[ix.Index, Array] = {}
     for axis, (variables, most) in enumerate(groups):
         extents = [task.extent(one) for one in variables]
         total, count = math.prod(extents), max(most, 3)
@@ -145,36 +154,37 @@ def _positions(task: Task) -> dict[ix.Index, Array]:
     return positions
 
 
-def _rows(sampler: _Sampler, values: Array, *variables: ix.Index, depth: int) -> Array:
-    """`values`, with all of the axes that the variables span and a last one of `depth`."""
-    shape = np.broadcast_shapes((1, 1, depth), *(sampler.variables[one].shape for one in variables if one != 0))
-    return np.broadcast_to(values, shape).astype(np.float32)
+def _matrices(task: Task, sampler: _Sampler, element: sc.Scalar, outer: ix.Index, depth: ix.Index) -> Array:
+    """`[batch, outer, depth]`: the element at the sampled values of `outer`, and at all of `depth`."""
+    outers = sampler.variables[outer].reshape(1, -1, 1) if outer != 0 else np.zeros((1, 1, 1), np.int64)
+    depths = np.arange(task.extent(depth))
+    values = sampler.over(outer, outers).over(depth, depths).scalar(element)
+    return np.broadcast_to(values, np.broadcast_shapes(values.shape, outers.shape, depths.shape)).astype(np.float32)
 
 
-def _product(task: Task, problem: Product, sampler: _Sampler) -> Array:
-    depth = task.extent(problem.depth)
-    sampler = sampler.over(problem.depth, np.arange(depth))
-    left = _rows(sampler, sampler.scalar(problem.left.element), problem.batch, problem.row, depth=depth)
-    sampler = sampler.over(problem.column, sampler.variables[problem.column].reshape(1, -1, 1))
-    right = _rows(sampler, sampler.scalar(problem.right.element), problem.batch, problem.column, depth=depth)
-    return np.asarray(left @ right.swapaxes(1, 2))
+def _products(task: Task, problem: Product, sampler: _Sampler) -> list[Array]:
+    left = _matrices(task, sampler, problem.left.element, problem.row, problem.depth)
+    rights = (_matrices(task, sampler, one.element, problem.column, problem.depth) for one in problem.rights)
+    return [left @ right.swapaxes(1, 2) for right in rights]
 
 
-def _attention(task: Task, problem: AttentionProblem, sampler: _Sampler) -> Array:
-    def matrix(layout: Strided, outer: Array, depth: Array) -> Array:
-        offsets = sampler.index(layout.start) + outer * sampler.index(layout.outer_stride) + depth
-        return widen(sampler.buffers[layout.buffer][offsets.reshape((1,) * (3 - offsets.ndim) + offsets.shape)])
+def _attention(task: Task, problem: AttentionProblem | DecodeAttention, sampler: _Sampler) -> Array:
+    def element(operand: Strided | sc.Scalar, outer: ix.Index, depth: ix.Index) -> sc.Scalar:
+        if isinstance(operand, sc.Scalar):
+            return operand
+        return sc.load(DType.FLOAT32, operand.buffer, operand.start + outer * operand.outer_stride + depth)
 
-    def sampled(variable: ix.Index) -> Array:
-        return sampler.variables[variable] if variable != 0 else np.zeros((1, 1, 1), np.int64)
-
-    keys, depth = np.arange(task.extent(problem.key)), np.arange(task.extent(problem.depth))
-    products = matrix(problem.queries, sampled(problem.query), depth) @ matrix(problem.keys, keys, depth[:, None])
-    scores = sampler.over(problem.key, keys).given(products).scalar(problem.score)
+    query, key, depth, column = problem.query, problem.key, problem.depth, problem.column
+    sampler = sampler.over(key, np.arange(task.extent(key)))
+    queries = _matrices(task, sampler, element(problem.queries, query, depth), query, depth)
+    keys = _matrices(task, sampler, element(problem.keys, key, depth), key, depth)
+    values = _matrices(task, sampler, element(problem.values, key, column), column, key)
+    products = queries @ keys.swapaxes(1, 2)
+    scores, _ = np.broadcast_arrays(sampler.given(products).scalar(problem.score), products)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
     weights = weights / weights.sum(-1, keepdims=True)
     weights = np.nan_to_num(weights) if problem.zero_nan_weights else weights
-    return np.asarray(weights @ matrix(problem.values, keys[:, None], sampled(problem.column)))
+    return np.asarray(weights @ values.swapaxes(1, 2))
 
 
 def _sequence(task: Task, problem: SequenceProblem, sampler: _Sampler) -> Array:

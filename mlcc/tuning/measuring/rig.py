@@ -14,6 +14,7 @@ from mlcc.errors import DeviceError
 from mlcc.schedules.records import Status
 from mlcc.targets.gpus import Target
 from mlcc.tuning.measuring.descent import Verdict
+from mlcc.tuning.measuring.heat import Heat
 from mlcc.tuning.measuring.refinement import Refinement
 from mlcc.tuning.measuring.trials import Outcome, Trials
 from mlcc.tuning.measuring.worker import Greeting
@@ -121,6 +122,12 @@ class LocalRig:
         with self._turn:
             verdict: Verdict = self._start(refinement, refinement.seconds + _SETUP_SECONDS)[1]
         return verdict
+
+    def race(self, heat: Heat) -> list[float]:
+        """Only here, since the libraries are files on this machine."""
+        with self._turn:
+            times: list[float] = self._start(heat, _SETUP_SECONDS)[1]
+        return times
 
     def close(self) -> None:
         """Also ends the job that is running."""
