@@ -5,12 +5,15 @@ Their kernels are short, so a launch costs more than having every block evaluate
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from mlcc.ir import Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir.groups import FEW_ROWS, Group, Kind
 from mlcc.passes.fusion.operands import is_matrix_work
 
 _FEW_QUERIES = 4
+_MANY_READERS = 8
 _MOST_LEFT_BYTES = 64 << 10  # It must fit in shared memory on every target, beside some of the weights.
 _MOST_LEFT_OPERATIONS = 1 << 17  # For one block: about a microsecond.
 
@@ -41,6 +44,18 @@ def normalises_rows(group: Group, left: Node) -> bool:
     axes = [ix.axes_of(group.shape)[axis] for axis in group.reduced]
     stays_in_row = not any(ix.depends_on(one, *axes) for one in group.places[left][:-1])
     return stays_in_row and ix.product(group.shape[axis] for axis in group.reduced) == left.shape[-1]
+
+
+def shared_by_layers(graph: Graph, queries: Node, lazy: Container[Node]) -> list[Node]:
+    """The formulas behind the queries that many layers would each evaluate, such as the angles of a rotation."""
+    found: dict[Node, None] = {}
+    stack = [queries]
+    while stack:
+        if (node := stack.pop()) in lazy and len(graph.users.get(node, ())) >= _MANY_READERS:
+            found[node] = None
+        elif node in lazy:
+            stack += node.inputs
+    return list(found)
 
 
 def read_in_place(graph: Graph) -> set[Node]:

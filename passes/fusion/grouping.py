@@ -22,7 +22,7 @@ from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
 _MOST_MEMBERS = 64
 _MOST_REDUCTIONS = 6  # In one group. Each may double the size of its formulas.
 _MOST_INDEX_GROWTH = 64  # How many times over a chain of views may repeat an index.
-_MOST_SHARED_OUTPUTS = 16
+_MOST_TOGETHER = 16
 _MOST_LAZY_COST = 96  # Scalar operations, past which a formula is worth a kernel of its own.
 _MOST_REPEATED_COST = 12  # The same, if its reader evaluates each element many times.
 
@@ -32,10 +32,10 @@ _LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | o
 
 def fuse(graph: Graph, *, enabled: bool = True) -> Fusion:
     """Groups in launch order. If not `enabled`, every node has a kernel of its own."""
-    grouping = _Grouping(enabled, decoding.read_in_place(graph))
+    grouping = _Grouping(graph, enabled)
     for node in _breadth_first(graph):
         grouping.place(node)
-    grouping.require_outputs(graph.outputs.values())
+    grouping.require_together(graph.outputs.values())
     stored = choose_stored(grouping.groups, grouping.owner, grouping.required)
     used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
     groups = tuple(group for group in grouping.groups if group in used)
@@ -51,8 +51,9 @@ def _breadth_first(graph: Graph) -> list[Node]:
 
 
 class _Grouping:
-    def __init__(self, enabled: bool, read_in_place: set[Node]) -> None:
-        self.enabled, self.read_in_place = enabled, read_in_place
+    def __init__(self, graph: Graph, enabled: bool) -> None:
+        self.graph, self.enabled = graph, enabled
+        self.read_in_place = decoding.read_in_place(graph)
         self.groups: list[Group] = []
         self.owner: dict[Node, Group] = {}
         self.required: dict[Node, Group] = {}  # What must be in memory, and the last group that writes it.
@@ -90,24 +91,19 @@ class _Grouping:
             self._adopt(self._start(Kind.LOOP, node, node.shape), node)
         self.required.setdefault(node, self.groups[self.latest[node]])
 
-    def require_outputs(self, outputs: Iterable[Node]) -> None:
-        """Outputs of one shape that are still formulas, such as every layer's new key and value, share a kernel."""
+    def require_together(self, wanted: Iterable[Node]) -> None:
+        """Those of one shape that are still formulas, such as every layer's new key and value, share a kernel."""
         alike: defaultdict[ix.Shape, list[Node]] = defaultdict(list)
-        for node in dict.fromkeys(outputs):
+        for node in dict.fromkeys(wanted):
             is_cache = node in self.read_in_place
             if self.enabled and node in self.lazy_cost and (is_cache or not isinstance(node.op, ops.Concat)):
                 alike[node.shape].append(node)
             else:
                 self.require(node)
-        for shape, nodes in alike.items():
-            for number, node in enumerate(nodes):
-                if node not in self.owner:
-                    is_first = (
-                        number % _MOST_SHARED_OUTPUTS == 0 or self.owner[nodes[number - 1]] is not self.groups[-1]
-                    )
-                    group = self._start(Kind.LOOP, node, shape) if is_first else self.groups[-1]
-                    self._join(group, node, ix.axes_of(shape))
-                    self._adopt(group, node)
+        for nodes in alike.values():
+            for first in range(0, len(nodes), _MOST_TOGETHER):
+                self._share_kernel([node for node in nodes[first : first + _MOST_TOGETHER] if node not in self.owner])
+            for node in nodes:
                 self.require(node)
 
     # ---- Starting and joining groups ----
@@ -131,6 +127,13 @@ class _Grouping:
                 self._adopt(group, node)
                 self._join(group, node, ix.axes_of(group.shape))
 
+    def _share_kernel(self, nodes: list[Node]) -> None:
+        if nodes:
+            group = self._start(Kind.LOOP, nodes[0], nodes[0].shape)
+            for node in nodes:
+                self._join(group, node, ix.axes_of(group.shape))
+                self._adopt(group, node)
+
     def _place_lazily(self, node: Node) -> None:
         for operand in node.inputs:
             repeats = ix.concrete(node.type.elements) > 2 * ix.concrete(operand.type.elements)
@@ -149,8 +152,8 @@ class _Grouping:
         inlined = [one for one in node.inputs if one in self.lazy_cost or self.latest[one] == latest]
         before = max((self.index_growth.get(one, 1) for one in inlined), default=1)
         continues = min(before, own) == 1 or before * own <= _MOST_INDEX_GROWTH
-        if not continues:
-            self.require(node.inputs[0])
+        for operand in () if continues else inlined:
+            self.require(operand)
         self.index_growth[node] = before * own if continues else own
         return continues
 
@@ -198,6 +201,8 @@ class _Grouping:
     def _start_matrix(self, node: Node) -> None:
         count = 3 if isinstance(node.op, ops.Attention) else 2
         decodes = decoding.has_few_queries(node)
+        if decodes:
+            self.require_together(decoding.shared_by_layers(self.graph, node.inputs[0], self.lazy_cost))
         matrices = [node.inputs[at] if decodes else self._matrix_operand(node, at) for at in range(count)]
         for extra in node.inputs[count:]:
             self._limit_cost(extra, 2 * _MOST_REPEATED_COST)

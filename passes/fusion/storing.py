@@ -22,7 +22,7 @@ def formula_cost(node: Node) -> int:
 def index_growth(node: Node) -> int:
     """The most times that a view spells out one of its indices, as a reshape does in each quotient and remainder."""
     if not isinstance(node.op, ops.View):
-        return 1
+        return 2 if isinstance(node.op, ops.Gather) else 1  # A gather nests the index in a lookup.
     spelled = " ".join(map(ix.key_of, node.op.indices))
     return max([1, *(spelled.count(atom.key) for atom in map(ix.as_atom, ix.axes_of(node.shape)) if atom)])
 

@@ -119,6 +119,12 @@ def test_attention_for_many_queries_reads_its_operands_from_memory(n):
     assert kinds(kernels_of(n.b.finish({"y": y}))) == [LoopNest, AttentionProblem]
 
 
+def test_angles_that_many_layers_share_are_computed_once(n):
+    kernels = kernels_of(n.decoder(9, 16, 24, 2, 1, 3, 50))
+    loops = [len(kernel.problem.stores) for kernel in kernels if isinstance(kernel.problem, LoopNest)]
+    assert (len(kernels), loops) == (9 * 5 + 4, [2, 16, 2])
+
+
 @pytest.mark.parametrize("precision", [Precision.FP16, Precision.FP32])
 @pytest.mark.parametrize(("past", "whole_caches"), [(9, False), (ix.size("past", 0, 9, 99), True)])
 def test_a_decoder_takes_five_launches_a_layer(n, precision, past, whole_caches):

@@ -53,7 +53,8 @@ class Layers:
     def decoder(self, layers, width, hidden, heads, kv_heads, past, vocabulary, *, whole_caches=False):
         """The logits, and each layer's new key and value or, with `whole_caches`, its caches with those appended."""
         b, head, outputs = self.b, width // heads, {}
-        x, cos, sin = self.input(1, width), self.input(head), self.input(head)
+        x, angles = self.input(1, width), self.input(1, 1, 1, head)
+        cos, sin = b.call("cos", angles), b.call("sin", angles)
         for layer in range(layers):
             projected = self.linear(self.rms_norm(x), width + 2 * kv_heads * head)
             q, k, v = (

@@ -28,6 +28,7 @@ _MOST_SUMS = 32  # In a thread.
 _MOST_STEP_ELEMENTS = 32  # Of the keys that a thread has in flight.
 _PREFETCHED_BYTES = 8 << 20  # In all. More would not arrive before the wait ends.
 _CLUSTER_US = 0.4
+_CLUSTERED_SHARE = 0.85  # Of the multiprocessors, which come in groups that clusters do not divide evenly.
 
 
 @lru_cache(maxsize=256)
@@ -130,7 +131,8 @@ class DecodeAttentionTemplate(Template[DecodeAttention]):
         issuing = max(kernel.warps / 4, 1.5) * (arithmetic + 3 * shuffles)
         busy = tiled.overlapped(issuing, share * kernel.key_bytes / tiled.L2_BYTES_PER_CYCLE)
         resident = tiled.resident_blocks(target, kernel.threads, kernel.registers, kernel.shared_bytes)
-        computing = tiled.grid_us(target, blocks, resident, busy, (1 + steps / 2) * tiled.MEMORY_LATENCY_CYCLES)
+        places = math.ceil(blocks / _CLUSTERED_SHARE) if kernel.split > 1 else blocks
+        computing = tiled.grid_us(target, places, resident, busy, (1 + steps / 2) * tiled.MEMORY_LATENCY_CYCLES)
         distinct = blocks * share * kernel.key_bytes * kernel.heads / _sharing(problem)
         fixed = tiled.LAUNCH_US + _CLUSTER_US * (kernel.split > 1) + 0.1 * (knobs["release"] == "wait")
         return fixed + tiled.with_memory(computing, distinct / (target.memory_gb_per_s * 1e3))

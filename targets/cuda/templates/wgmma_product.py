@@ -10,6 +10,7 @@ import numpy as np
 
 from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.groups import FEW_ROWS
 from mlcc.ir.types import Array
 from mlcc.plan.problems import Product, Weights, extent_of
 from mlcc.plan.work import work_of
@@ -17,6 +18,7 @@ from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import index_method
 from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import wgmma_operands as operands
+from mlcc.targets.cuda.templates.tiled_product import LAUNCH_US, with_memory
 from mlcc.targets.cuda.templates.wgmma_costs import Load, estimate_us, features_of
 from mlcc.targets.cuda.templates.wgmma_left import LeftOperand, left_operand, left_operands
 from mlcc.targets.cuda.templates.wgmma_operands import STEP_BYTES
@@ -195,7 +197,12 @@ class WgmmaProduct(Template[Product]):
         )
 
     def estimate(self, problem: Product, knobs: Knobs, target: Target, sizes: Sizes) -> float:
-        return estimate_us(self.load(problem, knobs, target, sizes), target)
+        load = self.load(problem, knobs, target, sizes)
+        time_us = estimate_us(load, target)
+        if ix.concrete(extent_of(problem.row), sizes) > FEW_ROWS:
+            return time_us
+        # Layers of a few rows keep memory busy, so weights that load early only slow the kernel before.
+        return with_memory(time_us, LAUNCH_US + load.weight_bytes / (target.memory_gb_per_s * 1e3))
 
     def features(self, problem: Product, knobs: Knobs, target: Target, sizes: Sizes) -> dict[str, float]:
         return features_of(self.load(problem, knobs, target, sizes), target)

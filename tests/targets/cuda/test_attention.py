@@ -58,7 +58,7 @@ def test_every_kind_of_score(template, dtype):
 def test_wgmma_head_sizes_and_grouped_keys(dtype):
     cases = AttentionGraph(dtype)
     cases.add("wide", "causal_padded", head=128, heads=4, key_heads=2)
-    cases.add("uneven", "bias", head=72, value_head=40, heads=3, key_heads=1, queries=1)
+    cases.add("uneven", "bias", head=72, value_head=40, heads=3, key_heads=1, queries=5)
     cases.add("one_key", "plain", head=8, value_head=88, keys=1)
     check(cases, choosing("wgmma_attention"))
 
@@ -69,7 +69,7 @@ def test_wgmma_head_sizes_and_grouped_keys(dtype):
 def test_mma_head_sizes_and_grouped_keys(dtype, target):
     cases = AttentionGraph(dtype)
     cases.add("wide", "causal_padded", head=256, heads=4, key_heads=2, queries=40, keys=50)
-    cases.add("uneven", "bias", head=24, value_head=40, heads=3, key_heads=1, queries=1)
+    cases.add("uneven", "bias", head=24, value_head=40, heads=3, key_heads=1, queries=5)
     check(cases, choosing("mma_attention"), target=target)
 
 
@@ -104,10 +104,10 @@ def test_masked_blocks_are_skipped_unless_a_row_needs_them(template):
 
 def test_tf32_operands_are_rounded_to_nearest():
     builder = Builder()
-    q, k, v = (builder.input(name, DType.FLOAT32, (1, 2, 8)) for name in "qkv")
+    q, k, v = (builder.input(name, DType.FLOAT32, (1, 8 if name == "q" else 2, 8)) for name in "qkv")
     graph = builder.finish({"y": builder.add(ops.Attention(sc.argument(0, DType.FLOAT32)), q, k, v)})
     almost_one, first = np.float32(1 - 2**-13), np.eye(2, 8, dtype=np.float32)[:1]  # Truncated, it is 1 - 2**-11.
-    queries = np.array([[[almost_one, 1] + [0] * 6] * 2], np.float32) * 32
+    queries = np.array([[[almost_one, 1] + [0] * 6] * 8], np.float32) * 32
     keys = (np.stack([first * almost_one, np.roll(first, 1)], axis=1) * 32).astype(np.float32)
     values = np.array([[[almost_one] * 8, [3] * 8]], np.float32)
     np.testing.assert_allclose(run_graph(graph, {"q": queries, "k": keys, "v": values})["y"], 2, rtol=1e-4)

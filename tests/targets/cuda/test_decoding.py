@@ -9,10 +9,12 @@ from mlcc.compiler import lower
 from mlcc.ir import DType, interpret
 from mlcc.ir import index as ix
 from mlcc.options import Options, Precision
+from mlcc.schedules.selection import rank
 from mlcc.targets.cuda.nvcc import compile_kernels
 from mlcc.targets.gpus import find_target
 from tests.support.decoders import Layers, normal_feeds
 from tests.support.execution import load_graph, relative_error, run_model
+from tests.support.plans import plan_of
 
 TEMPLATES = ("stream", "fused_stream", "decode_attention")
 TOLERANCES = {"fp16": 3e-3, "bf16": 3e-2, "tf32": 3e-3, "fp32": 1e-5}
@@ -85,6 +87,17 @@ def test_attention_with_masked_keys():
 def test_a_decoder_with_a_growing_cache():
     graph = Layers(DType.FLOAT16).decoder(2, 64, 96, 4, 2, PAST, 50, whole_caches=True)
     assert len(check(graph, "fp16")) == 12
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_no_estimate_for_one_row_is_faster_than_memory(batches):
+    n, target = Layers(DType.FLOAT16), find_target("sm_90")
+    weights = n.b.constant(np.zeros((batches, 2048, 8192 // batches), np.float16))
+    graph = n.b.finish({"y": n.b.matmul(n.input(batches, 1, 2048), weights)})
+    (kernel,) = plan_of(graph).kernels
+    best = rank(kernel.problem, target, {})[0]
+    assert best.time_us > weights.type.bytes / (target.memory_gb_per_s * 1e3)
+    assert (best.schedule.template == "stream") == (batches == 1)
 
 
 def test_a_decoder_compiles_without_spills():
