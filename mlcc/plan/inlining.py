@@ -67,6 +67,7 @@ class Inliner:
         places = {
             node: tuple(ix.substitute(one, bindings) for one in place) for node, place in self.group.places.items()
         }
+        writes: list[tuple[Node, Node, ix.Shape]]
         writes = [(node, node, (0,) * node.rank) for node in places if self._writes_whole(node)]
         writes += [(piece.node, piece.whole, piece.corner) for piece in self.group.pieces]
         stores = []

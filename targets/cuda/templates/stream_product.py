@@ -86,7 +86,7 @@ class StreamProduct(Template[Product]):
     or `async`; and whether the next kernel's `release` comes on `entry` or after the `wait`."""
 
     name = "stream"
-    solves = Product
+    solves: type[Product] = Product
 
     def candidates(self, problem: Product, target: Target, sizes: Sizes) -> Iterator[Knobs]:
         if not problem.streams_weights:
