@@ -20,8 +20,8 @@ ESTIMATE_STEPS = 2  # Estimating a new family of kernels takes as long as trying
 
 # One graph may have more moves than there are steps. So it loses priority with each move that is tried from it,
 # until a worse or deeper one has its turn.
-_AGEING = 0.005
-_DEPTH_PENALTY = 0.02
+_AGEING = 0.03
+_DEPTH_PENALTY = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,8 @@ class Explorer:
                 continue
             found.append(reached)
             best = min(best, reached.time_us)
-            if len(reached.path) < depth:
+            is_idle_mutant = move.kind == "mutation" and _families(reached) == _families(state)
+            if len(reached.path) < depth and not is_idle_mutant:
                 priority = reached.time_us * (1 + _DEPTH_PENALTY * len(reached.path))
                 heapq.heappush(queue, (priority, len(found), reached, _lazily(moves, reached.graph)))
         return sorted(found, key=lambda state: (state.time_us, len(state.path)))
@@ -114,6 +115,10 @@ class Explorer:
             made.append(match[0])
             graph = match[1]
         return graph, made
+
+
+def _families(state: State) -> list[Hashable]:
+    return [kernel.family for kernel in state.kernels]
 
 
 def _lazily(moves: MoveSource, graph: Graph) -> Iterator[Move]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, Protocol, TypeAlias
 
 from mlcc.ir import Graph
@@ -12,7 +13,8 @@ from mlcc.ir import Graph
 # The shares of a kernel's time by which it may be wrong.
 _MEASUREMENT_ERROR = 0.01
 _ESTIMATE_ERROR = 0.1
-_OVERLAP_ERROR = 0.5  # Beside another kernel, much of its time may be hidden already.
+
+_HIDDEN_SHARE = 0.5  # Of the shorter of two kernels that run side by side. Removing it saves less than its time.
 
 
 class KernelCost(Protocol):
@@ -60,11 +62,8 @@ def difference(before: Kernels, after: Kernels) -> tuple[list[KernelCost], list[
 
 
 def _unmatched(kernels: Kernels, others: Kernels, key: Callable[[KernelCost], Hashable]) -> list[KernelCost]:
-    spare: defaultdict[Hashable, int] = defaultdict(int)
-    for other in others:
-        spare[key(other)] += 1
-    left = []
-    for kernel in sorted(kernels, key=lambda one: one.overlaps):
+    spare, left = Counter(map(key, others)), []
+    for kernel in kernels:
         spare[key(kernel)] -= 1
         if spare[key(kernel)] < 0:
             left.append(kernel)
@@ -87,24 +86,29 @@ class Gain:
     def estimated(before: Kernels, after: Kernels, time_us: Callable[[KernelCost], float]) -> Gain:
         """Errors count only for the kernels that have no relative on the other side, as those of relatives cancel."""
         gone, new = difference(before, after)
-        doubt = _MEASUREMENT_ERROR * sum(map(time_us, (*gone, *new)))
-        for kernel in _unmatched(gone, new, lambda one: one.family):
-            doubt += time_us(kernel) * (_OVERLAP_ERROR if kernel.overlaps else _ESTIMATE_ERROR)
-        doubt += _ESTIMATE_ERROR * sum(map(time_us, _unmatched(new, gone, lambda one: one.family)))
-        return Gain(sum(map(time_us, gone)) - sum(map(time_us, new)), doubt)
+        unrelated = (*_unmatched(gone, new, lambda one: one.family), *_unmatched(new, gone, lambda one: one.family))
+        gain = Gain._if_measured(before, after, time_us)
+        return Gain(gain.us, gain.doubt_us + _ESTIMATE_ERROR * sum(map(time_us, unrelated)))
 
     @staticmethod
     def between(before: Kernels, after: Kernels) -> Gain:
         """By the best evidence. No estimate is clearly better than a measurement."""
         gone, new = difference(before, after)
-        saved = total_us(gone) - total_us(new)
         if gone and all(kernel.measured for kernel in (*gone, *new)):
-            hidden = total_us([one for one in gone if one.overlaps]) - total_us([one for one in new if one.overlaps])
-            doubt = _MEASUREMENT_ERROR * total_us([*gone, *new]) + _OVERLAP_ERROR * max(hidden, 0)
-            return Gain(saved, doubt, "measured")
+            return Gain._if_measured(before, after, lambda kernel: kernel.time_us)
         if any(kernel.measured for kernel in gone) and not all(kernel.measured for kernel in new):
-            return Gain(saved, float("inf"))
+            return Gain(total_us(gone) - total_us(new), float("inf"))
         return Gain.estimated(before, after, lambda kernel: kernel.time_us)
+
+    @staticmethod
+    def _if_measured(before: Kernels, after: Kernels, time_us: Callable[[KernelCost], float]) -> Gain:
+        def overlapped_us(kernels: Kernels) -> float:
+            return sum(min(time_us(first), time_us(second)) for first, second in pairwise(kernels) if second.overlaps)
+
+        gone_us, new_us = (sum(map(time_us, kernels)) for kernels in difference(before, after))
+        lost_overlap_us = max(overlapped_us(before) - overlapped_us(after), 0)
+        doubt_us = _MEASUREMENT_ERROR * (gone_us + new_us) + _HIDDEN_SHARE * lost_overlap_us
+        return Gain(gone_us - new_us, doubt_us, "measured")
 
 
 class Screen:

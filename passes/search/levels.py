@@ -15,8 +15,10 @@ from mlcc.passes.search.mutants import Appraisal, appraise, force
 from mlcc.passes.search.rounds import Budget, Outcome, search
 
 BUDGETS = {
-    2: Budget(steps=100, window_steps=range(6, 32), steps_per_us=2, depth=2, rounds=4, contenders=6),
-    3: Budget(steps=2000, window_steps=range(16, 400), steps_per_us=40, depth=4, rounds=6, contenders=16),
+    2: Budget(
+        steps=100, window_steps=range(6, 32), steps_per_us=2, depth=2, rounds=4, contenders=6, least_slack_us=1.5
+    ),
+    3: Budget(steps=600, window_steps=range(16, 150), steps_per_us=10, depth=4, rounds=6, contenders=16),
 }
 
 
@@ -27,7 +29,7 @@ def improve(graph: Graph, options: Options, cost: Cost) -> Outcome:
         return force(graph, options.force_mutant, chain.from_iterable(_mutants(one)(graph) for one in levels), cost)
     if options.level not in BUDGETS:
         return Outcome(graph)
-    return search(graph, [substitution.moves, _mutants(options.level)], cost, BUDGETS[options.level])
+    return search(graph, [substitution.moves], cost, BUDGETS[options.level], [_mutants(options.level)])
 
 
 def list_mutants(graph: Graph, options: Options, cost: Cost) -> Iterator[Appraisal]:

@@ -29,6 +29,7 @@ class Budget:
     depth: int
     rounds: int
     contenders: int  # How many alternatives that are not clear winners are worth measuring, in each round.
+    least_slack_us: float = 0.0  # What a kernel must take beyond its least time for reshaping it to be tried.
     uphill: float = UPHILL
 
 
@@ -54,14 +55,21 @@ def tidy(graph: Graph) -> Graph:
     return Runner(graph).run_to_fixed_point(_TIDYING, graph)
 
 
-def search(graph: Graph, sources: Sequence[MoveSource], cost: Cost, budget: Budget) -> Outcome:
-    """Afterwards the graph is either the very same one or costs less."""
-    return _Search(sources, cost, budget).run(graph)
+def search(
+    graph: Graph, sources: Sequence[MoveSource], cost: Cost, budget: Budget, reshaping: Sequence[MoveSource] = ()
+) -> Outcome:
+    """Afterwards the graph is either the very same one or costs less.
+
+    The moves of `reshaping` remove no launch, so they are not tried where launching is most of the time.
+    """
+    return _Search(sources, reshaping, cost, budget).run(graph)
 
 
 class _Search:
-    def __init__(self, sources: Sequence[MoveSource], cost: Cost, budget: Budget) -> None:
-        self._sources, self._cost, self._budget = sources, cost, budget
+    def __init__(
+        self, sources: Sequence[MoveSource], reshaping: Sequence[MoveSource], cost: Cost, budget: Budget
+    ) -> None:
+        self._sources, self._reshaping, self._cost, self._budget = sources, reshaping, cost, budget
         self._explorer = Explorer(cost, tidy, budget.uphill)
         self._starts: dict[Hashable, State] = {}
         self._leaders: dict[Hashable, list[State]] = {}
@@ -86,9 +94,13 @@ class _Search:
         return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)))
 
     def _moves_in(self, window: Window) -> MoveSource:
+        slack_us = (self._explorer.screen.time_us(one) - one.least_us for one in self._starts[window.key].kernels)
+        sources = [*self._sources, *(self._reshaping if max(slack_us) >= self._budget.least_slack_us else ())]
+
         def moves(graph: Graph) -> Iterator[Move]:
-            """The sources take turns, so that a short search sees some of each."""
-            admitted = [filter(window.admits, source(graph)) for source in self._sources]
+            """The sources take turns, so that a short search sees some of each. Corrections seldom pay, so come last."""
+            offers = (filter(window.admits, source(graph)) for source in sources)
+            admitted = [sorted(one, key=lambda move: move.corrected_fraction) for one in offers]
             return filter(None, chain.from_iterable(zip_longest(*admitted)))
 
         return moves

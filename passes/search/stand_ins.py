@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlcc.ir import DType, Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import DType, Graph, Node, Rewriter, ops
 from mlcc.passes.dce import drop_dead_nodes
 from mlcc.passes.mixed_precision import LARGE_TABLE
 from mlcc.passes.search.windows import ACTIVATION

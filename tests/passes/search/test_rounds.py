@@ -1,0 +1,172 @@
+"""The search itself, on hand-written moves."""
+
+from dataclasses import replace
+
+import pytest
+
+from mlcc.compiler import lower
+from mlcc.errors import InternalError
+from mlcc.ir import interpret
+from mlcc.ir.printer import format_graph
+from mlcc.options import Options, Precision
+from mlcc.passes import substitution
+from mlcc.passes.search.costs import Gain
+from mlcc.passes.search.moves import Move
+from mlcc.passes.search.rounds import search, tidy
+from mlcc.targets.gpus import DEFAULT_TARGET
+from tests.support.execution import relative_error
+from tests.support.search import BUDGET, Kernel, Named, priced, products, widen
+
+
+def searched(b, outputs, sources, cost, budget=BUDGET):
+    """The outcome, whose graph has been checked against the original."""
+    outcomes = []
+
+    def run(graph):
+        outcomes.append(search(tidy(graph), sources, cost, budget))
+        return outcomes[0].graph
+
+    b.check(*outputs, run=run)
+    return outcomes[0]
+
+
+def by_width(times, **more):
+    return priced(lambda shape: Kernel(shape, times.get(shape[1], 100.0), **more))
+
+
+def chain(b, length):
+    x = b.fed(4, 8)
+    for _ in range(length):
+        x = b.layer(x, 8)
+    return x
+
+
+def test_a_win_that_needs_an_uphill_step():
+    """x W + (x A) B, by the shipped rules: multiplying A and B out costs time, but then W can absorb them."""
+    b = Named()
+    x = b.layer(b.fed(4, 64), 64)
+    output = b.layer(b.call("tanh", b.call("add", b.product(x, 64), b.product(b.product(x, 8), 64))), 64)
+    cost = priced(lambda shape: Kernel(shape, 2 + shape[0] * shape[1] / 1400))
+
+    def unconcatenated(graph):
+        return (move for move in substitution.moves(graph) if "concat" not in move.name)
+
+    outcome = searched(b, [output], [unconcatenated], cost)
+    uphill, downhill = (one.gain_us for one in outcome.rewrites)
+    assert uphill < 0 < uphill + downhill
+    assert len(products(outcome.graph)) == 3
+    assert searched(b, [output], [unconcatenated], cost, replace(BUDGET, uphill=1.0)).rewrites == ()
+
+
+def test_the_default_level_beats_level_one_where_it_clearly_can():
+    """A block of RepVGG before its branches are folded together."""
+    b = Named()
+    x = b.relu(b.convolution(b.fed(1, 28, 28, 64), 64, 3))
+    graph = b.graph(b.convolution(b.relu(b.call("add", b.convolution(x, 64, 1), b.convolution(x, 64, 3))), 64, 3))
+    plain, default = (lower(graph, Options(Precision.FP16, level), DEFAULT_TARGET) for level in (1, 2))
+    saved = sum(one.usual.time_us for one in plain.launches) - sum(one.usual.time_us for one in default.launches)
+    assert len(default.launches) < len(plain.launches)
+    assert saved == pytest.approx(sum(one.gain_us for one in default.rewrites), abs=0.01)
+    assert "search" in [one.name for one in default.passes]
+    expected, actual = (interpret(one, b.feeds)["y0"] for one in (graph, default.graph))
+    assert relative_error(actual, expected) < 1e-2
+    chosen = lower(graph, Options(Precision.FP16), DEFAULT_TARGET, choose=lambda _, schedules: schedules[0])
+    assert chosen.rewrites == ()
+
+
+@pytest.mark.parametrize(("hill", "gains"), [(10.4, [-0.4, 5.4]), (10.6, [])])
+def test_a_hill_may_be_five_percent_high(hill, gains):
+    b = Named()
+    outcome = searched(b, [chain(b, 1)], [widen], by_width({8: 10.0, 9: hill, 10: 5.0}))
+    assert [one.gain_us for one in outcome.rewrites] == gains
+
+
+def test_repeated_layers_are_searched_once_and_all_rewritten():
+    def costings(length):
+        b, calls, cost = Named(), [], by_width({8: 10.0, 9: 5.0})
+        outcome = searched(b, [chain(b, length)], [widen], lambda graph: calls.append(graph) or cost(graph))
+        assert [node.shape[1] for node in products(outcome.graph)] == [9] * length
+        assert len({one.name for one in outcome.rewrites}) == len(outcome.rewrites) == length
+        return len(calls)
+
+    assert costings(12) == costings(36)
+
+
+def test_the_budget_is_counted_in_steps_and_the_result_repeats():
+    def run(steps):
+        b, tried = Named(), []
+
+        def counted(graph):
+            return (replace(move, apply=lambda move=move: tried.append(1) or move.apply()) for move in widen(graph))
+
+        budget = replace(BUDGET, steps=steps, depth=100, rounds=1)
+        outcome = searched(
+            b, [chain(b, 1)], [counted], priced(lambda shape: Kernel(shape, 0.5 ** shape[1] * 1e4)), budget
+        )
+        return len(tried), format_graph(outcome.graph)
+
+    assert run(9) == run(9)
+    assert (run(9)[0], run(18)[0]) == (3 + 3, 6 + 6)  # Each needs a new estimate, and the winner is replayed.
+
+
+def test_a_graph_that_was_seen_is_not_costed_again():
+    b, calls, cost = Named(), [], by_width({8: 10.0, 9: 10.0})
+
+    def twice(graph):
+        return [replace(move, signature=move.signature + copy) for move in widen(graph) for copy in "ab"]
+
+    searched(b, [chain(b, 1)], [twice], lambda graph: calls.append(products(graph)[0].shape[1]) or cost(graph))
+    assert calls == [8, 9, 10]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "source"),
+    [
+        (Kernel(0, 10.0), Kernel(1, 9.0), None),
+        (Kernel(0, 10.0), Kernel(1, 7.0), "predicted"),
+        (Kernel(0, 10.0, measured=True), Kernel(1, 2.0), None),
+        (Kernel(0, 10.0, measured=True), Kernel(1, 9.5, measured=True, estimate=11.0), "measured"),
+        (Kernel(0, 10.0, measured=True), Kernel(1, 10.5, measured=True, estimate=2.0), None),
+    ],
+    ids=["within the error", "clear", "a hope against a record", "measured faster", "measured slower"],
+)
+def test_what_counts_as_a_win(before, after, source):
+    b = Named()
+    cost = priced(lambda shape: {8: before, 9: after}.get(shape[1], Kernel(shape, 100.0)))
+    outcome = searched(b, [chain(b, 1)], [widen], cost)
+    assert [one.gain_source for one in outcome.rewrites] == ([source] if source else [])
+    assert [products(one)[0].shape[1] for one in outcome.alternatives[:2]] == [8, 9]
+
+
+def test_a_kernel_that_ran_beside_another_saves_little():
+    def gain(overlaps):
+        return Gain.between([Kernel(0, 4.0), Kernel(1, 4.0, overlaps=overlaps)], [Kernel(2, 6.0)])
+
+    assert gain(False).is_clear
+    assert not gain(True).is_clear
+
+
+def test_the_whole_graph_has_the_last_word():
+    b, cost = Named(), by_width({8: 10.0, 9: 5.0})
+
+    def spoiled(graph):
+        is_changed_whole = "y0" in graph.outputs and any(node.shape[1] == 9 for node in products(graph))
+        return [*cost(graph), *[Kernel("copy", 50.0)] * is_changed_whole]
+
+    graph = tidy(b.graph(chain(b, 4)))
+    outcome = search(graph, [widen], spoiled, BUDGET)
+    assert outcome.graph is graph
+    assert outcome.rewrites == ()
+
+
+def test_a_faulty_move_is_left_out_with_a_warning(caplog):
+    def fail():
+        raise InternalError("no template")
+
+    def faulty(graph):
+        return [Move("mutation", "broken", products(graph)[0].origins, "broken", fail)]
+
+    b = Named()
+    outcome = searched(b, [chain(b, 1)], [faulty, widen], by_width({8: 10.0, 9: 5.0}))
+    assert len(outcome.rewrites) == 1
+    assert "left out the rewrite broken: no template" in caplog.text
