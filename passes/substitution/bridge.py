@@ -8,7 +8,7 @@ inputs, but join the graph only if a rule replaces one of them.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 from mlcc.ir import Builder, Graph, Node, TensorType, ops
@@ -164,11 +164,11 @@ class _Formula:
         def is_bias(one: Node) -> bool:
             return one.shape != whole or (one.array is not None and one.type.elements == whole[-1])
 
-        def plus(total: Node | None, one: Node) -> Node | None:
-            return total and self._bridge.piece(self._node, "bias" if is_bias(one) else "add", None, total, one)
-
         first, *others = sorted(addends, key=lambda one: (is_bias(one), not _is_product(one)))
-        return reduce(plus, others, first) if not is_bias(first) else None
+        total = None if is_bias(first) else first
+        for one in others:
+            total = total and self._bridge.piece(self._node, "bias" if is_bias(one) else "add", None, total, one)
+        return total
 
     def _without_bias(self, addend: Node) -> tuple[Node, ...]:
         """A convolution that only this node reads gives up its bias to the sum."""

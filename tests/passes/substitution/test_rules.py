@@ -40,8 +40,7 @@ def test_every_shipped_rule_is_proved_again(prover):
         "commuted: matmul(A, B) = matmul(B, A)",
         "linear-relu: activate[f](add(A, B)) = add(activate[f](A), activate[f](B))",
         "other-window: add(conv[p](A, B), conv[r](A, C)) = conv[p](A, add(B, C))",
-        "one-half-wrong: matmul(A, B), matmul(A, C) = "
-        "head[-1](matmul(A, concat[-1](B, C))), head[-1](matmul(A, concat[-1](B, C)))",
+        str(MERGE._replace(name="one-half-wrong", target=MERGE.target[:1] * 2)),
         "wrong-axis: concat[-2](matmul(A, B), matmul(A, C)) = matmul(A, concat[-1](B, C))",
     ],
 )
