@@ -118,6 +118,7 @@ EXPORT measure_kernel(cudaLibrary_t library, const char* symbol, size_t shared_b
     check(cudaLibraryGetKernel(kernel, library, symbol), "finding kernel", symbol);
     const void* function = *kernel;
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "reserving memory");
+    check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "dividing the cache");
     if (cluster > PORTABLE_CLUSTER)
       check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing the cluster");
   });

@@ -82,6 +82,10 @@ void Model::load_kernel(int index) {
   check(cudaLibraryGetKernel(&kernels_.emplace_back(), library, info.symbol), "finding kernel", info.symbol);
   check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributeMaxDynamicSharedMemorySize, info.shared_bytes),
         "reserving shared memory for kernel", info.symbol);
+  // A multiprocessor changes its split between shared memory and L1 only when it is idle, so kernels that ask for
+  // different splits cannot overlap.
+  check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+        "dividing the cache for kernel", info.symbol);
   if (info.cluster > PORTABLE_CLUSTER)
     check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
           "allowing large clusters for kernel", info.symbol);

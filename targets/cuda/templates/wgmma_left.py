@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
@@ -18,6 +18,21 @@ from mlcc.targets.cuda.template import Im2colMap, TensorMap
 from mlcc.targets.cuda.templates.wgmma_operands import STEP_BYTES, matrix_map, step_count, step_depth, steps_per_tap
 
 _LARGEST_PATCH = 256  # Pixels.
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Calls of a TMA wrapper, one for each list of coordinates, a slab apart."""
+
+    tensor_map: TensorMap | Im2colMap
+    coordinates: Sequence[Sequence[Index]]
+
+    def call(self, destination: str, coordinates: Sequence[str]) -> str:
+        listed = ", ".join(coordinates)
+        if isinstance(self.tensor_map, TensorMap):
+            return f"ptx::tma_load<{len(coordinates)}>({destination}, &p.maps[0], full, {{{listed}}});"
+        suffix = "_3d" if len(self.tensor_map.steps) == 3 else ""
+        return f"ptx::tma_load_im2col{suffix}({destination}, &p.maps[0], full, {listed});"
 
 
 class LeftOperand(ABC):
@@ -37,8 +52,8 @@ class LeftOperand(ABC):
         return step_count(self.problem) // self.taps
 
     @abstractmethod
-    def write_load(self, emitter: Emitter, load: Index, tile_m: int) -> TensorMap | Im2colMap:
-        """Writes the copy for the tile that starts at `row`, and returns the tensor map that it goes through."""
+    def copies(self, load: Index, tile_m: int) -> Copies:
+        """What fills a buffer for the tile that starts at `row`."""
 
     def result_row(self, row: Index) -> tuple[Index, sc.Conditions]:
         """The row of the result that a row of the tiles computes, and when there is one."""
@@ -66,23 +81,38 @@ class LeftOperand(ABC):
 
     def members(self, tile_m: int) -> tuple[list[str], TensorMap | Im2colMap]:
         """Its part of the generated `Operands`, and its tensor map."""
-        loader, placer = Emitter(self.problem), Emitter(self.problem)
-        described = self.write_load(loader, ix.variable("load", self.loads), tile_m)
+        load, placer = ix.variable("load", self.loads), Emitter(self.problem)
+        copies = self.copies(load, tile_m)
         row, conditions = self._result_row(tile_m)
         placer.write(f"return {placer.conditions(conditions)} ? {placer.index(row)} : -1;")
-        load = (
-            "void load_left(const Parameters& p, unsigned char* buffer, uint64_t* full, int batch, int row, int load)"
-        )
         return [
             index_method(self.problem, "rows", self.rows),
             index_method(self.problem, "tap_row", self.tap_row(ix.variable("tap", self.taps)), {"tap": "int"}),
             source.method("int result_row(const Parameters& p, int row)", placer.lines),
-            source.method(load, loader.lines),
-        ], described
+            *self._load_methods(copies, load),
+        ], copies.tensor_map
 
+    def _load_methods(self, copies: Copies, load: Index) -> list[str]:
+        """`corner` has the part of each coordinate that is the same in all of a tile's loads."""
+        loader, corner = Emitter(self.problem), Emitter(self.problem)
+        fixed: dict[Index, str] = {}
 
-def _listed(emitter: Emitter, indices: Sequence[Index]) -> str:
-    return ", ".join(map(emitter.index, indices))
+        def spell(coordinate: Index) -> str:
+            start = ix.substitute(coordinate, ix.bind([load], [0]))
+            if isinstance(start, int):
+                return loader.index(coordinate)
+            name = fixed.setdefault(start, f"corner[{len(fixed)}]")
+            return name if start == coordinate else f"{name} + {loader.index(coordinate - start)}"
+
+        for slab, coordinates in enumerate(copies.coordinates):
+            loader.write(copies.call(f"buffer + {slab * self.slab_bytes}", [spell(one) for one in coordinates]))
+        corner.write(f"return {{{', '.join(map(corner.index, fixed))}}};")
+        parameters = "const Parameters& p, unsigned char* buffer, uint64_t* full, const Corner& corner, int load"
+        return [
+            f"using Corner = Vector<int, {max(len(fixed), 1)}>;",
+            source.method("Corner corner(const Parameters& p, int batch, int row)", corner.lines),
+            source.method(f"void load_left({parameters})", loader.lines),
+        ]
 
 
 class _Matrix(LeftOperand):
@@ -90,12 +120,10 @@ class _Matrix(LeftOperand):
         super().__init__(problem)
         self.layout = layout
 
-    def write_load(self, emitter: Emitter, load: Index, tile_m: int) -> TensorMap:
+    def copies(self, load: Index, tile_m: int) -> Copies:
         shape = extent_of(self.problem.depth), self.rows
         described, plane = matrix_map(self.layout, self.problem.format, shape, (self.depth, tile_m))
-        coordinates = _listed(emitter, (load * self.depth, self.problem.row, plane))
-        emitter.write(f"ptx::tma_load<3>(buffer, &p.maps[0], full, {{{coordinates}}});")
-        return described
+        return Copies(described, [(load * self.depth, self.problem.row, plane)])
 
 
 class _Convolved(LeftOperand):
@@ -113,16 +141,14 @@ class _Convolved(LeftOperand):
 
 
 class _Im2col(_Convolved):
-    def write_load(self, emitter: Emitter, load: Index, tile_m: int) -> Im2colMap:
+    def copies(self, load: Index, tile_m: int) -> Copies:
         """The walk starts under the first tap of the tile's first pixel, and reads each pixel at one tap's offset."""
         image, inner = self.image, self.image.windows[::-1]
         number, *pixel = ix.unflatten(self.problem.row, (image.shape[0], *self.outputs))
         *taps, block = ix.unflatten(load, (*(window.taps for window in image.windows), steps_per_tap(self.problem)))
         corner = [window.source(output, 0) for window, output in zip(inner, pixel[::-1], strict=True)]
         offsets = [tap * window.dilation for window, tap in zip(inner, taps[::-1], strict=True)]
-        arguments = _listed(emitter, [self.channel(block), *corner, number, *offsets])
-        emitter.write(f"ptx::tma_load_im2col{'_3d' * (len(inner) == 3)}(buffer, &p.maps[0], full, {arguments});")
-        return Im2colMap(
+        described = Im2colMap(
             image.buffer,
             image.start,
             self.problem.format,
@@ -134,6 +160,7 @@ class _Im2col(_Convolved):
             channels=self.depth,
             pixels=tile_m,
         )
+        return Copies(described, [(self.channel(block), *corner, number, *offsets)])
 
 
 class _Patches(_Convolved):
@@ -163,16 +190,16 @@ class _Patches(_Convolved):
         lines = slab // self.grid[2]
         return lines // self.grid[1], lines % self.grid[1] * self.patch_height, slab % self.grid[2] * self.patch_width
 
-    def write_load(self, emitter: Emitter, load: Index, tile_m: int) -> TensorMap:
+    def copies(self, load: Index, tile_m: int) -> Copies:
         image, (down, across) = self.image, self.image.windows
-        emitter.write("const int first_slab = quotient(row, 64);")
-        first = ix.variable("first_slab", ix.round_up(self.rows, tile_m) // 64 + 1)
-        for slab in range(tile_m // 64):
-            number, line, column = self._corner(first + slab)
-            corner = _listed(emitter, (self.channel(load), across.source(column, 0), down.source(line, 0), number))
-            emitter.write(f"ptx::tma_load<4>(buffer + {slab * self.slab_bytes}, &p.maps[0], full, {{{corner}}});")
+        corners = (self._corner(self._tiled_row(tile_m) // 64 + slab) for slab in range(tile_m // 64))
+        coordinates = [
+            (self.channel(load), across.source(column, 0), down.source(line, 0), number)
+            for number, line, column in corners
+        ]
         box = self.depth, self.pitch, self.patch_height + down.reach, 1
-        return TensorMap(image.buffer, image.start, self.problem.format, image.shape[::-1], image.strides[-2::-1], box)
+        layout = image.shape[::-1], image.strides[-2::-1]
+        return Copies(TensorMap(image.buffer, image.start, self.problem.format, *layout, box), coordinates)
 
     def result_row(self, row: Index) -> tuple[Index, sc.Conditions]:
         number, top, left = self._corner(row // 64)

@@ -28,6 +28,14 @@ template <int THREADS> DEVICE void sync_threads() { __syncthreads(); }
 template <int THREADS> DEVICE bool sync_threads_or(bool vote) { return __syncthreads_or(vote); }
 #endif
 
+// For accumulators that their first wgmma overwrites. To ptxas that reads them, so in a megakernel they would stay
+// live all around the loop over tasks.
+template <int COUNT> DEVICE void start_lifetime([[maybe_unused]] float (&registers)[COUNT]) {
+#ifdef MLCC_MEGAKERNEL
+  EACH_LANE(COUNT) registers[lane] = 0;
+#endif
+}
+
 // The hooks of a kernel in a chain of programmatic dependent launches.
 struct LaunchHooks {
   bool overlaps_previous;
@@ -36,7 +44,7 @@ struct LaunchHooks {
   // At least one thread of each block must. The next kernel is released here and not on entry, where several
   // would pile up and compete.
   DEVICE void wait_inputs() const {
-    if (overlaps_previous) __threadfence();  // Its inputs were complete when the previous kernel released it.
+    if (overlaps_previous) ptx::fence_acquire();  // Its inputs were complete when the previous kernel released it.
     else ptx::pdl_wait();
     ptx::pdl_launch_dependents();
   }

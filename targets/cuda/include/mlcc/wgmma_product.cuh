@@ -30,12 +30,26 @@ template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED, int TAPS> struct Pac
     first = static_cast<const unsigned char*>(weights) + (size_t(BATCHED ? origin.batch : 0) * STEPS * COLUMNS + origin.column) * 128;
     bytes = 128 * (COLUMNS % TILE_N ? min(TILE_N, COLUMNS - origin.column) : TILE_N);  // Columns past the end are never stored.
   }
-  DEVICE const void* at(int step) const {
-    return first + size_t(remainder_of(step, TAPS) * (STEPS / TAPS) + quotient(step, TAPS)) * COLUMNS * 128;
-  }
-  DEVICE void load(void* stage, uint64_t* full, int step) const { ptx::bulk_load(stage, at(step), bytes, full); }
-  DEVICE void prefetch(int step) const { ptx::bulk_prefetch_l2(at(step), bytes); }
+  DEVICE const void* at(int load, int tap) const { return first + size_t(unsigned(tap * (STEPS / TAPS) + load)) * (COLUMNS * 128); }
+  DEVICE void load(void* stage, uint64_t* full, int load, int tap) const { ptx::bulk_load(stage, at(load, tap), bytes, full); }
+  DEVICE void prefetch(int load, int tap) const { ptx::bulk_prefetch_l2(at(load, tap), bytes); }
 };
+
+// A place in a ring of buffers, and the parity of the lap.
+template <int SIZE> struct RingPosition {
+  int index;
+  uint32_t parity;
+
+  DEVICE explicit RingPosition(int position) : index(remainder_of(position, SIZE)), parity(quotient(position, SIZE) % 2) {}
+  DEVICE void advance(int count = 1) {
+    if ((index += count) >= SIZE) index -= SIZE, parity ^= 1;
+  }
+};
+
+// The descriptor of the operand `bytes` further on. The address is in the low word, and never carries out of it.
+DEVICE uint64_t advanced(uint64_t descriptor, unsigned bytes) {
+  return descriptor >> 32 << 32 | (uint32_t(descriptor) + bytes / 16);
+}
 
 // Tiles run down bands 16 high, so that one wave's operands stay in L2 together.
 DEVICE TileOrigin banded_tile(int tile, int tiles_m, int tiles_n) {
@@ -55,6 +69,7 @@ struct WgmmaProduct {
   };
   using Store = StoreKind<T, Epilogue, Rows>;
   static constexpr int ROW_GROUPS = T::CONSUMERS / (T::TURNS * T::DEPTH_GROUPS);
+  static constexpr int UNROLLED_TAPS = T::TAPS <= 9 ? T::TAPS : 1;
   static_assert(ROW_GROUPS * T::SLABS * 64 == T::TILE_M);
   // Left buffers have no barriers of their own: there are enough that a free stage implies a free buffer.
   static_assert(T::BLOCKS == 0 || (T::LEFT_BUFFERS - 1) * T::TAPS + 1 >= T::STAGES);
@@ -67,18 +82,18 @@ struct WgmmaProduct {
   };
   static_assert(sizeof(Shared) <= T::SHARED_BYTES);
 
-  // A block's share: tiles `first`, `first + T::BLOCKS`, ... if it is persistent, and a range of steps in each.
+  // A block's share: tiles `first`, `first + T::BLOCKS`, ... if it is persistent, and a range of left loads in each.
   struct Share {
-    int rank, first, tiles, tiles_m, tiles_n, first_step, steps;
+    int rank, first, tiles, tiles_m, tiles_n, first_load, loads;
 
     DEVICE Share(const Parameters& p, int block) {
       rank = remainder_of(block, T::CLUSTER), first = quotient(block, T::CLUSTER);
       tiles_m = ceil_divide(Operands::rows(p), T::TILE_M);
       tiles_n = ceil_divide(Epilogue::chunks(p) * Epilogue::WIDTH, T::TILE_N);
       tiles = Epilogue::batches(p) * tiles_m * tiles_n;
-      const int loads = Operands::steps(p) / T::TAPS, first_load = quotient(loads * rank, T::CLUSTER);
-      first_step = first_load * T::TAPS;
-      steps = T::TAPS * (loads % T::CLUSTER ? quotient(loads * (rank + 1), T::CLUSTER) - first_load : loads / T::CLUSTER);
+      const int all = Operands::steps(p) / T::TAPS;
+      first_load = quotient(all * rank, T::CLUSTER);
+      loads = all % T::CLUSTER ? quotient(all * (rank + 1), T::CLUSTER) - first_load : all / T::CLUSTER;
     }
     DEVICE TileOrigin origin(int tile) const {
       const TileOrigin at = banded_tile(tile, tiles_m, tiles_n);
@@ -115,78 +130,102 @@ struct WgmmaProduct {
     if (T::TURNS > 1 && lane < 2) ptx::mbar_invalidate(&shared.turn[lane]);
   }
 
+  // The producer is one thread and the consumers issue in order, so neither hides a long chain of instructions. Hence
+  // the counters, the unrolled taps, and the pins, which keep address arithmetic ahead of the wait.
   template <class Hooks> static DEVICE void produce(const Parameters& p, const Share& share, Shared& shared, Hooks& hooks) {
     TileOrigin origin = share.origin(share.first);
-    auto load_right = [&](int stage, int step) {
-      const auto right = Operands::right(p, origin);
-      ptx::mbar_arrive_expect(&shared.full[stage], (remainder_of(step, T::TAPS) ? 0 : T::LEFT_BYTES) + right.bytes);
-      right.load(shared.right[stage], &shared.full[stage], share.first_step + step);
+    auto right = Operands::right(p, origin);
+    auto corner = Operands::corner(p, origin.batch, origin.row);
+    auto load_right = [&](int stage, int load, int tap) {
+      ptx::mbar_arrive_expect(&shared.full[stage], (tap ? 0 : T::LEFT_BYTES) + right.bytes);
+      right.load(shared.right[stage], &shared.full[stage], share.first_load + load, tap);
     };
-    auto load_left = [&](unsigned position, int step) {
-      if (remainder_of(step, T::TAPS)) return;
-      Operands::load_left(p, shared.left[position / T::TAPS % T::LEFT_BUFFERS][0], &shared.full[position % T::STAGES],
-                          origin.batch, origin.row, quotient(share.first_step + step, T::TAPS));
+    auto load_left = [&](int buffer, int stage, int load) {
+      Operands::load_left(p, shared.left[buffer][0], &shared.full[stage], corner, share.first_load + load);
     };
 
     // Weights do not depend on the previous kernel. Fill the ring with them while it still runs, and
     // have the top row of tiles pull the rest into L2.
-    const int early = min(T::STAGES, share.steps);
+    const int steps = share.loads * T::TAPS, early = min(T::STAGES, steps);
     if constexpr (T::HAS_WEIGHTS) {
-      for (int step = 0; step < early; ++step) load_right(step, step);
-      if (origin.row == 0)
-        for (int step = early; step < share.steps; ++step) Operands::right(p, origin).prefetch(share.first_step + step);
+      UNROLL(1) for (int step = 0; step < early; ++step) load_right(step, quotient(step, T::TAPS), remainder_of(step, T::TAPS));
+      if (origin.row == 0) {
+        UNROLL(1) for (int step = early; step < steps; ++step)
+          right.prefetch(share.first_load + quotient(step, T::TAPS), remainder_of(step, T::TAPS));
+      }
     }
+    for (int& coordinate : corner.lanes) coordinate = pinned(coordinate);
     hooks.wait_inputs();
-    for (int step = 0; step < early; ++step) {
-      if constexpr (!T::HAS_WEIGHTS) load_right(step, step);
-      load_left(step, step);
+    UNROLL(1) for (int load = 0; load * T::TAPS < early; ++load) {
+      if constexpr (!T::HAS_WEIGHTS) load_right(load, load, 0);
+      load_left(load, load * T::TAPS, load);
     }
+    if constexpr (!T::REUSES_STAGES) return;
 
-    unsigned filled = early;
-    for (int tile = share.first, step = early;; step = 0) {
-      UNROLL(1) for (; step < share.steps; ++step, ++filled) {
-        const int stage = filled % T::STAGES;
-        ptx::mbar_wait(&shared.empty[stage], (filled / T::STAGES + 1) % 2);
-        load_left(filled, step);
-        load_right(stage, step);
+    RingPosition<T::STAGES> stage(early);
+    RingPosition<T::LEFT_BUFFERS> buffer(ceil_divide(early, T::TAPS));
+    auto fill = [&](int load, int tap) {
+      ptx::mbar_wait(&shared.empty[stage.index], stage.parity ^ 1);
+      if (tap == 0) load_left(T::TAPS > 1 ? buffer.index : stage.index, stage.index, load), buffer.advance();
+      load_right(stage.index, load, tap);
+      stage.advance();
+    };
+    if (const int first_tap = remainder_of(early, T::TAPS)) {
+      UNROLL(1) for (int tap = first_tap; tap < T::TAPS; ++tap) fill(quotient(early, T::TAPS), tap);
+    }
+    for (int tile = share.first, load = ceil_divide(early, T::TAPS);; load = 0) {
+      UNROLL(1) for (; load < share.loads; ++load) {
+        UNROLL(UNROLLED_TAPS) for (int tap = 0; tap < T::TAPS; ++tap) fill(load, tap);
       }
       if (T::BLOCKS == 0 || (tile += T::BLOCKS) >= share.tiles) return;
       origin = share.origin(tile);
+      right = Operands::right(p, origin), corner = Operands::corner(p, origin.batch, origin.row);
     }
   }
 
   template <class Hooks>
   static DEVICE void consume(const Parameters& p, const Share& share, Shared& shared, int warp, Hooks& hooks) {
-    const int group = warp / 4, first_row = group % ROW_GROUPS * T::SLABS * 64;
+    const int group = warp / 4, first_slab = group % ROW_GROUPS * T::SLABS;
     const int turn = T::TURNS > 1 ? group : 0, depth_group = T::DEPTH_GROUPS > 1 ? group / ROW_GROUPS : 0;
     const bool leads = threadIdx.x % 32 == 0;
+    const uint64_t left = ptx::wgmma_descriptor(shared.left[0][first_slab], 16, T::EIGHT_ROWS_BYTES);
+    // A transposed right operand is in blocks of [64 depth][64 columns].
+    const uint64_t right = ptx::wgmma_descriptor(shared.right, T::TRANSPOSED_RIGHT ? 8192 : 16);
 
     for (int count = turn, tile; (tile = share.first + count * T::BLOCKS) < share.tiles; count += T::TURNS) {
       const TileOrigin origin = share.origin(tile);
-      Store store(origin, Rows{p, origin.row}, first_row + warp % 4 * 16, warp, share.rank);
+      Store store(origin, Rows{p, origin.row}, first_slab * 64 + warp % 4 * 16, warp, share.rank);
       store.load_constants(p);
       // Without inputs, the stages' barriers order the stores after the producer's wait.
       if (T::HAS_INPUTS && count == turn) hooks.wait_inputs();
       store.load_inputs(p);
 
+      RingPosition<T::STAGES> stage(count * share.loads * T::TAPS + depth_group);
+      RingPosition<T::LEFT_BUFFERS> buffer(count * share.loads);
       // Turns are needed for correctness too: a parity wait cannot look more than one lap ahead.
       if (T::TURNS > 1) ptx::mbar_wait(&shared.turn[turn], (count / 2 + 1 - turn) % 2);
       float sums[T::SLABS][T::TILE_N / 2];
-      unsigned position = count * share.steps + depth_group;
-      UNROLL(1) for (int step = depth_group; step < share.steps; step += T::DEPTH_GROUPS, position += T::DEPTH_GROUPS) {
-        const int stage = position % T::STAGES;
-        const auto* left = shared.left[position / T::TAPS % T::LEFT_BUFFERS][first_row / 64];
-        left += 128 * Operands::tap_row(p, remainder_of(step, T::TAPS));
-        ptx::mbar_wait(&shared.full[stage], position / T::STAGES % 2);
-        multiply(sums, left, shared.right[stage], step > depth_group);
-        if constexpr (T::REUSES_STAGES) {
-          ptx::wgmma_wait<1>();  // This step stays in flight; the one before it is done with its stage.
-          if (step > depth_group && leads) ptx::mbar_arrive(&shared.empty[(position - T::DEPTH_GROUPS) % T::STAGES]);
+      EACH_LANE(T::SLABS) start_lifetime(sums[lane]);
+      int previous = 0;
+      UNROLL(1) for (int load = depth_group; load < share.loads; load += T::DEPTH_GROUPS, buffer.advance()) {
+        UNROLL(UNROLLED_TAPS) for (int tap = 0; tap < T::TAPS; ++tap) {
+          const int left_bytes = (T::TAPS > 1 ? buffer.index : stage.index) * int(sizeof shared.left[0]);
+          const bool accumulate = tap > 0 || load > depth_group;
+          ptx::mbar_wait(&shared.full[stage.index], stage.parity);
+          multiply(sums, advanced(left, left_bytes + 128 * Operands::tap_row(p, tap)),
+                   advanced(right, stage.index * T::TILE_N * 128), accumulate);
+          if constexpr (T::REUSES_STAGES) {
+            ptx::wgmma_wait<1>();  // This step stays in flight; the one before it is done with its stage.
+            if (accumulate && leads) ptx::mbar_arrive(&shared.empty[previous]);
+            previous = stage.index, stage.advance(T::DEPTH_GROUPS);
+          } else {
+            stage.index += T::DEPTH_GROUPS;
+          }
         }
       }
       if (T::TURNS > 1 && leads) ptx::mbar_arrive(&shared.turn[1 - turn]);
       ptx::wgmma_wait<0>();
-      if (T::BLOCKS > 0 && leads) ptx::mbar_arrive(&shared.empty[(position - 1) % T::STAGES]);
+      if (T::BLOCKS > 0 && leads) ptx::mbar_arrive(&shared.empty[previous]);
 
       UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab) ptx::pin_registers(sums[slab]);
       store.store(p, shared.store, sums);
@@ -196,15 +235,12 @@ struct WgmmaProduct {
   }
 
   // One step: 32 bytes of depth per instruction, in every format.
-  static DEVICE void multiply(float (&sums)[T::SLABS][T::TILE_N / 2], const void* left, const void* right, bool accumulate) {
-    const uint64_t a = ptx::wgmma_descriptor(left, 16, T::EIGHT_ROWS_BYTES);
-    // A transposed right operand is in blocks of [64 depth][64 columns].
-    const uint64_t b = ptx::wgmma_descriptor(right, T::TRANSPOSED_RIGHT ? 8192 : 16);
+  static DEVICE void multiply(float (&sums)[T::SLABS][T::TILE_N / 2], uint64_t left, uint64_t right, bool accumulate) {
     ptx::wgmma_fence();
     UNROLL_ALL for (int k = 0; k < T::INSTRUCTIONS; ++k) {
       UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab)
-        ptx::wgmma<T::FORMAT, T::TRANSPOSED_RIGHT>(sums[slab], a + (slab * T::SLAB_BYTES + k * 32) / 16,
-                                                   b + k * (T::TRANSPOSED_RIGHT ? 2048 : 32) / 16, accumulate || k > 0);
+        ptx::wgmma<T::FORMAT, T::TRANSPOSED_RIGHT>(sums[slab], advanced(left, slab * T::SLAB_BYTES + k * 32),
+                                                   advanced(right, k * (T::TRANSPOSED_RIGHT ? 2048 : 32)), accumulate || k > 0);
     }
     ptx::wgmma_commit();
   }
@@ -216,7 +252,7 @@ template <int TILE_N, int STEP_DEPTH, bool TRANSPOSED> struct MappedOperand {
   int column, plane;
   static constexpr int bytes = TILE_N * 128;
 
-  DEVICE void load(unsigned char* stage, uint64_t* full, int step) const {
+  DEVICE void load(unsigned char* stage, uint64_t* full, int step, int) const {
     if constexpr (TRANSPOSED) {
       for (int block = 0; block < TILE_N / 64; ++block)
         ptx::tma_load<3>(stage + block * 8192, map, full, {column + 64 * block, step * STEP_DEPTH, plane});

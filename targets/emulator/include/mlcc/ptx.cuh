@@ -47,6 +47,7 @@ inline uint4 load_relaxed(const uint4* p) {
   auto word = [](const uint32_t& at) { return uint32_t(emulator::atomic_load(&at, 4)); };
   return {word(p->x), word(p->y), word(p->z), word(p->w)};
 }
+inline void fence_acquire() {}
 inline void prefetch_l2(const void*) {}
 inline void bulk_prefetch_l2(const void* p, uint32_t bytes) { emulator::bulk_prefetch(p, bytes); }
 
@@ -58,6 +59,7 @@ template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); 
 
 // ---- Barriers -----------------------------------------------------------------------------------
 
+inline unsigned fresh_thread_index() { return threadIdx.x; }
 inline bool elect_one() { return __ffs(emulator::ballot(~0u, true)) - 1 == emulator::lane_index(); }
 inline void named_barrier(int id, int threads) { emulator::block_barrier(id, threads, false); }
 inline bool named_barrier_or(int id, int threads, bool vote) { return emulator::block_barrier(id, threads, vote); }

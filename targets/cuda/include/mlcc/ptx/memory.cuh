@@ -19,6 +19,14 @@ DEVICE uint32_t peer_addr(const void* p, int rank) {
 
 // ---- Global memory shared between running blocks (served by L2, never by L1) --------------------
 
+// Later loads see what has reached L2, and no stale line of L1. It does not wait for this thread's own accesses.
+DEVICE void fence_acquire() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
 DEVICE void add_release(uint32_t* p, uint32_t v) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
