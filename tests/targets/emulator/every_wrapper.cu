@@ -40,7 +40,7 @@ DEVICE void on_any_target(const Parameters& p) {
   cp_async_4(shared, p.data, 4), cp_async_8(shared, p.data, 8), cp_async_16(shared, p.data, 16);
   cp_async_commit(), cp_async_wait<0>();
   auto* bar = reinterpret_cast<uint64_t*>(shared);
-  if (named_barrier_or(3, 64, x > 0)) mbar_init(bar, 1), mbar_arrive(bar), mbar_await(bar, 0), mbar_invalidate(bar);
+  if (named_barrier_or(3, 64, x > fresh_thread_index())) mbar_init(bar, 1), mbar_arrive(bar), mbar_await(bar, 0), mbar_invalidate(bar);
   uint32_t a[4], b[2];
   float d[4] = {x};
   ldmatrix_x4(a, shared), ldmatrix_x2(b, shared), mma<Format::Float16>(d, a, b[0], b[1]);

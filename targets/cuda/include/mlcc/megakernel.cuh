@@ -10,7 +10,13 @@
 //   stores -> block barrier -> release of a counter -> its acquire, which empties L1 -> proxy fence, for TMA
 //          -> the `inputs_ready` mbarrier -> loads
 #pragma once
+#include <mlcc/ptx.cuh>
+
 #define MLCC_MEGAKERNEL
+// Otherwise nvcc hoists what every part derives from its thread's index out of the loop over tasks, and spills it.
+#ifdef __CUDACC__
+#define threadIdx (uint3{ptx::fresh_thread_index(), 0, 0})
+#endif
 #include <mlcc/kernel.cuh>
 
 namespace mlcc::megakernel {
@@ -92,9 +98,12 @@ template <class Part> struct PartRunner {
   template <class Config> static DEVICE void run(int turn, int tile, int warp, Maps maps) {
     if (warp >= Part::THREADS / 32) return;
     TaskHooks<Config> hooks{turn};
+#if __CUDA_ARCH__ >= 900
+    ptx::fence_proxy_async();  // TMA may now write shared memory that the last tile's threads wrote.
+#endif
     Part::Kernel::run(Part::parameters(Desk<Config>::get().assignments[turn], maps), tile, ptx::shared_base(), hooks);
     retire<typename Part::Kernel>(warp, 0);
-    leave_memory();
+    finish_copies();
   }
 
   template <class Kernel, auto = &Kernel::retire_barriers> static DEVICE void retire(int warp, int) {
@@ -103,11 +112,11 @@ template <class Part> struct PartRunner {
   }
   template <class Kernel> static DEVICE void retire(int, long) {}
 
-  // No copy may outlive its tile, and the next tile's TMA may write what this one's threads wrote.
-  static DEVICE void leave_memory() {
+  // None may outlive its tile.
+  static DEVICE void finish_copies() {
     ptx::cp_async_commit(), ptx::cp_async_wait<0>();
 #if __CUDA_ARCH__ >= 900
-    ptx::tma_store_wait<0>(), ptx::fence_proxy_async();
+    ptx::tma_store_wait<0>();
 #endif
   }
 };

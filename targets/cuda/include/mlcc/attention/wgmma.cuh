@@ -122,6 +122,7 @@ template <class Config, class Score> struct WgmmaEngine {
     const int steps = tile.steps(sweep);
     if (steps == 0) return ptx::mbar_wait(&barriers.has_queries, 0);  // No copy may outlive the block.
     float x[KEYS / 2];
+    start_lifetime(x);
     uint32_t weights[KEYS / 16][4];
     const auto has_step = [&](int step) { return step < Config::MOST_STEPS && step < steps; };
     const auto pass_key_terms = [&](int step) {

@@ -6,6 +6,13 @@ namespace ptx {
 
 // ---- Threads ------------------------------------------------------------------------------------
 
+// threadIdx.x, read anew each time.
+DEVICE unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
 // True in one lane of a converged warp. Unlike `lane == 0`, it tells ptxas that one thread runs.
 DEVICE bool elect_one() {
   uint32_t elected;
