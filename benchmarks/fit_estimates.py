@@ -1,28 +1,36 @@
-"""Fits the rates of the wgmma time estimate to measured timings, and says how well the estimate then chooses.
+"""Fits the rates of the templates' time estimates to measured timings, and says how well they then choose.
 
-    python -m benchmarks.fit_estimates
+    python -m benchmarks.fit_estimates                                # to data/reference_sweep.csv
+    python -m benchmarks.fit_estimates FOLDER ... --records all.jsonl  # to what benchmarks.tune_zoo measured
 
-data/reference_sweep.csv has 2,021 checked H100 timings of a hand-written kernel with the same pipeline: fp16, bias
-and ReLU, each launch chained behind itself with cold weights.
+The sweep has 2,021 checked H100 timings of a hand-written kernel with the wgmma template's pipeline: fp16, bias and
+ReLU, each launch chained behind itself with cold weights.
 """
 
 from __future__ import annotations
 
+import argparse
 import csv
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from benchmarks.tune_zoo import measurements
+from mlcc.targets.cuda.catalogue import all_templates
+from mlcc.targets.cuda.templates import nest_costs
 from mlcc.targets.cuda.templates.wgmma_costs import Load, Rates, estimate_us
 from mlcc.targets.gpus import DEFAULT_TARGET
 
 DATA = Path(__file__).parent / "data"
-Space = list[tuple[Load, float]]  # The timed schedules of one problem.
+Space = list[tuple[Any, float]]  # The timed schedules of one problem, as inputs of a model.
+Model = Callable[[Any, Any], float]
 
 
 def reference_spaces() -> list[Space]:
@@ -61,38 +69,76 @@ def _reference_load(row: dict[str, str]) -> Load:
     )
 
 
-def fit(spaces: Sequence[Space]) -> Rates:
+def wgmma_model(load: Load, rates: Rates) -> float:
+    return estimate_us(load, DEFAULT_TARGET, rates)
+
+
+def nest_model(arguments: tuple[Any, ...], rates: nest_costs.Rates) -> float:
+    return nest_costs.time_us(*arguments, rates)
+
+
+def measured_spaces(tuned: Sequence[Any]) -> tuple[list[Space], list[Space]]:
+    """The tuner's spaces as inputs of `wgmma_model`, and of `nest_model`."""
+    products, nests = [], []
+    for space in tuned:
+        products.append([]), nests.append([])
+        for schedule, time in space.times.items():
+            template = all_templates()[schedule.template]
+            arguments = space.task.problem, schedule.knobs, DEFAULT_TARGET, space.task.sizes
+            if schedule.template == "wgmma":
+                products[-1].append((template.load(*arguments), time))
+            elif schedule.template.endswith("_nest"):
+                with mock.patch.object(nest_costs, "time_us") as model:
+                    template.estimate(*arguments)
+                nests[-1].append((model.call_args.args, time))
+    return [one for one in products if one], [one for one in nests if one]
+
+
+def fit(spaces: Sequence[Space], present: Any = None, model: Model = wgmma_model) -> Any:
     """Least squares on log times. Near-best schedules count most, and each rate is drawn towards its present value."""
-    start = np.log(astuple(Rates()))
+    present = present or Rates()
+    start = np.log(astuple(present))
 
     def residuals(logs: np.ndarray) -> list[float]:
-        rates, errors = Rates(*np.exp(logs)), list(0.1 * (logs - start))
+        rates, errors = type(present)(*np.exp(logs).tolist()), list(0.1 * (logs - start))
         for space in spaces:
             best = min(time for _, time in space)
-            errors += [math.log(estimate_us(load, DEFAULT_TARGET, rates) / time) * best / time for load, time in space]
+            errors += [math.log(model(load, rates) / time) * best / time for load, time in space]
         return errors
 
-    return Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=30).x))
+    return type(present)(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=30).x))
 
 
-def regret(spaces: Sequence[Space], rates: Rates, tries: int) -> float:
+def regret(spaces: Sequence[Space], rates: Any, tries: int, model: Model = wgmma_model) -> float:
     """How much slower the best of the first `tries` choices is than the best of all (a geometric mean)."""
     logs = []
     for space in spaces:
-        ranked = sorted(space, key=lambda timed: estimate_us(timed[0], DEFAULT_TARGET, rates))
+        ranked = sorted(space, key=lambda timed: model(timed[0], rates))
         logs.append(math.log(min(time for _, time in ranked[:tries]) / min(time for _, time in space)))
     return math.exp(sum(logs) / len(logs)) - 1
 
 
-def main() -> None:
-    spaces = reference_spaces()
-    fitted = fit(spaces)
-    for label, rates in (("present", Rates()), ("fitted", fitted)):
-        print(
-            f"{label}: first choice {regret(spaces, rates, 1):.1%} off, best of four {regret(spaces, rates, 4):.1%} off"
-        )
+def report(spaces: Sequence[Space], present: Any, model: Model) -> None:
+    fitted = fit(spaces, present, model)
+    print(f"{type(present).__module__}: {sum(map(len, spaces))} timings of {len(spaces)} problems")
+    for label, rates in (("present", present), ("fitted", fitted)):
+        first, four = (regret(spaces, rates, tries, model) for tries in (1, 4))
+        print(f"  {label}: first choice {first:.1%} off, best of four {four:.1%} off")
     for name, value in asdict(fitted).items():
         print(f"    {name}: float = {value:.3g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folders", nargs="*", type=Path)
+    parser.add_argument("--records", type=Path)
+    parser.add_argument("--precision", nargs="+", default=["fp16"])
+    options = parser.parse_args()
+    if not options.records:
+        return report(reference_spaces(), Rates(), wgmma_model)
+    products, nests = measured_spaces(measurements(options.records, options.folders, options.precision))
+    report(products, Rates(), wgmma_model)
+    return report(nests, nest_costs.Rates(), nest_model)
 
 
 if __name__ == "__main__":

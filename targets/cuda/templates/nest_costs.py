@@ -24,12 +24,7 @@ from mlcc.targets.cuda.templates.nests import Stores, loads_of, registers_of, va
 from mlcc.targets.gpus import Target
 
 WARP = 32
-_LAUNCH_US = 1.1
-_L2_TRIP_US, _MEMORY_TRIP_US = 0.35, 0.6
-_BLOCK_START_US, _WARP_START_US = 0.02, 0.004  # On one multiprocessor.
 _SCHEDULERS, _MOST_BLOCKS, _REGISTERS = 4, 32, 65536  # Of one multiprocessor.
-_CYCLES_ALONE = 2.5  # For each instruction of a warp that has its scheduler to itself.
-_L2_BYTES_PER_CYCLE = 32  # To one multiprocessor.
 _SECTOR, _LINE = 32, 128
 _LOOPED_TRIP = 0.1  # The share of a round trip that each load in a serial loop costs: short bodies are unrolled.
 _CHEAP = ("add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "where", "cast", "equal", "less")
@@ -145,25 +140,45 @@ def footprint(problem: Problem, sizes: Sizes) -> int:
     return sum(count * problem.slots[buffer].dtype.bytes for buffer, count in touched.items())
 
 
-def time_us(work: Work, blocks: int, threads: int, footprint_bytes: int, target: Target) -> float:
+@dataclass(frozen=True)
+class Rates:
+    """Fitted to measurements by benchmarks/fit_estimates.py."""
+
+    launch_us: float = 0.37
+    l2_trip_us: float = 0.248
+    memory_trip_us: float = 0.3
+    block_start_us: float = 0.124  # These two are on one multiprocessor.
+    warp_start_us: float = 0.0038
+    cycles_alone: float = 0.747  # For each instruction of a warp that has its scheduler to itself.
+    issue_cycles: float = 0.459
+    line_cycles: float = 1.17
+    stall_share: float = 0.529
+    l2_bytes_per_cycle: float = 110  # To one multiprocessor.
+
+
+def time_us(
+    work: Work, blocks: int, threads: int, footprint_bytes: int, target: Target, rates: Rates = Rates()
+) -> float:
     """What a launch of such warps adds to a chain of dependent launches."""
     cycles_per_us = target.clock_ghz * 1000
     in_l2 = footprint_bytes < target.l2_bytes / 2
-    trips_us = work.round_trips * (_L2_TRIP_US if in_l2 else _MEMORY_TRIP_US)
-    chain_us = trips_us + (work.instructions * _CYCLES_ALONE + work.stall_cycles) / cycles_per_us
+    trips_us = work.round_trips * (rates.l2_trip_us if in_l2 else rates.memory_trip_us)
+    chain_us = (
+        trips_us + (work.instructions * rates.cycles_alone + work.stall_cycles * rates.stall_share) / cycles_per_us
+    )
 
     own_blocks = -(-blocks // target.multiprocessors)  # Of the busiest multiprocessor.
     warps = own_blocks * threads / WARP
     most_threads = min(target.threads_per_multiprocessor, _REGISTERS // min(24 + work.registers * 3 // 2, 255))
     waves = own_blocks / max(min(most_threads // threads, _MOST_BLOCKS), 1)
     busy_us = [
-        max(warps / _SCHEDULERS - 1, 0) * work.instructions / cycles_per_us,
-        warps * work.cache_cycles / cycles_per_us,
-        warps * work.l2_bytes / _L2_BYTES_PER_CYCLE / cycles_per_us,
+        max(warps / _SCHEDULERS - 1, 0) * work.instructions * rates.issue_cycles / cycles_per_us,
+        warps * work.cache_cycles * rates.line_cycles / cycles_per_us,
+        warps * work.l2_bytes / rates.l2_bytes_per_cycle / cycles_per_us,
         0 if in_l2 else footprint_bytes / target.memory_gb_per_s / 1000,
         max(waves - 1, 0) * chain_us,
-        own_blocks * _BLOCK_START_US,
+        own_blocks * rates.block_start_us,
     ]
-    # Resources overlap, but not perfectly: the second busiest still shows. A trip to L2 is part of the launch floor.
-    start_us = min(warps, most_threads / WARP) * _WARP_START_US
-    return _LAUNCH_US - _L2_TRIP_US / 2 + start_us + chain_us + math.hypot(*busy_us) / 2 + max(busy_us) / 2
+    # Resources overlap, but not perfectly: the second busiest still shows.
+    start_us = min(warps, most_threads / WARP) * rates.warp_start_us
+    return rates.launch_us + start_us + chain_us + math.hypot(*busy_us) / 2 + max(busy_us) / 2

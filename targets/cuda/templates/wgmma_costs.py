@@ -34,22 +34,22 @@ class Load:
 class Rates:
     """Fitted to timings on an H100 by benchmarks/fit_estimates.py."""
 
-    launch_us: float = 1.27
-    cycle_us: float = 0.000498
-    least_step_cycles: float = 176
-    ring_latency_us: float = 0.413
-    multiprocessor_bytes_per_us: float = 1.12e6
-    l2_bytes_per_us: float = 1.27e7
-    memory_efficiency: float = 1.07
-    store_bytes_per_us: float = 8.7e4
-    instruction_cycles: float = 1.39
-    tile_us: float = 0.0574
-    cluster_us: float = 0.153
-    cluster_bytes_per_us: float = 1.84e4
-    depth_group_us: float = 0.1
-    crowding_us: float = 0.392
-    wave_us: float = 1.3
-    overlap: float = 2.15  # The exponent of the norm that blends competing limits: larger is closer to their maximum.
+    launch_us: float = 0.866
+    cycle_us: float = 0.000552
+    least_step_cycles: float = 190
+    ring_latency_us: float = 0.441
+    multiprocessor_bytes_per_us: float = 3.2e6
+    l2_bytes_per_us: float = 2.55e7
+    memory_efficiency: float = 1.05
+    store_bytes_per_us: float = 7.13e4
+    instruction_cycles: float = 1.06
+    tile_us: float = 0.0242
+    cluster_us: float = 0.277
+    cluster_bytes_per_us: float = 2.17e4
+    depth_group_us: float = 0.149
+    crowding_us: float = 0.66
+    wave_us: float = 0.682
+    overlap: float = 1.69  # The exponent of the norm that blends competing limits: larger is closer to their maximum.
 
 
 def estimate_us(load: Load, target: Target, rates: Rates = Rates()) -> float:
