@@ -83,7 +83,8 @@ class _Search:
             yield from (step for step in self.menu.steps(inner, last.stage) if _repeats(last, step.label))
         is_shallow = len(verbs) < self.menu.most_verbs
         if is_shallow or self._only_simplifies(mutant):
-            others = (step for stage in Stage if stage >= last.stage for step in self.menu.steps(inner, stage))
+            first = last.stage if is_shallow else last.stage + 1  # Mixed folds are many, and much alike.
+            others = (step for stage in Stage if stage >= first for step in self.menu.steps(inner, stage))
             for step in others:
                 if step.label.verb not in verbs and (is_shallow or self._only_simplifies((*mutant, step))):
                     yield step
