@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mlcc.building import analyse, write_build
-from mlcc.errors import DeviceError, InputError
+from mlcc.errors import DeviceError, InputError, ToolchainError
 from mlcc.options import Options
 from mlcc.schedules.forms import Race, latest_race
 from mlcc.schedules.megakernel import key_of, schedule_megakernel
@@ -60,13 +60,14 @@ def race_forms(
             log.warning("no time was left to try the model as a megakernel: tune again, with a larger --budget")
             return None
         log.info("timing the model as a megakernel")
-        write_library(heat.megakernel, "model", plan, parts, target, manifest, megakernel=megakernel, link=not emulated)
         earlier = latest_race(records.own.races, key_of(plan), target)
         race = Race(target.name, key_of(plan), earlier.generation + 1 if earlier else 1, 0.0, 0.0, card)
         try:
+            link = not emulated
+            write_library(heat.megakernel, "model", plan, parts, target, manifest, megakernel=megakernel, link=link)
             launches_us, megakernel_us = run(heat)
             race = replace(race, launches_us=round(launches_us, 2), megakernel_us=round(megakernel_us, 2))
-        except DeviceError as error:
+        except (DeviceError, ToolchainError) as error:
             race = replace(race, detail=error.message)
     append_records(path, [race])
     return race

@@ -129,7 +129,7 @@ def conflicts(later: Region, earlier: Region, arena_offsets: Mapping[Buffer, int
     if not later.writes and not earlier.writes:
         return None
     if later.buffer is earlier.buffer:
-        return _overlap(later.elements, earlier.elements) & _overlap(later.columns, earlier.columns)  # type: ignore[no-any-return]
+        return _overlap(later.elements, earlier.elements) & _overlap(later.columns, earlier.columns)
     if later.buffer not in arena_offsets or earlier.buffer not in arena_offsets:
         return None
     one, other = arena_offsets[later.buffer], arena_offsets[earlier.buffer]

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from mlcc.building import analyse, write_build
-from mlcc.errors import DeviceError, InputError
+from mlcc.errors import CheckError, DeviceError, InputError
 from mlcc.files import read_arrays
 from mlcc.ir import index as ix
 from mlcc.options import Options, Precision
@@ -73,6 +73,20 @@ def test_compile_follows_the_latest_race(cnn, tmp_path):
     assert launches_after(lambda _: [40.0, 35.0]) == 1
     assert launches_after(None, replace(options, megakernel=False)) > 1
     assert launches_after(disagree) > 1
+
+
+@pytest.mark.slow
+def test_a_heat_checks_the_forms_before_it_times_them(cnn, tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "benchmark", lambda model, feeds, rounds: [float(model.counters()["launches"])] * rounds)
+
+    def run(heat):
+        with pytest.raises(CheckError, match="disagree"):
+            next(replace(heat, bounds=dict.fromkeys(heat.bounds, -1)).run())
+        return next(heat.run())
+
+    (records := tmp_path / "records.jsonl").touch()
+    race = race_forms(cnn, Options(level=1), DEFAULT_TARGET, records, "a card", run, math.inf, emulated=True)
+    assert race.megakernel_us == 1 < race.launches_us
 
 
 @pytest.mark.gpu
