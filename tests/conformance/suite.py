@@ -23,6 +23,7 @@ from tests.support import node_cases
 ROOT = Path(__file__).parents[2]
 RECORD, PAGE = ROOT / "build" / "conformance.jsonl", ROOT / "docs" / "conformance.md"
 PASSED, REFUSED, EXCUSED, WRONG, CRASHED = "passed", "refused", "excused", "wrong", "crashed"
+NOT_RUN = "not run"
 LEAST_SHARE = 0.85
 
 
@@ -46,7 +47,7 @@ def page(cases, outcomes, device):
     """The text of docs/conformance.md."""
     by_operator, excuses = defaultdict(Counter), defaultdict(list)
     for case in cases:
-        kind, reason = outcomes[case.name]
+        kind, reason = outcomes.get(case.name, (NOT_RUN, ""))
         by_operator[node_cases.operator_of(case)][kind] += 1
         if kind == EXCUSED:
             excuses[reason].append(f"`{case.name.removeprefix('test_')}`")
@@ -55,13 +56,15 @@ def page(cases, outcomes, device):
         f"| {name} | {counts.total()} | " + " | ".join(str(counts[one] or "") for one in (PASSED, REFUSED, EXCUSED))
         for name, counts in sorted(by_operator.items())
     )
+    ran = len(cases) - total[NOT_RUN]
+    rest = f" The other {total[NOT_RUN]:,} of the {len(cases):,} have not been run." if total[NOT_RUN] else ""
     return f"""# Conformance
 
 `make conformance` writes this page. It runs ONNX's node cases through `mlcc.backend`, at each case's own tolerance. The
 core cases are those for inference in the standard domain, on dense tensors of 8 bits or more other than float8.
 
 With onnx {onnx.__version__} on {device},
-**{total[PASSED]:,} of {len(cases):,} pass ({total[PASSED] / len(cases):.1%})**.
+**{total[PASSED]:,} of {ran:,} pass ({total[PASSED] / ran:.1%})**.{rest}
 {total[REFUSED]} are refused with an error that names the node, {total[EXCUSED]} differ for the reasons below, and \
 {total[WRONG] + total[CRASHED]} fail otherwise.
 [operators.md](operators.md) has each operator's restrictions.
