@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install rules lint test test-slow test-gpu test-models conformance clean
+.PHONY: demo install rules lint test test-slow test-gpu test-models bench conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -41,6 +41,12 @@ test-gpu:
 # Downloads and exports pretrained models into build/models, unless MODELS names a folder that has them.
 test-models: install $(if $(MODELS),,build/models/exported)
 	$(BIN)/python -m pytest tests/models -m models --models=$(or $(MODELS),build/models) -v -rs $(PYTEST_FLAGS)
+
+# Times mlcc and torch.compile on a GPU. BENCH_FLAGS can name models: see benchmarks/scoreboard.py.
+HAS_TORCH = $(shell $(PYTHON) -c "import click, onnxruntime, onnxscript, rich, transformers, torch" 2>/dev/null && echo yes)
+bench:
+	$(if $(HAS_TORCH),,$(MAKE) $(VENV)/installed-models)
+	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m benchmarks.scoreboard $(BENCH_FLAGS)
 
 # Runs ONNX's own node cases through mlcc.backend, and rewrites docs/conformance.md.
 conformance: install

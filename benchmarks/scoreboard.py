@@ -62,7 +62,7 @@ def measure(folder: Path, precision: str, card: Row, profile: bool) -> Row:
         {key: kernel[key] for key in ("name", "template", "schedule", "flops", "bytes")} | {"us": round(us, 2)}
         for kernel, us in zip(kernels, times, strict=False)
     ]
-    return row | {"launches": len(kernels), "floor_us": round(floor, 1), "kernels": shown}
+    return row | {"launches": manifest["launches"], "floor_us": round(floor, 1), "kernels": shown}
 
 
 def print_table(rows: list[Row]) -> None:

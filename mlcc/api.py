@@ -44,7 +44,8 @@ def compile(
     name, options = library_name(model, name), parse_options(precision, flags)
     folder = Path("build", name) if output is None else Path(output)
     tuned = [records] if isinstance(records, str | os.PathLike) else records or ()
-    analysis = analyse(model, name, options, choose_target(target), records=[Path(one) for one in tuned])
+    paths = [Path(one) for one in tuned]
+    analysis = analyse(model, name, options, choose_target(target), records=paths, with_nvcc=True)
     rules = None if depfile is None else Path(depfile)
     check_distinct(rules, *analysis.sources)
     write_build(analysis, folder)

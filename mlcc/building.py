@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlcc.compiler import Program, lower
@@ -19,6 +19,7 @@ from mlcc.importer.program import Program as OnnxProgram
 from mlcc.options import Options
 from mlcc.runtime import native_target
 from mlcc.schedules.records import Records
+from mlcc.schedules.spills import avoid_spills
 from mlcc.targets.cuda.library import write_library
 from mlcc.targets.gpus import Target, find_target
 
@@ -29,7 +30,7 @@ _KERNELS_PER_MESSAGE = 4
 
 @dataclass(frozen=True)
 class Analysis:
-    """Everything about a model that can be had without nvcc. `sources` are the files that were read."""
+    """Everything about a model short of its library. `sources` are the files that were read."""
 
     program: Program
     target: Target
@@ -44,9 +45,19 @@ def choose_target(name: str) -> Target:
 
 
 def analyse(
-    model: Path, name: str, options: Options, target: Target, *, records: Sequence[Path] = (), expose: bool = False
+    model: Path,
+    name: str,
+    options: Options,
+    target: Target,
+    *,
+    records: Sequence[Path] = (),
+    expose: bool = False,
+    with_nvcc: bool = False,
 ) -> Analysis:
-    """Imports, optimises, fuses and schedules. With `expose`, every tensor between kernels is an output too."""
+    """Imports, optimises, fuses and schedules.
+
+    With `expose`, every tensor between kernels is an output too. `with_nvcc` rejects schedules that turn out to spill.
+    """
     log.info("importing %s", model)
     operators = _operators_by_node(model)
     imported = import_model(model, options)
@@ -56,6 +67,9 @@ def analyse(
     tracer = Tracer(imported.graph, operators)
     tuned = Records.load(records)
     program = lower(imported.graph, options, target, records=tuned, observe=tracer.observe, expose=expose)
+    if with_nvcc and not program.megakernel:
+        log.info("compiling %d kernels", len(program.launches))
+        program = replace(program, launches=avoid_spills(program.launches, target, tuned, _log_progress))
     manifest = make_manifest(name, imported.graph, program, options, target)
     return Analysis(program, target, manifest, tracer.finish(program), (*imported.files, *records))
 
@@ -70,20 +84,18 @@ def analyse_mutants(model: Path, options: Options, target: Target, records: Sequ
 
 def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> None:
     """Replaces the build in `folder`. Without `link` it needs no nvcc, and serves only the emulator."""
-
-    def progress(done: int, total: int) -> None:
-        if done == total:
-            log.info("linking")
-        elif done % _KERNELS_PER_MESSAGE == 0:
-            log.info("compiled %d of %d distinct kernels", done, total)
-
     program, manifest = analysis.program, analysis.manifest
-    log.info("%s %d kernels", "compiling" if link else "writing", len(program.launches))
+    log.info("packing the weights and linking" if link else "writing the source")
     write_library(
         folder, manifest["name"], program.plan, program.launches, analysis.target, manifest,
-        megakernel=program.megakernel, link=link, progress=progress,
+        megakernel=program.megakernel, link=link,
         extra_files={TRACE_FILE: pack_trace(analysis.trace)},
     )  # fmt: skip
+
+
+def _log_progress(done: int, total: int) -> None:
+    if done % _KERNELS_PER_MESSAGE == 0 and done < total:
+        log.info("compiled %d of %d distinct kernels", done, total)
 
 
 def _operators_by_node(model: Path) -> dict[str, str]:

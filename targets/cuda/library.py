@@ -20,7 +20,7 @@ from mlcc.targets.cuda.nvcc import CompiledKernel, compile_kernels, included_hea
 from mlcc.targets.cuda.output_folder import MANIFEST, files_in, replacing
 from mlcc.targets.cuda.spelling import c_identifier
 from mlcc.targets.cuda.template import Launch, Variant
-from mlcc.targets.cuda.toolchain import Progress, write_files
+from mlcc.targets.cuda.toolchain import write_files
 from mlcc.targets.cuda.weights import WeightWriter
 from mlcc.targets.gpus import Target
 
@@ -44,10 +44,9 @@ def write_library(
     *,
     megakernel: Megakernel | None = None,
     link: bool = True,
-    progress: Progress | None = None,
     extra_files: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Replaces the build in `folder`, all at once. `progress` counts compiled kernels.
+    """Replaces the build in `folder`, all at once.
 
     `manifest["kernels"]`, if given, has an entry for each launch. Without `link` there is no library and no need for
     nvcc: the folder serves only the emulator. `extra_files` are replaced together with the rest. With a
@@ -66,7 +65,7 @@ def write_library(
 
     with replacing(folder) as staging:
         weights_bytes = _write_source(staging, name, plan, model_source, distinct, target)
-        compiled = _build(staging, name, distinct, target, progress) if link else {}
+        compiled = _build(staging, name, distinct, target) if link else {}
         write_files(staging, extra_files or {})
         entries = _kernel_entries(manifest, launches, kernels, compiled)
         content = {"format": FORMAT, **_interface(name, plan, target), **manifest, "kernels": entries}
@@ -118,11 +117,9 @@ def _write_source(
     return weights.bytes
 
 
-def _build(
-    folder: Path, name: str, kernels: Sequence[NamedKernel], target: Target, progress: Progress | None
-) -> dict[str, CompiledKernel]:
+def _build(folder: Path, name: str, kernels: Sequence[NamedKernel], target: Target) -> dict[str, CompiledKernel]:
     """Writes the library, and returns what each symbol compiled to."""
-    results = compile_kernels([kernel.source for kernel in kernels], target, progress)
+    results = compile_kernels([kernel.source for kernel in kernels], target)
     compiled = {kernel.symbol: result for kernel, result in zip(kernels, results, strict=True)}
     write_files(folder / "src", {linker.image_path(symbol): result.image for symbol, result in compiled.items()})
     write_files(folder / "src", {"images.S": linker.images_assembly(list(compiled))})

@@ -182,8 +182,6 @@ def test_spills_are_recorded_and_warned_of(tmp_path):
           _Pragma("unroll") for (int i = 0; i < 48; ++i) p[i] = held[47 - i];
         }"""
     launch = replace(program.launches[0], variants=(with_code(program.launches[0].usual, source=source),))
-    progress = []
     with pytest.warns(SlowKernelWarning, match=r"spills \d+ bytes"):
-        write_library(tmp_path, "m", program.plan, [launch], DEFAULT_TARGET, {}, progress=lambda *n: progress.append(n))
+        write_library(tmp_path, "m", program.plan, [launch], DEFAULT_TARGET, {})
     assert json.loads((tmp_path / "manifest.json").read_text())["kernels"][0]["spill_bytes"] > 0
-    assert progress == [(1, 1)]

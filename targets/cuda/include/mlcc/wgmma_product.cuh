@@ -40,7 +40,7 @@ template <int SIZE> struct RingPosition {
   int index;
   uint32_t parity;
 
-  DEVICE explicit RingPosition(int position) : index(remainder_of(position, SIZE)), parity(quotient(position, SIZE) % 2) {}
+  DEVICE explicit RingPosition(int place) : index(remainder_of(place, SIZE)), parity(quotient(place, SIZE) % 2) {}
   DEVICE void advance(int count = 1) {
     if ((index += count) >= SIZE) index -= SIZE, parity ^= 1;
   }
