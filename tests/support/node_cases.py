@@ -19,7 +19,7 @@ _NOT_NUMBERS = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX12
 EXCUSED = {
     r"bernoulli": "the expected values are NumPy's random draws",
     r"logsoftmax_small_log_probability.*_expanded": "the expanded formula rounds log(1 + tiny) to 0 in its own type",
-    r"attention_4d_(causal_|gqa_with_past_and_present_)?fp16": "a float16 step or two: the reference rounds each step",
+    r"attention_4d_(causal|gqa_with_past_and_present)_fp16": "one float16 step: the reference rounds its intermediates",
     r"dft_inverse(_opset19)?$": "a float32 sum leaves about 2e-6 where 0 is expected within 1e-7",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the divisor leaves out what hangs over the padding, as onnxruntime's does"
