@@ -22,9 +22,9 @@ from mlcc.targets.cuda.epilogue import Epilogue
 from mlcc.targets.cuda.template import Coverage
 from mlcc.targets.gpus import KIB, Target
 
-LAUNCH_US = 0.6  # An empty kernel in a chain of dependent launches.
-MEMORY_LATENCY_CYCLES = 550  # Of a load under way with many others, some of which miss L2.
-L2_BYTES_PER_CYCLE = 36  # What one multiprocessor can draw.
+LAUNCH_US = 0.45  # What a dependent launch adds to the latencies that are counted apart.
+MEMORY_LATENCY_CYCLES = 400  # Of a load under way with many others, some of which miss L2.
+L2_BYTES_PER_CYCLE = 40  # What one multiprocessor can draw.
 _MMA_SHARE_OF_PEAK = {90: 0.74, 100: 0.3}  # These reach their peak only with newer instructions than mma.sync.
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 248  # Of the 255 there are, since our counts are estimates and a spill is a fault.
