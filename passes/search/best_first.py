@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from mlcc.errors import MlccError
@@ -16,7 +16,8 @@ from mlcc.passes.search.structure import structure
 log = logging.getLogger("mlcc")
 
 UPHILL = 1.05  # A graph is searched on from if it costs at most this many times the best.
-ESTIMATE_STEPS = 2  # Estimating a new family of kernels takes as long as trying this many moves.
+_ESTIMATE_STEPS = 2  # Estimating a new family of kernels takes as long as trying this many moves.
+_NODES_PER_STEP = 16  # A move on a larger graph counts for more.
 
 # One graph may have more moves than there are steps. So it loses priority with each move that is tried from it,
 # until a worse or deeper one has its turn.
@@ -47,22 +48,18 @@ class Explorer:
     def __init__(self, cost: Cost, tidy: Callable[[Graph], Graph], uphill: float = UPHILL) -> None:
         self.screen = Screen()
         self._cost, self._tidy, self._uphill = cost, tidy, uphill
-        self._moves_tried = self._estimates_made = 0
+        self.steps_taken = 0
         self._savings: dict[str, float | None] = {}  # By signature, for first moves. None if it was too far uphill.
-
-    @property
-    def steps_taken(self) -> int:
-        return self._moves_tried + ESTIMATE_STEPS * self._estimates_made
 
     def start(self, graph: Graph) -> State:
         kernels = self._cost(graph)
         return State(graph, structure(graph), kernels, sum(map(self.screen.time_us, kernels)))
 
-    def explore(self, start: State, moves: MoveSource, steps: int, depth: int) -> list[State]:
-        """The graphs that were costed within `steps` steps and `depth` moves of the start, cheapest first."""
+    def explore(self, start: State, opening: Iterable[Move], moves: MoveSource, steps: int, depth: int) -> list[State]:
+        """The graphs that were costed within `steps` steps and `depth` moves, the first of which is in `opening`."""
         last_step, best = self.steps_taken + steps, start.time_us
         seen, found = {start.key}, list[State]()
-        queue = [(start.time_us, 0, start, self._first_moves(start, moves))]
+        queue = [(start.time_us, 0, start, self._by_promise(opening))]
         while queue and self.steps_taken < last_step:
             priority, number, state, remaining = heapq.heappop(queue)
             if state.time_us > self._uphill * best and state is not start:
@@ -78,15 +75,15 @@ class Explorer:
             if len(reached.path) < depth and not is_idle_mutant:
                 priority = reached.time_us * (1 + _DEPTH_PENALTY * len(reached.path))
                 heapq.heappush(queue, (priority, len(found), reached, _lazily(moves, reached.graph)))
-        return sorted(found, key=lambda state: (state.time_us, len(state.path)))
+        return found
 
-    def _first_moves(self, start: State, moves: MoveSource) -> Iterator[Move]:
+    def _by_promise(self, moves: Iterable[Move]) -> Iterator[Move]:
         """What paid on an equal layer comes first, and what was hopeless there is left out."""
-        hopeful = [move for move in moves(start.graph) if self._savings.get(move.signature, 0) is not None]
+        hopeful = [move for move in moves if self._savings.get(move.signature, 0) is not None]
         yield from sorted(hopeful, key=lambda move: -(self._savings.get(move.signature) or 0))
 
     def _try(self, state: State, move: Move, seen: set[Hashable], limit: float) -> State | None:
-        self._moves_tried += 1
+        self.steps_taken += 1 + state.graph.operation_count // _NODES_PER_STEP
         estimates_before = self.screen.estimates_made
         try:
             graph = self._tidy(move.apply())
@@ -98,7 +95,7 @@ class Explorer:
         except MlccError as error:  # The model itself is fine, and compiles without this move.
             log.warning("left out the rewrite %s: %s", move.name, error.message)
             return None
-        self._estimates_made += self.screen.estimates_made - estimates_before
+        self.steps_taken += _ESTIMATE_STEPS * (self.screen.estimates_made - estimates_before)
         if state.parent is None:
             saving = None if time_us is None or time_us > self._uphill * state.time_us else state.time_us - time_us
             self._savings.setdefault(move.signature, saving)

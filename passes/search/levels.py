@@ -16,7 +16,14 @@ from mlcc.passes.search.rounds import Budget, Outcome, search
 
 BUDGETS = {
     2: Budget(
-        steps=100, window_steps=range(6, 32), steps_per_us=2, depth=2, rounds=4, contenders=6, least_slack_us=1.5
+        steps=64,
+        window_steps=range(6, 32),
+        steps_per_us=2,
+        depth=2,
+        rounds=4,
+        contenders=6,
+        most_nodes=48,
+        least_slack_us=1.5,
     ),
     3: Budget(steps=600, window_steps=range(16, 150), steps_per_us=10, depth=4, rounds=6, contenders=16),
 }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, zip_longest
 
 from mlcc.ir import Graph, Node
@@ -21,7 +22,7 @@ _CONTENDERS_PER_WINDOW = 2
 
 @dataclass(frozen=True)
 class Budget:
-    """How long to search, in steps and never in seconds, so that builds repeat. Trying one move is one step."""
+    """How long to search, in steps and never in seconds, so that builds repeat. A step is about one move tried."""
 
     steps: int  # For the first round. Each later one has half as many as the one before.
     window_steps: range  # The least that is worth starting on a window, to the most that one gets.
@@ -29,6 +30,7 @@ class Budget:
     depth: int
     rounds: int
     contenders: int  # How many alternatives that are not clear winners are worth measuring, in each round.
+    most_nodes: int = 128  # In a window. A larger one, as around an unrolled loop, is too slow to cost.
     least_slack_us: float = 0.0  # What a kernel must take beyond its least time for reshaping it to be tried.
     uphill: float = UPHILL
 
@@ -93,41 +95,44 @@ class _Search:
             rewrites += outcome.rewrites
         return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)))
 
-    def _moves_in(self, window: Window) -> MoveSource:
-        slack_us = (self._explorer.screen.time_us(one) - one.least_us for one in self._starts[window.key].kernels)
-        sources = [*self._sources, *(self._reshaping if max(slack_us) >= self._budget.least_slack_us else ())]
-
-        def moves(graph: Graph) -> Iterator[Move]:
-            """The sources take turns, so that a short search sees some of each. Corrections seldom pay, so come last."""
-            offers = (filter(window.admits, source(graph)) for source in sources)
-            admitted = [sorted(one, key=lambda move: move.corrected_fraction) for one in offers]
-            return filter(None, chain.from_iterable(zip_longest(*admitted)))
-
-        return moves
-
     def _explore(self, repeats: Sequence[Sequence[Window]], steps: int) -> None:
-        """Shares the steps among the windows not yet searched, by the time that they could save in all."""
+        """Searches the new windows. Moves that can remove a launch are few and pay best, so they go first in all."""
         budget, explorer = self._budget, self._explorer
+        fresh = [one for one in repeats if one[0].key not in self._leaders and len(one[0].covered) <= budget.most_nodes]
         stakes: dict[Window, float] = {}
-        for window, *others in repeats:
-            if window.key not in self._leaders:
-                if window.key not in self._starts:
-                    self._starts[window.key] = explorer.start(window.graph)
-                start = self._starts[window.key]
-                floor = max((kernel.least_us for kernel in start.kernels), default=0)
-                stakes[window] = (start.time_us - floor) * (1 + len(others))
+        for window, *others in sorted(fresh, key=lambda windows: -windows[0].multiply_adds * len(windows))[:steps]:
+            start = self._starts[window.key] = explorer.start(window.graph)
+            self._leaders[window.key] = []
+            floor = max((kernel.least_us for kernel in start.kernels), default=0)
+            stakes[window] = (start.time_us - floor) * (1 + len(others))
+        worth = [window for window in stakes if budget.steps_per_us * stakes[window] >= budget.window_steps.start]
+        last_step = explorer.steps_taken + steps
+        matched = [window for window in worth if any(_admitted(window, self._sources, window.graph))]
+        self._sweep({window: stakes[window] for window in matched}, self._sources, self._sources, steps * 2 // 3)
+        slack = {window: stakes[window] for window in worth if self._reshaping and self._has_slack(window)}
+        self._sweep(slack, self._reshaping, [*self._sources, *self._reshaping], last_step - explorer.steps_taken)
+
+    def _has_slack(self, window: Window) -> bool:
+        kernels, screen = self._starts[window.key].kernels, self._explorer.screen
+        return any(screen.time_us(one) - one.least_us >= self._budget.least_slack_us for one in kernels)
+
+    def _sweep(
+        self, stakes: Mapping[Window, float], first: Sequence[MoveSource], later: Sequence[MoveSource], steps: int
+    ) -> None:
+        """Shares the steps among the windows by the time that each could save. A path starts with a move of `first`."""
+        budget, explorer = self._budget, self._explorer
         last_step, at_stake = explorer.steps_taken + steps, sum(stakes.values())
         for window in sorted(stakes, key=lambda window: -stakes[window]):
             left, least = last_step - explorer.steps_taken, budget.window_steps.start
-            worth = min(budget.window_steps.stop, int(budget.steps_per_us * stakes[window]))
-            if min(left, worth) < least:
+            if left < least:
                 break
-            share = min(worth, max(least, round(left * stakes[window] / at_stake)))
+            most = min(budget.window_steps.stop, int(budget.steps_per_us * stakes[window]))
+            share = min(most, max(least, round(left * stakes[window] / at_stake)))
             at_stake -= stakes[window]
             start = self._starts[window.key]
-            self._leaders[window.key] = _leaders(
-                start, explorer.explore(start, self._moves_in(window), share, budget.depth)
-            )
+            opening = _admitted(window, first, window.graph)
+            found = explorer.explore(start, opening, partial(_admitted, window, later), share, budget.depth)
+            self._leaders[window.key] = _leaders(start, [*self._leaders[window.key], *found])
 
     def _shortlist(self, repeats: Sequence[Sequence[Window]]) -> list[_Contender]:
         """The clear winners by the screen, and the few others that could save the most if its estimates are off."""
@@ -146,10 +151,11 @@ class _Search:
         edits: list[tuple[Window, Graph]] = []
         rewrites: list[Rewrite] = []
         claimed: set[Node] = set()
+        everything = [*self._sources, *self._reshaping]
         for winner in winners:
             for window in winner.windows:
                 if claimed.isdisjoint(window.covered) and (
-                    replayed := self._explorer.replay(winner.end, window.graph, self._moves_in(window))
+                    replayed := self._explorer.replay(winner.end, window.graph, partial(_admitted, window, everything))
                 ):
                     claimed |= window.covered
                     edits.append((window, replayed[0]))
@@ -161,10 +167,17 @@ class _Search:
         return Outcome(result, tuple(rewrites)) if total_us(new) < total_us(gone) else None
 
 
+def _admitted(window: Window, sources: Sequence[MoveSource], graph: Graph) -> Iterator[Move]:
+    """The sources take turns, so that a short search sees some of each. Corrections seldom pay, and come last."""
+    offers = (filter(window.admits, source(graph)) for source in sources)
+    ordered = [sorted(moves, key=lambda move: move.corrected_fraction) for moves in offers]
+    return filter(None, chain.from_iterable(zip_longest(*ordered)))
+
+
 def _leaders(start: State, found: Sequence[State]) -> list[State]:
     """The cheapest few that have other kernels than the start and each other."""
     leaders: list[State] = []
-    for state in found:
+    for state in sorted(found, key=lambda state: (state.time_us, len(state.path))):
         if all(any(difference(other.kernels, state.kernels)) for other in (start, *leaders)):
             leaders.append(state)
     return leaders[:_CONTENDERS_PER_WINDOW]

@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlcc.ir import Builder, Graph, Node, ops
+from mlcc.ir import index as ix
 from mlcc.ir.graph import merged_origins
 from mlcc.ir.groups import Group
 from mlcc.passes.common.products import PRODUCTS
@@ -34,6 +35,7 @@ class Window:
     sources: Mapping[str, Node]  # What each input and output stands for in the whole graph.
     results: Mapping[str, Node]
     covered: frozenset[Node]  # The nodes of the whole graph that it computes.
+    multiply_adds: int  # Of its core, at the usual sizes.
 
     def admits(self, move: Move) -> bool:
         """Whether the move touches the core. Any other belongs to a neighbour's window, which has its context."""
@@ -141,7 +143,14 @@ class _Cutter:
         graph = drop_dead_nodes(Graph(builder.inputs, outputs, tuple(copies.values())))
         numbers = numbering(graph)
         key = structure(graph), tuple(numbers.get(copies[node]) for node in products)
-        return Window(graph, key, frozenset(merged_origins(products)), sources, results, frozenset(computed))
+        work = sum(map(_multiply_adds, products))
+        return Window(graph, key, frozenset(merged_origins(products)), sources, results, frozenset(computed), work)
+
+
+def _multiply_adds(product: Node) -> int:
+    x, weights = product.inputs[:2]
+    terms = ix.product(weights.shape[1:]) if isinstance(product.op, ops.Conv) else x.shape[-1]
+    return ix.concrete(product.type.elements) * ix.concrete(terms)
 
 
 def _activations(graph: Graph) -> set[Node]:

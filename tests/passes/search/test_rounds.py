@@ -99,7 +99,7 @@ def test_the_budget_is_counted_in_steps_and_the_result_repeats():
         def counted(graph):
             return (replace(move, apply=lambda move=move: tried.append(1) or move.apply()) for move in widen(graph))
 
-        budget = replace(BUDGET, steps=steps, depth=100, rounds=1)
+        budget = replace(BUDGET, steps=steps * 3 // 2 + 1, depth=100, rounds=1)
         outcome = searched(
             b, [chain(b, 1)], [counted], priced(lambda shape: Kernel(shape, 0.5 ** shape[1] * 1e4)), budget
         )
@@ -107,6 +107,14 @@ def test_the_budget_is_counted_in_steps_and_the_result_repeats():
 
     assert run(9) == run(9)
     assert (run(9)[0], run(18)[0]) == (3 + 3, 6 + 6)  # Each needs a new estimate, and the winner is replayed.
+
+
+def test_a_window_that_is_too_large_is_never_costed():
+    b, calls = Named(), []
+    x = b.fed(4, 8)
+    graph = tidy(b.graph(b.concat([b.layer(x, 8) for _ in range(20)], 0)))
+    assert search(graph, [widen], calls.append, replace(BUDGET, most_nodes=32)).graph is graph
+    assert calls == []
 
 
 def test_a_graph_that_was_seen_is_not_costed_again():
