@@ -200,7 +200,7 @@ class Emitter:
             text = self._compound(atom)
             if not self._index_varies(atom.expression):
                 name = self.fresh_name("j")
-                self.write(f"const int {name} = {text};")
+                self.write(f"int {name} = {text};")
                 text = name
             self._text[atom] = text
         return self._text[atom]
@@ -290,7 +290,8 @@ class Emitter:
         if self.varies(node):
             return f"{self._define_vector(node.dtype, text)}[lane]"
         name = self.fresh_name()
-        self.write(f"const {C_TYPES[node.dtype]} {name} = {text};")
+        # Not const: nvcc would try to fold it through each use of each operand, which takes exponential time.
+        self.write(f"{C_TYPES[node.dtype]} {name} = {text};")
         return name
 
     def _define_vector(self, dtype: DType, text: str) -> str:

@@ -30,7 +30,7 @@ def emitted(*values):
         (POSITION - 16, (POSITION - 16,), "load<8, 8>(p.b0 + (chunk * 8) - 16, chunk >= 2)"),
         (POSITION, (76 - POSITION,), "load_first<8, 8>(p.b0 + (chunk * 8), -chunk * 8 + 77)"),
         (POSITION * 2, (), "[lane] = load(p.b0 + (chunk * 16 + lane * 2))"),
-        (POSITION // 8, (), "const float v0 = load(p.b0 + chunk)"),
+        (POSITION // 8, (), "float v0 = load(p.b0 + chunk)"),
     ],
 )
 def test_a_load_is_as_wide_as_its_address_allows(offset, mask, expected):

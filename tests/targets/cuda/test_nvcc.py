@@ -6,7 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mlcc.compiler import lower
 from mlcc.errors import ToolchainError
+from mlcc.ir import Builder, DType
+from mlcc.ir import scalar as sc
+from mlcc.options import Options
 from mlcc.targets.cuda import build_cache, nvcc, toolchain
 from mlcc.targets.gpus import DEFAULT_TARGET, TARGETS
 
@@ -126,3 +130,19 @@ def test_writers_readers_and_trimmers_can_race(monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(use, range(300)))
+
+
+def test_a_deep_formula_with_shared_values_compiles():
+    def step(x):
+        top = sc.call("maximum", x, 1)
+        is_infinite = sc.call("equal", top, float("inf")) | sc.call("equal", top, -float("inf"))
+        return sc.where(sc.call("is_nan", x), x, sc.where(is_infinite, top, sc.where(is_infinite, 0, top) + x))
+
+    b = Builder()
+    x = b.input("x", DType.FLOAT32, (1,))
+    for _ in range(12):
+        x = b.map(step, x)
+    launches = lower(b.finish({"y": x}), Options(level=1), DEFAULT_TARGET).launches
+    sources = [launch.usual.code.source for launch in launches]
+    assert not any("const bool" in source or "const float v" in source for source in sources)
+    assert all(kernel.image.startswith(FATBIN_MAGIC) for kernel in nvcc.compile_kernels(sources, DEFAULT_TARGET))
