@@ -190,10 +190,10 @@ class Expression:
         return hash(self.key)
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        return _sum(self, other)
 
     def __mul__(self, other: Index) -> Index:
-        return _normalise(_multiply(terms_of(self), terms_of(other)))
+        return _times(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -345,6 +345,7 @@ def span(index: Index) -> tuple[Dim, Dim]:
     return low, high
 
 
+@lru_cache(maxsize=1 << 16)
 def never_negative(index: Index) -> bool:
     """True only if that is proved."""
     if bounds(index)[0] >= 0 or bounds(span(index)[0])[0] >= 0:
@@ -434,6 +435,16 @@ def unflatten(position: Index, shape: Sequence[Dim]) -> tuple[Index, ...]:
 
 
 # ---- The normal form -----------------------------------------------------------------------------------------
+
+
+@lru_cache(maxsize=1 << 16)
+def _sum(left: Index, right: Index) -> Index:
+    return total((left, right))
+
+
+@lru_cache(maxsize=1 << 16)
+def _times(left: Index, right: Index) -> Index:
+    return _normalise(_multiply(terms_of(left), terms_of(right)))
 
 
 def _accumulate(terms: Terms, more: Terms, scale: int = 1) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -40,7 +41,7 @@ class DType(Enum):
     def of(dtype: DTypeLike) -> DType:
         return DType(np.dtype(dtype).name)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
         return dtype
