@@ -101,6 +101,26 @@ def resnext(folder: Path) -> None:
     net.save([net.node("Relu", net.node("Add", net.conv(grouped, 1024, 1, 1, relu=False)[0], "x"))], folder)
 
 
+def shortcut(folder: Path) -> None:
+    """ResNet-50's first block, whose shortcut is a convolution, at batch 32."""
+    net = Network(32, 64, 56, 56)
+    x = net.conv(net.input, 64, 1, 1)
+    branches = (
+        net.conv(net.conv(net.conv(x, 64, 1, 1), 64, 3, 3), 256, 1, 1, relu=False),
+        net.conv(x, 256, 1, 1, relu=False),
+    )
+    net.save([net.conv((net.node("Relu", net.node("Add", *(name for name, _ in branches))), 256), 64, 1, 1)[0]], folder)
+
+
+def repvgg(folder: Path) -> None:
+    """Three blocks of RepVGG as it is trained, with a 1 x 1 branch beside each 3 x 3."""
+    net = Network(1, 96, 28, 28)
+    x = net.input
+    for _ in range(3):
+        x = net.node("Relu", net.node("Add", *(net.conv(x, 96, taps, taps, relu=False)[0] for taps in (3, 1)))), 96
+    net.save([x[0]], folder)
+
+
 def convolutions(shape: tuple[int, ...], widths: list[int], taps: int, dilation: int, folder: Path) -> None:
     net = Network(*shape)
     net.save([net.conv(net.input, width, taps, taps, dilation=dilation, relu=False)[0] for width in widths], folder)
@@ -114,6 +134,9 @@ def projections(folder: Path) -> None:
 BUILT_HERE: dict[str, Callable[[Path], None]] = {
     "inception": inception,
     "resnext": resnext,
+    # Picked because substitutions are known to apply to them.
+    "shortcut": shortcut,
+    "repvgg": repvgg,
     # The operators that PET's paper shows off.
     "dilated_conv": partial(convolutions, (1, 512, 14, 14), [256], 3, 2),
     "tiled_conv": partial(convolutions, (1, 48, 38, 38), [64], 5, 1),

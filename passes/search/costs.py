@@ -88,7 +88,9 @@ class Gain:
         gone, new = difference(before, after)
         unrelated = (*_unmatched(gone, new, lambda one: one.family), *_unmatched(new, gone, lambda one: one.family))
         gain = Gain._if_measured(before, after, time_us)
-        return Gain(gain.us, gain.doubt_us + _ESTIMATE_ERROR * sum(map(time_us, unrelated)))
+        doubt_us = gain.doubt_us + _ESTIMATE_ERROR * sum(map(time_us, unrelated))
+        # Each kernel is estimated as if it had the L2 cache to itself, which flatters work that is cut into more parts.
+        return Gain(gain.us, max(doubt_us, gain.us) if len(new) > len(gone) else doubt_us)
 
     @staticmethod
     def between(before: Kernels, after: Kernels) -> Gain:

@@ -154,6 +154,12 @@ def test_a_kernel_that_ran_beside_another_saves_little():
     assert not gain(True).is_clear
 
 
+@pytest.mark.parametrize("measured", [False, True])
+def test_more_launches_win_only_when_measured(measured):
+    before, after = [Kernel(0, 20.0, measured)], [Kernel(1, 4.0, measured), Kernel(2, 4.0, measured)]
+    assert Gain.between(before, after).is_clear == measured
+
+
 def test_the_whole_graph_has_the_last_word():
     b, cost = Named(), by_width({8: 10.0, 9: 5.0})
 
