@@ -42,6 +42,7 @@ _MOST_THREADS = 512
 _MOST_STAGES = 8
 _MOST_CANDIDATES = 40
 _BOOKKEEPING_REGISTERS = 36
+_MOST_IDLE_US = 3.0
 _STRETCH = 1.06  # Measured over modelled time, for large products on an H100.
 _REFILL_CYCLES = 40  # For late arrivals, which a deeper ring absorbs.
 _BARRIER_CYCLES = 130  # The bubble in each step, which only another block can fill.
@@ -152,7 +153,10 @@ class MmaProduct(Template[Product]):
         )
         tiles = ix.concrete(tiled.count_tiles(problem, kernel.rows, kernel.columns), sizes)
         computing = tiled.grid_us(target, tiles, kernel.resident(target), steps * step * _STRETCH + epilogue, waiting)
-        return tiled.LAUNCH_US + tiled.with_memory(computing, tiled.memory_us(problem, target, sizes))
+        moving = tiled.memory_us(problem, target, sizes)
+        # Layers of a few rows keep memory busy, and this kernel lets it idle while it starts and ends.
+        idling = min(moving, _MOST_IDLE_US) if problem.streams_weights else 0
+        return tiled.LAUNCH_US + idling + tiled.with_memory(computing, moving)
 
     def generate(self, problem: Product, knobs: Knobs, target: Target) -> KernelCode:
         kernel = _Kernel(problem, knobs)

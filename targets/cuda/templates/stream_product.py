@@ -30,6 +30,7 @@ _MOST_FRAGMENTS = 8
 _PREFETCHED_BYTES = 96 * KIB
 _ROWS_TIMES_STRIPS = 16  # In a round, so that 64 threads finish it.
 _HANDOVER_US = 0.7  # What memory idles for between two kernels whose rings are resident together.
+_PREFETCH_GAIN_US = 0.5  # Memory stays busy through the handover. Measured in a 1B decoder on an H100.
 _LATENCY_US = 1.5  # Of memory under load. A ring covers it if it holds as many bytes as arrive in that time.
 
 
@@ -117,7 +118,8 @@ class StreamProduct(Template[Product]):
         left = kernel.left
         rows = left.passes * (left.width * left.operations * 2 + 40 * left.loads) + 100 * left.phases
         is_crowded = 2 * (kernel.shared_bytes + KIB) > target.shared_bytes_per_multiprocessor
-        handover = _HANDOVER_US + 0.1 * (knobs["release"] == "wait") + 0.01 * bool(knobs["prefetched"]) + is_crowded
+        handover = _HANDOVER_US + 0.1 * (knobs["release"] == "wait") + is_crowded
+        handover -= _PREFETCH_GAIN_US * bool(knobs["prefetched"])
         return handover + rows / cycles_per_us / 2 + tiled.with_memory(computing, moving)
 
     def generate(self, problem: Product, knobs: Knobs, target: Target) -> KernelCode:

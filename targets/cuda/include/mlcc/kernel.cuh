@@ -57,11 +57,13 @@ struct LaunchHooks {
   template <int REGISTERS> DEVICE void grow_registers() const { ptx::grow_registers<REGISTERS>(); }
 };
 
-// The blocks share out a later kernel's weights (see prefetch.py).
+// The blocks share out a later kernel's weights (see prefetch.py). A block cannot end until its share is on its way,
+// so a kernel of few blocks fetches only a part.
 DEVICE void prefetch_weights(const char* weights, int bytes) {
-  constexpr int PIECE = 16384;
+  constexpr int PIECE = 16384, MOST_PIECES = 6;
   if (threadIdx.x != blockDim.x - 1) return;
-  UNROLL(1) for (unsigned piece = blockIdx.x; piece < unsigned(ceil_divide(bytes, PIECE)); piece += gridDim.x)
+  const unsigned pieces = min(ceil_divide(bytes, PIECE), int(min(gridDim.x, 1u << 16)) * MOST_PIECES);
+  UNROLL(1) for (unsigned piece = blockIdx.x; piece < pieces; piece += gridDim.x)
     ptx::bulk_prefetch_l2(weights + piece * PIECE, min(PIECE, bytes - int(piece) * PIECE));
 }
 
