@@ -13,6 +13,7 @@ from mlcc.ir import Builder, DType
 from mlcc.runtime import DeviceArray, Dimension
 from tests.support.execution import load_graph
 from tests.support.host_cases import affine_feeds, affine_graph, check_affine, product_graph
+from tests.support.products import best_of
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["strict", "fast"])
@@ -117,7 +118,7 @@ def test_enqueues_with_different_pointers_need_no_synchronisation(model):
 
 def test_new_pointers_reach_tensor_maps():
     graph, weights = product_graph()
-    model, program = load_graph(graph)
+    model, program = load_graph(graph, choose=best_of("wgmma"))
     assert program.launches[0].usual.code.maps or model.target != "sm_90"
     with model, model.context() as context:
         random = np.random.default_rng(1)

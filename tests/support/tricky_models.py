@@ -375,6 +375,11 @@ def float16_overflow(g: Graph) -> None:
     g.output("normalised", "LayerNormalization", x, g.const(np.ones(520), np.float16))
     g.output("mean", "ReduceMean", x, axes=[-1])
     g.output("softmax", "Softmax", x)
+    # Some releases of onnx's evaluator overflow here themselves.
+    wide = values.astype(np.float64)
+    centred = wide - wide.mean(-1, keepdims=True)
+    g.by_spec["normalised"] = (centred / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)).astype(np.float16)
+    g.by_spec["mean"] = wide.mean(-1, keepdims=True).astype(np.float16)
 
 
 @case

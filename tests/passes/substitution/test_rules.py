@@ -4,6 +4,8 @@ from importlib.resources import files
 from random import Random
 
 import pytest
+
+pytest.importorskip("z3")  # A machine that runs only `make test-gpu` may lack it.
 from click.testing import CliRunner
 
 from mlcc.ir import interpret, verify

@@ -108,7 +108,11 @@ def test_a_row_that_may_be_empty_is_not_read():
 def test_a_layer_norm_reads_its_row_once_and_its_weights_before_the_wait():
     b = Bench()
     graph = b.finish({"y": norm(b, b.tensor(HALF, 4096, 768), [1])})
-    (launch,) = lower(graph, Options(), DEFAULT_TARGET).launches
+
+    def widest(problem, schedules):
+        return next(one for one in schedules if one.knobs["width"] == 8)
+
+    (launch,) = lower(graph, Options(), DEFAULT_TARGET, choose=widest).launches
     steps = launch.usual.schedule.knobs["steps"]
     before, after = launch.usual.code.source.split("hooks.wait_inputs();")
     assert (before.count("load<8, 8>"), after.count("load"), after.count("for (")) == (2 * steps, steps, 0)
