@@ -57,7 +57,9 @@ def measure(folder: Path, precision: str, card: Row, profile: bool) -> Row:
     kernels = manifest["kernels"]
     tflops = card["tflops"] / (2 if precision == "tf32" else 1)
     flops = sum(kernel["flops"] for kernel in kernels)
-    floor = max(flops / tflops / 1e6, manifest["memory"]["weights_bytes"] / card["gb_per_s"] / 1e3)
+    # Of an embedding table, a run may read next to nothing.
+    weights_bytes = min(manifest["memory"]["weights_bytes"], sum(kernel["bytes"] for kernel in kernels))
+    floor = max(flops / tflops / 1e6, weights_bytes / card["gb_per_s"] / 1e3)
     shown = [
         {key: kernel[key] for key in ("name", "template", "schedule", "flops", "bytes")} | {"us": round(us, 2)}
         for kernel, us in zip(kernels, times, strict=False)

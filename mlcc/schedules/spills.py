@@ -16,7 +16,7 @@ from mlcc.targets.cuda.template import Launch, Variant
 from mlcc.targets.cuda.toolchain import Progress
 from mlcc.targets.gpus import Target
 
-_MOST_TRIES = 4
+_MOST_TRIES = 8
 
 
 def avoid_spills(
