@@ -142,3 +142,16 @@ def test_shipped_records_are_current_and_measured(caplog):
     for path in SHIPPED_FOLDER.glob("*.jsonl"):
         assert {one.status for one in read_records(path)} == {Status.MEASURED}
     assert not caplog.text
+
+
+def test_a_record_of_format_1_is_still_honoured(tmp_path):
+    """Users commit their records. If a task's key or this line's form has to change, old files need a migration."""
+    path = tmp_path / "old.jsonl"
+    path.write_text(
+        '{"format":1,"target":"sm_90","task":"4f60fcfabdd01c82","signature":"3cfb227d2d4b49f2",'
+        '"description":"Product Float16 1x96x192x256","template":"wgmma","version":1,"knobs":{"tile_m":64,"tile_n":96,'
+        '"stages":4,"consumers":1,"order":"one_tile","depth_groups":1,"split_k":1,"patch_width":0},'
+        '"status":"measured","time_us":1.5}\n'
+    )
+    (launch,) = program_of(layers(widths=(256, 192)), path).launches
+    assert (launch.usual.measured, launch.usual.time_us, launch.usual.schedule.knobs["tile_n"]) == (True, 1.5, 96)
