@@ -25,7 +25,7 @@ from pathlib import Path
 
 from mlcc.importer import import_model
 from mlcc.options import Options, Precision
-from mlcc.schedules.records import SHIPPED_FOLDER, Records, Status
+from mlcc.schedules.records import SHIPPED_FOLDER, Record, Records, Status
 from mlcc.targets.cuda.template import Schedule
 from mlcc.targets.cuda.toolchain import worker_count
 from mlcc.targets.gpus import DEFAULT_TARGET, Target, find_target
@@ -40,6 +40,7 @@ from mlcc.tuning.workload import Workload, workload_of
 Cases = Mapping[str, tuple[Path, str]]  # A folder and a precision, by name.
 
 SHIPPED_PER_TASK = 2  # Besides the choices: a lookalike may not be able to use the best.
+MOST_SHIPPED_LOSS = 1.15
 MOST_EXAMPLES = 4000
 SECONDS_BETWEEN_LINES = 15
 
@@ -74,13 +75,19 @@ def measurements(
     return spaces
 
 
+def travels(choice: Record, space: Space) -> bool:
+    """Shipped records serve other models too. A template that lost clearly on its own won only for its neighbours."""
+    fastest = min(space.times, key=space.times.__getitem__)
+    return choice.schedule.template == fastest.template or choice.time_us <= MOST_SHIPPED_LOSS * space.times[fastest]
+
+
 def ship(path: Path, spaces: Sequence[Space], target: Target) -> None:
     """Writes each task's choices and fastest schedules, and examples for the cost model."""
     shelf, lines = Records.load([path]).own, []
     for space in spaces:
         usable = (one for one in shelf.preferred(space.task.key, target) if one.schedule in space.times)
         preferred = [one for one in usable if one.status is Status.MEASURED]
-        latest = {one.choice.plan: one for one in reversed(preferred) if one.choice}
+        latest = {one.choice.plan: one for one in reversed(preferred) if one.choice and travels(one, space)}
         fastest = [one for one in preferred if not one.choice][:SHIPPED_PER_TASK]
         kept = [*latest.values(), *(one for one in fastest if all(one.schedule != c.schedule for c in latest.values()))]
         lines += [record.line() for record in kept]
