@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install rules lint test test-slow test-gpu test-models bench conformance clean
+.PHONY: demo install rules lint test test-slow test-gpu test-models bench hardware replay conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -47,6 +47,20 @@ HAS_TORCH = $(shell $(PYTHON) -c "import click, onnxruntime, onnxscript, rich, t
 bench:
 	$(if $(HAS_TORCH),,$(MAKE) $(VENV)/installed-models)
 	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m benchmarks.scoreboard $(BENCH_FLAGS)
+
+# All that ten minutes on a GPU should run, into one file in benchmarks/data. HARDWARE_FLAGS=--emulate rehearses it.
+# It only looks for its packages, since importing them would spend seconds outside its budget.
+HARDWARE_PACKAGES = click onnx onnxruntime onnxscript pytest rich torch transformers xdist
+HARDWARE_EXTRAS = dev $(if $(findstring --emulate,$(HARDWARE_FLAGS)),,models)
+CAN_RUN_HARDWARE = $(shell $(PYTHON) -c "import importlib.util, sys; \
+	sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))" $(HARDWARE_PACKAGES) && echo yes)
+hardware:
+	$(if $(CAN_RUN_HARDWARE),,$(MAKE) $(HARDWARE_EXTRAS:%=$(VENV)/installed-%))
+	$(if $(CAN_RUN_HARDWARE),$(PYTHON),$(BIN)/python) -m benchmarks.hardware $(HARDWARE_FLAGS)
+
+# Lists the kernels whose machine code differs from the released commit's. REPLAY_FLAGS: see benchmarks/replay.py.
+replay: install $(VENV)/installed-models
+	$(BIN)/python -m benchmarks.replay $(REPLAY_FLAGS)
 
 # Runs ONNX's own node cases through mlcc.backend, and rewrites docs/conformance.md.
 conformance: install
