@@ -1,0 +1,107 @@
+// What the generated model.cpp tells the runtime, and the words that it says it in.
+#pragma once
+#include <initializer_list>
+
+#include "types.h"
+
+namespace mlcc {
+
+// ---- Arithmetic on dimensions. Dividing by 0 gives 0: it happens only in tensors with no elements. ----
+
+inline int64_t floor_divide(int64_t top, int64_t bottom) { return bottom ? top / bottom - (top % bottom < 0) : 0; }
+inline int64_t modulo(int64_t top, int64_t bottom) { return bottom ? top - floor_divide(top, bottom) * bottom : 0; }
+inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+
+using Numbers = std::initializer_list<int64_t>;
+
+// ---- Places in memory, which become addresses only when a kernel is launched. ----
+
+enum class Home { Input, Output, Arena, Weights, Queues };
+enum class QueueMemory { Tasks, Counters, Maps, Failure };  // Only a megakernel has them.
+
+struct Place {
+  Home home;
+  int64_t position;  // an input's or output's index, an offset in bytes, or a QueueMemory
+};
+
+inline Place input(int index) { return {Home::Input, index}; }
+inline Place output(int index) { return {Home::Output, index}; }
+inline Place arena(int64_t offset) { return {Home::Arena, offset}; }
+inline Place weights(int64_t offset) { return {Home::Weights, offset}; }
+inline Place queues(QueueMemory which) { return {Home::Queues, int(which)}; }
+
+// ---- Tensor maps. Axes go innermost first, and lengths are in elements. ----
+
+enum class MapFormat { Float16, BFloat16, TFloat32, Float32 };
+
+struct MapLayout {
+  static constexpr int MOST_AXES = 5;
+
+  Place place;
+  int64_t start;
+  MapFormat format;
+  int rank, swizzle_bytes;
+  bool is_im2col;
+  uint64_t shape[MOST_AXES], strides[MOST_AXES];  // strides[0] is that of axis 1
+  uint32_t box[MOST_AXES], steps[MOST_AXES];      // im2col's box is {channels, pixels}
+  int lower[MOST_AXES], upper[MOST_AXES];
+};
+
+MapLayout tiled_map(Place place, int64_t start, MapFormat format, Numbers shape, Numbers strides, Numbers box,
+                    int swizzle_bytes);
+MapLayout im2col_map(Place place, int64_t start, MapFormat format, Numbers shape, Numbers strides, Numbers lower,
+                     Numbers upper, Numbers steps, int channels, int pixels, int swizzle_bytes);
+
+// ---- Launches. ----
+
+enum class Order { AfterPrevious, OverlapsPrevious };
+
+// Receives a run's launches in order. `kernel` indexes Description::kernels; the lists fill its parameter struct.
+class Launcher {
+ public:
+  virtual void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
+                      std::initializer_list<MapLayout> maps = {}) = 0;
+  // Has the next launch pull these weights into L2.
+  virtual void prefetch(Place weights, int bytes) = 0;
+
+ protected:
+  ~Launcher() = default;
+};
+
+struct KernelInfo {
+  const char* symbol;
+  int threads, shared_bytes, cluster;
+};
+
+// Where an optional input's default value lies among the weights.
+struct DefaultValue {
+  int64_t offset, bytes;
+};
+
+// The tables of a model that is one persistent kernel.
+struct MegakernelInfo {
+  int queue_count, counter_count, task_count;
+  int64_t tasks_offset, queues_offset;  // among the weights: the tasks in order, and the queue of each
+  int fixed_map_count;
+  void (*fixed_maps)(MapLayout* maps);  // Writes the tensor maps that no input or output has a part in.
+};
+
+struct Description {
+  mlcc_model_info info;
+  int capability;         // 90 for sm_90
+  bool exact_capability;  // The code uses instructions that no other GPU has.
+  bool dependent_launch;
+  int kernel_count;
+  const KernelInfo* kernels;
+  const DefaultValue* defaults;  // for each input
+  const char* weights_file;      // null if the weights are inside the library
+  const char* weights_digest;    // the text that such a file ends with
+  // Writes the extents of each input and then of each output, one after another.
+  void (*all_shapes)(const int64_t* size, int64_t* extents);
+  void (*launch_all)(Launcher& to, const int64_t* size);
+  const MegakernelInfo* megakernel;  // null for a model of many launches
+};
+
+extern const Description description;
+
+}  // namespace mlcc

@@ -1,0 +1,154 @@
+#include "device.h"
+
+#include <cstdarg>
+#include <cstdio>
+
+namespace mlcc {
+
+void fail(mlcc_status status, const char* format, ...) {
+  Failure failure{status, cudaSuccess, ""};
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(failure.message, sizeof failure.message, format, arguments);
+  va_end(arguments);
+  throw failure;
+}
+
+void check(cudaError_t error, const char* doing, const char* subject) {
+  if (error == cudaSuccess) return;
+  Failure failure{error == cudaErrorMemoryAllocation ? MLCC_OUT_OF_MEMORY : MLCC_CUDA_ERROR, error, ""};
+  std::snprintf(failure.message, sizeof failure.message, "%s%s%s failed: %s (%s)", doing, subject ? " " : "",
+                subject ? subject : "", cudaGetErrorString(error), cudaGetErrorName(error));
+  throw failure;
+}
+
+DeviceMemory allocate(size_t bytes, const char* purpose) {
+  void* pointer = nullptr;
+  const cudaError_t error = cudaMalloc(&pointer, bytes ? bytes : 1);
+  if (error == cudaErrorMemoryAllocation)
+    fail(MLCC_OUT_OF_MEMORY, "the GPU is out of memory: %zu bytes are needed for %s", bytes, purpose);
+  check(error, "allocating", purpose);
+  return DeviceMemory(pointer);
+}
+
+Stream create_stream() {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+Event create_event(unsigned flags) {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+namespace {
+
+void require_driver() {
+  int version = 0, devices = 0;
+  if (cudaDriverGetVersion(&version) != cudaSuccess || version == 0)
+    fail(MLCC_NO_DEVICE, "no NVIDIA driver was found: libcuda.so.1 could not be loaded");
+  if (version / 1000 < CUDART_VERSION / 1000)
+    fail(MLCC_NO_DEVICE, "the NVIDIA driver is too old: it supports CUDA %d.%d, and the model needs CUDA %d",
+         version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+  const cudaError_t error = cudaGetDeviceCount(&devices);
+  if (error != cudaSuccess || devices == 0)
+    fail(MLCC_NO_DEVICE, "no usable GPU was found: %s", cudaGetErrorString(error ? error : cudaErrorNoDevice));
+}
+
+int attribute(cudaDeviceAttr which) {
+  int device, value;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  check(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
+  return value;
+}
+
+// Machine code also runs on the later GPUs of its generation, if they have the shared memory.
+void require_architecture() {
+  const int found = attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
+  const int wanted = description.capability, shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  bool fits = description.exact_capability ? found == wanted : found / 10 == wanted / 10 && found >= wanted;
+  for (int i = 0; i < description.kernel_count; ++i) fits &= description.kernels[i].shared_bytes <= shared_bytes;
+  if (!fits)
+    fail(MLCC_WRONG_DEVICE, "the model was compiled for sm_%d, but this GPU is sm_%d: compile it with -t native",
+         wanted, found);
+}
+
+// Fetched through the runtime, so that the library does not link against libcuda and loads without it.
+template <class Function> void fetch(Function& function, const char* name) {
+  void* address = nullptr;
+  cudaDriverEntryPointQueryResult result;
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, &result), "looking up", name);
+  if (!address) fail(MLCC_NO_DEVICE, "the NVIDIA driver lacks %s", name);
+  function = reinterpret_cast<Function>(address);
+}
+
+CUtensorMapDataType data_type(MapFormat format) {
+  switch (format) {
+    case MapFormat::Float16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case MapFormat::BFloat16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case MapFormat::TFloat32: return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;  // Rounds to nearest as it loads.
+    default: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  }
+}
+
+CUtensorMapSwizzle swizzle(int bytes) {
+  switch (bytes) {
+    case 128: return CU_TENSOR_MAP_SWIZZLE_128B;
+    case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
+    default: return CU_TENSOR_MAP_SWIZZLE_NONE;
+  }
+}
+
+}  // namespace
+
+Device::Device() {
+  require_driver();
+  check(cudaFree(nullptr), "starting CUDA");  // Makes the primary context current, unless another one is.
+  require_architecture();
+  fetch(get_context_, "cuCtxGetCurrent");
+  fetch(set_context_, "cuCtxSetCurrent");
+  fetch(encode_tiled_, "cuTensorMapEncodeTiled");
+  fetch(encode_im2col_, "cuTensorMapEncodeIm2col");
+  fetch(explain_, "cuGetErrorString");
+  if (get_context_(&context_) != CUDA_SUCCESS || !context_) fail(MLCC_CUDA_ERROR, "no CUDA context could be created");
+}
+
+bool Device::try_to_enter() const noexcept {
+  CUcontext current = nullptr;
+  if (get_context_(&current) != CUDA_SUCCESS) return false;
+  return current ? current == context_ : set_context_(context_) == CUDA_SUCCESS;
+}
+
+void Device::enter() const {
+  if (!try_to_enter())
+    fail(MLCC_WRONG_CONTEXT, "the model was loaded in another CUDA context than the current one: select the same "
+                             "device for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
+}
+
+int Device::multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
+
+void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const {
+  const int element_bytes = layout.format == MapFormat::Float16 || layout.format == MapFormat::BFloat16 ? 2 : 4;
+  cuuint64_t byte_strides[MapLayout::MOST_AXES];
+  for (int i = 0; i < MapLayout::MOST_AXES; ++i) byte_strides[i] = layout.strides[i] * element_bytes;
+  void* address = base + layout.start * element_bytes;
+  auto encode_with = [&](auto function, auto... box) {
+    return function(map, data_type(layout.format), layout.rank, address, layout.shape, byte_strides, box...,
+                    layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(layout.swizzle_bytes),
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  const CUresult result = layout.is_im2col
+                              ? encode_with(encode_im2col_, layout.lower, layout.upper, layout.box[0], layout.box[1])
+                              : encode_with(encode_tiled_, layout.box);
+  if (result == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  explain_(result, &reason);
+  fail(MLCC_CUDA_ERROR, "encoding a tensor map failed: %s (rank %d, extents %zu, %zu, ..., pitch %zu bytes, box %ux%u)",
+       reason ? reason : "unknown error", layout.rank, size_t(layout.shape[0]), size_t(layout.shape[1]),
+       size_t(byte_strides[0]), layout.box[0], layout.box[1]);
+}
+
+}  // namespace mlcc

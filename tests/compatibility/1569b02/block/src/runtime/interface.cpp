@@ -1,0 +1,158 @@
+// The boundary with C: checks arguments, and turns exceptions into a status and a message.
+#include "interface.h"
+
+#include <cstdio>
+#include <new>
+
+#include "context.h"
+#include "timing.h"
+
+namespace mlcc {
+
+// Contexts share in the model, so the order in which a caller destroys them does not matter.
+struct ModelHandle {
+  std::shared_ptr<const Model> model;
+};
+
+namespace {
+
+thread_local char last_message[sizeof Failure::message];
+
+mlcc_status report(mlcc_status status, const char* message) {
+  std::snprintf(last_message, sizeof last_message, "%s", message);
+  return status;
+}
+
+template <class Action> mlcc_status guarded(Action action) noexcept {
+  try {
+    action();
+    return MLCC_OK;
+  } catch (const Failure& failure) {
+    return report(failure.status, failure.message);
+  } catch (const std::exception&) {  // The standard containers throw only for want of memory.
+    return report(MLCC_OUT_OF_MEMORY, "the host is out of memory");
+  }
+}
+
+template <class T> T& required(T* pointer, const char* what) {
+  if (!pointer) fail(MLCC_INVALID_ARGUMENT, "the argument '%s' is null", what);
+  return *pointer;
+}
+
+// The context, once this thread is known to be in the model's CUDA context.
+Context& entered(Context* context) {
+  required(context, "context").model().device().enter();
+  return *context;
+}
+
+mlcc_status get_shape(Context* context, int first, int count, int index, int64_t* shape, size_t* bytes) {
+  return guarded([&] {
+    if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "there is no tensor %d among %d", index, count);
+    required(context, "context").get_shape(first + index, shape, bytes);
+  });
+}
+
+}  // namespace
+
+int api::abi_version() noexcept { return MLCC_ABI_VERSION; }
+const mlcc_model_info* api::info() noexcept { return &description.info; }
+const char* api::last_error() noexcept { return last_message; }
+
+mlcc_status api::model_create(ModelHandle** model) noexcept { return model_create_from(nullptr, model); }
+
+mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noexcept {
+  return guarded([&] {
+    required(model, "model") = nullptr;
+    *model = new ModelHandle{std::make_shared<const Model>(folder)};
+  });
+}
+
+// Destroying works from any CUDA context. Entering only spares a new thread from creating one.
+void api::model_destroy(ModelHandle* model) noexcept {
+  if (model) model->model->device().try_to_enter();
+  delete model;
+}
+
+mlcc_status api::context_create(ModelHandle* model, Context** context) noexcept {
+  return guarded([&] {
+    required(context, "context") = nullptr;
+    required(model, "model").model->device().enter();
+    *context = new Context(model->model);
+  });
+}
+
+void api::context_destroy(Context* context) noexcept {
+  if (context) context->model().device().try_to_enter();
+  delete context;
+}
+
+mlcc_status api::set_dimension(Context* context, const char* name, int64_t value) noexcept {
+  return guarded([&] { required(context, "context").set_dimension(&required(name, "name"), value); });
+}
+
+mlcc_status api::input_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, 0, description.info.input_count, index, shape, bytes);
+}
+
+mlcc_status api::output_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, description.info.input_count, description.info.output_count, index, shape, bytes);
+}
+
+mlcc_status api::enqueue(Context* context, Inputs inputs, Outputs outputs, mlcc_stream stream) noexcept {
+  return guarded([&] {
+    entered(context).bind(inputs, outputs);
+    context->enqueue(stream);
+  });
+}
+
+mlcc_status api::run(Context* context, Inputs inputs, Outputs outputs) noexcept {
+  return guarded([&] { entered(context).run(inputs, outputs); });
+}
+
+mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int rounds, int replays,
+                           double* times) noexcept {
+  return guarded([&] {
+    if (rounds < 1 || replays < 1) fail(MLCC_INVALID_ARGUMENT, "rounds and replays must be at least 1");
+    time_runs(entered(context), inputs, outputs, rounds, replays, &required(times, "microseconds"));
+  });
+}
+
+mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double* times) noexcept {
+  return guarded([&] {
+    if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
+    time_launches(entered(context), inputs, seconds, &required(times, "microseconds"));
+  });
+}
+
+mlcc_status api::device_allocate(Context* context, size_t bytes, void** pointer) noexcept {
+  return guarded([&] {
+    entered(context);
+    required(pointer, "pointer") = allocate(bytes, "an array").release();
+  });
+}
+
+void api::device_free(void* pointer) noexcept { const DeviceMemory owner(pointer); }
+
+mlcc_status api::device_copy(void* destination, const void* source, size_t bytes, mlcc_stream stream) noexcept {
+  return guarded([&] {
+    if (bytes) check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream), "copying an array");
+    check(cudaStreamSynchronize(stream), "copying an array");
+  });
+}
+
+mlcc_status api::event_record(Context* context, mlcc_stream stream) noexcept {
+  return guarded([&] { check(cudaEventRecord(entered(context).event(), stream), "recording an event"); });
+}
+
+mlcc_status api::event_wait(Context* context, mlcc_stream stream) noexcept {
+  return guarded([&] { check(cudaStreamWaitEvent(stream, entered(context).event(), 0), "ordering two streams"); });
+}
+
+mlcc_status api::event_synchronize(Context* context) noexcept {
+  return guarded([&] {
+    check(cudaEventSynchronize(entered(context).event()), "running the model");
+    context->check_waits();
+  });
+}
+
+}  // namespace mlcc

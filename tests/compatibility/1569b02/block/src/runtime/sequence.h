@@ -1,0 +1,61 @@
+// The launches of one run at particular sizes, and two ways to issue them: one by one, or as a CUDA graph.
+#pragma once
+#include <vector>
+
+#include "queues.h"
+
+namespace mlcc {
+
+// The memory that a run works on.
+struct Addresses {
+  std::vector<void*> ports;
+  char* arena;
+  const Queues* queues = nullptr;  // of a megakernel
+};
+
+struct Prefetch {
+  Place weights = {Home::Weights, 0};
+  int bytes = 0;
+};
+
+struct Step {
+  int launch;  // its position among all launches, the skipped ones included
+  int kernel;
+  unsigned blocks;
+  bool dependent;  // It may start before the previous kernel has finished.
+  bool overlaps_previous;
+  std::vector<MapLayout> maps;
+  std::vector<Place> buffers;
+  std::vector<int> sizes;
+  Prefetch prefetch;
+};
+
+// What the generated launch_all asks for at these sizes, less the launches that have no blocks.
+std::vector<Step> record_steps(const int64_t* sizes);
+
+void launch_step(const Model& model, const Step& step, const Addresses& addresses, cudaStream_t stream);
+
+// The first `count` steps as a CUDA graph. The model and the steps must outlive it.
+class Replay {
+ public:
+  // `idle_stream` is used only for capturing.
+  Replay(const Model& model, const std::vector<Step>& steps, size_t count, const Addresses& addresses,
+         cudaStream_t idle_stream);
+
+  // Ports whose address has changed are patched first. Runs that are already enqueued keep their addresses.
+  void launch(const Addresses& addresses, cudaStream_t stream);
+
+ private:
+  void capture(size_t count, const Addresses& addresses, cudaStream_t stream);
+  void patch(const Addresses& addresses);
+
+  const Model& model_;
+  const std::vector<Step>& steps_;
+  std::vector<void*> ports_;                // the addresses that the graph holds now
+  std::vector<std::vector<size_t>> users_;  // the steps that use each port
+  std::vector<cudaGraphNode_t> nodes_;      // of each step
+  Graph graph_;                             // kept because it owns the nodes
+  ExecutableGraph executable_;
+};
+
+}  // namespace mlcc

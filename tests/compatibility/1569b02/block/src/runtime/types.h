@@ -1,0 +1,72 @@
+// The types that all compiled models share, so that one program can include several models' headers.
+#ifndef MLCC_TYPES_H
+#define MLCC_TYPES_H
+#include <stddef.h>
+#include <stdint.h>
+
+#define MLCC_ABI_VERSION 1
+
+typedef enum mlcc_status {
+  MLCC_OK = 0,
+  MLCC_INVALID_ARGUMENT = 1,  // a null or misaligned pointer, an unknown name, a size out of range
+  MLCC_NO_DEVICE = 2,         // no driver, too old a driver, or no GPU
+  MLCC_WRONG_DEVICE = 3,      // a GPU that the model was not compiled for
+  MLCC_WRONG_CONTEXT = 4,     // a CUDA context other than the one that the model was created in
+  MLCC_OUT_OF_MEMORY = 5,
+  MLCC_CUDA_ERROR = 6,
+  MLCC_FILE_ERROR = 7  // the weights file is missing, or belongs to another build
+} mlcc_status;
+
+// Numbered as in ONNX.
+typedef enum mlcc_type {
+  MLCC_FLOAT32 = 1,
+  MLCC_UINT8 = 2,
+  MLCC_INT8 = 3,
+  MLCC_UINT16 = 4,
+  MLCC_INT16 = 5,
+  MLCC_INT32 = 6,
+  MLCC_INT64 = 7,
+  MLCC_BOOL = 9,
+  MLCC_FLOAT16 = 10,
+  MLCC_FLOAT64 = 11,
+  MLCC_UINT32 = 12,
+  MLCC_UINT64 = 13,
+  MLCC_BFLOAT16 = 16
+} mlcc_type;
+
+typedef struct mlcc_axis_info {
+  int64_t extent;       // -1 if it varies
+  const char* formula;  // if it varies: a dimension's name, or an expression of dimensions; otherwise null
+} mlcc_axis_info;
+
+// A dense, row-major tensor.
+typedef struct mlcc_tensor_info {
+  const char* name;  // UTF-8
+  mlcc_type type;
+  int element_bytes;
+  int rank;
+  const mlcc_axis_info* axes;
+  int optional;  // 1 for an input that has a default value
+} mlcc_tensor_info;
+
+// A size that is chosen at run time, from `low` to `high` inclusive.
+typedef struct mlcc_dimension_info {
+  const char* name;
+  int64_t low, usual, high;
+} mlcc_dimension_info;
+
+typedef struct mlcc_model_info {
+  const char* name;
+  const char* target;  // such as "sm_90"
+  int input_count, output_count, dimension_count, launch_count;
+  const mlcc_tensor_info* inputs;
+  const mlcc_tensor_info* outputs;
+  const mlcc_dimension_info* dimensions;
+  size_t weights_bytes;  // of GPU memory, for each model
+  size_t arena_bytes;    // of GPU memory, for each context
+} mlcc_model_info;
+
+struct CUstream_st;
+typedef struct CUstream_st* mlcc_stream;  // the same type as cudaStream_t and CUstream
+
+#endif
