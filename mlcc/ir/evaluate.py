@@ -62,6 +62,8 @@ class Evaluator:
         match atom:
             case ix.Size():
                 return self.sizes.get(atom.name, atom.usual)
+            case ix.Binary() if ix.is_dim(atom.expression):
+                return ix.concrete(atom.expression, self.sizes)
             case ix.Quotient():
                 return self.index(atom.left) // np.maximum(self.index(atom.right), 1)
             case ix.Remainder():

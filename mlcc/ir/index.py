@@ -3,24 +3,33 @@
 An `Index` is a plain `int`, or an `Expression`: a polynomial over atoms, kept in a normal form so that equal
 expressions usually compare equal. Every atom has bounds, and division uses them. That is how a reshape
 followed by its inverse simplifies to nothing, and how a kernel learns that eight loads are adjacent.
+
+A size that has been through many layers may use its predecessor several times, so as a tree it grows exponentially.
+Whatever looks inside atoms must therefore visit each just once, as `operations` does.
 """
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
+from mlcc.ir.polynomials import Monomial, Terms, accumulate, divide, infix, multiply
+
 Index: TypeAlias = "int | Expression"
 Dim: TypeAlias = Index  # An index whose only leaves are `Size`s.
 Shape: TypeAlias = tuple[Dim, ...]
-Monomial: TypeAlias = tuple["Atom", ...]
-Terms: TypeAlias = dict[Monomial, int]
 Bindings: TypeAlias = Mapping["Expression", Index]
+
+_LONGEST_KEY = 4096  # Characters, past which a digest stands in. Keys are part of tuning records, so this is fixed.
+_LONGEST_UNNAMED = 100  # Characters of an operation's text.
+_MOST_CASE_SPLITS = 6  # Nested, in one proof. Each may double its time.
 
 
 class Atom(ABC):
@@ -102,7 +111,7 @@ class Variable(Atom):
         return self.name
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Binary(Atom):
     """An operation on two indices that did not simplify away."""
 
@@ -111,7 +120,10 @@ class Binary(Atom):
 
     @cached_property
     def key(self) -> str:
-        return f"~{type(self).__name__}({key_of(self.left)},{key_of(self.right)})"
+        operands = f"{key_of(self.left)},{key_of(self.right)}"
+        if len(operands) > _LONGEST_KEY:
+            operands = hashlib.blake2b(operands.encode(), digest_size=16).hexdigest()
+        return f"~{type(self).__name__}({operands})"
 
     def leaves(self) -> tuple[Atom, ...]:
         return tuple(dict.fromkeys((*leaves(self.left), *leaves(self.right))))
@@ -121,6 +133,18 @@ class Binary(Atom):
 
     def varying_span(self) -> tuple[Dim, Dim]:
         return self.limits()
+
+    @abstractmethod
+    def format(self, left: str, right: str) -> str:
+        """The operation as text, given that of its operands."""
+
+    def _infix(self, left: str, operator: str, right: str) -> str:
+        operands = ((self.left, left), (self.right, right))
+        left, right = (text if isinstance(index, int) or as_atom(index) else f"({text})" for index, text in operands)
+        return f"({left} {operator} {right})"
+
+    def __repr__(self) -> str:
+        return repr(self.expression)
 
 
 class Quotient(Binary):
@@ -137,8 +161,8 @@ class Quotient(Binary):
         corners = [top // max(bottom, 1) for top in bounds(self.left) for bottom in bounds(self.right)]
         return min(corners), max(corners)
 
-    def __str__(self) -> str:
-        return f"({_grouped(self.left)} // {_grouped(self.right)})"
+    def format(self, left: str, right: str) -> str:
+        return self._infix(left, "//", right)
 
 
 class Remainder(Binary):
@@ -153,8 +177,8 @@ class Remainder(Binary):
     def limits(self) -> tuple[int, int]:
         return 0, max(bounds(self.right)[1] - 1, 0)
 
-    def __str__(self) -> str:
-        return f"({_grouped(self.left)} % {_grouped(self.right)})"
+    def format(self, left: str, right: str) -> str:
+        return self._infix(left, "%", right)
 
 
 class Minimum(Binary):
@@ -165,8 +189,8 @@ class Minimum(Binary):
         (left_low, left_high), (right_low, right_high) = bounds(self.left), bounds(self.right)
         return min(left_low, right_low), min(left_high, right_high)
 
-    def __str__(self) -> str:
-        return f"min({self.left}, {self.right})"
+    def format(self, left: str, right: str) -> str:
+        return f"min({left}, {right})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,20 +243,46 @@ class Expression:
         return modulo(other, self)
 
     def __repr__(self) -> str:
-        return spell(self, str)
+        speller = Speller(str, lambda operation, left, right: operation.format(left, right), "s{}")
+        text = speller.spell(self)
+        if not speller.definitions:
+            return text
+        return f"({text} where {', '.join(f's{number} = {value}' for number, value in enumerate(speller.definitions))})"
+
+
+# ---- Text ----------------------------------------------------------------------------------------------------
 
 
 def spell(index: Index, spell_atom: Callable[[Atom], str]) -> str:
     """The polynomial as infix text, which both the IR printer and C understand."""
-    text = ""
-    for atoms, factor in sorted(terms_of(index).items(), key=lambda term: (not term[0], -abs(term[1]))):
-        parts = [spell_atom(atom) for atom in atoms] + ([str(abs(factor))] if abs(factor) != 1 or not atoms else [])
-        text += (" - " if factor < 0 else " + ") + " * ".join(parts)
-    return text[3:] if text.startswith(" + ") else f"-{text[3:]}" if text else "0"
+    return infix(terms_of(index), spell_atom)
 
 
-def _grouped(index: Index) -> str:
-    return str(index) if isinstance(index, int) or as_atom(index) else f"({index})"
+class Speller:
+    """Spells indices in text that grows only as their distinct operations do, by numbering the long ones.
+
+    `reference` is the format of such a number, and `definitions` has what each stands for, operands first.
+    """
+
+    def __init__(
+        self, spell_leaf: Callable[[Atom], str], spell_operation: Callable[[Binary, str, str], str], reference: str
+    ) -> None:
+        self.definitions: list[str] = []
+        self._spell_leaf, self._spell_operation, self._reference = spell_leaf, spell_operation, reference
+        self._texts: dict[Atom, str] = {}
+
+    def spell(self, index: Index) -> str:
+        for operation in operations(index, self._texts):
+            left, right = spell(operation.left, self._atom), spell(operation.right, self._atom)
+            text = self._spell_operation(operation, left, right)
+            if len(text) > _LONGEST_UNNAMED:
+                self.definitions.append(text)
+                text = self._reference.format(len(self.definitions) - 1)
+            self._texts[operation] = text
+        return spell(index, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        return self._texts[atom] if isinstance(atom, Binary) else self._spell_leaf(atom)
 
 
 # ---- Making and inspecting indices ---------------------------------------------------------------------------
@@ -279,26 +329,49 @@ def leaves(index: Index) -> tuple[Atom, ...]:
     return index.leaves if isinstance(index, Expression) else ()
 
 
+def atoms_of(index: Index) -> list[Atom]:
+    """The factors of every term, with repeats."""
+    return [atom for atoms in terms_of(index) for atom in atoms]
+
+
+def operations(index: Index, known: Container[Atom] = ()) -> Iterator[Binary]:
+    """Each distinct operation once, after those in its operands. It does not enter one that is `known`."""
+    seen: set[Atom] = set()
+    stack = [(atom, False) for atom in reversed(atoms_of(index))]
+    while stack:
+        atom, expanded = stack.pop()
+        if not isinstance(atom, Binary):
+            continue
+        if expanded:
+            yield atom
+        elif atom not in seen and atom not in known:
+            seen.add(atom)
+            stack.append((atom, True))
+            stack.extend((inner, False) for inner in reversed(atoms_of(atom.left) + atoms_of(atom.right)))
+
+
 def is_dim(index: Index) -> bool:
     """Whether the index is the same for every element: it depends on sizes alone."""
     return all(isinstance(leaf, Size) for leaf in leaves(index))
 
 
 def depends_on(index: Index, *variables: Index) -> bool:
-    return any(as_atom(one) in leaves(index) for one in variables)
+    return any(as_atom(loop) in leaves(index) for loop in variables)
 
 
 def substitute(index: Index, bindings: Bindings) -> Index:
     """The index with sizes or variables replaced, all at once, and simplified again."""
-    if not any(leaf.expression in bindings for leaf in leaves(index)):
-        return index
+    replaced: dict[Atom, Index] = {}
 
     def replace(atom: Atom) -> Index:
-        if atom.expression in bindings:
-            return bindings[atom.expression]
-        return atom.rebuild(lambda inner: substitute(inner, bindings))
+        if atom not in replaced:
+            replaced[atom] = bindings[atom.expression] if atom.expression in bindings else atom.rebuild(change)
+        return replaced[atom]
 
-    return map_atoms(index, replace)
+    def change(inner: Index) -> Index:
+        return map_atoms(inner, replace) if any(leaf.expression in bindings for leaf in leaves(inner)) else inner
+
+    return change(index)
 
 
 def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
@@ -307,9 +380,24 @@ def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
 
 def concrete(dim: Dim, sizes: Mapping[str, int] | None = None) -> int:
     """The value of a dimension at the given sizes. A size that is not given takes its usual value."""
+    if not isinstance(dim, Expression):
+        return dim
     given = sizes or {}
-    named = {leaf.expression: given.get(leaf.name, leaf.usual) for leaf in leaves(dim) if isinstance(leaf, Size)}
-    value = substitute(dim, named)
+    named = tuple((leaf, given.get(leaf.name, leaf.usual)) for leaf in leaves(dim) if isinstance(leaf, Size))
+    return _evaluate(dim, named)
+
+
+@lru_cache(maxsize=1 << 16)
+def _evaluate(dim: Expression, sizes: tuple[tuple[Size, int], ...]) -> int:
+    values: dict[Atom, Index] = dict(sizes)
+
+    def value_of(index: Index) -> Index:
+        return map_atoms(index, lambda atom: values.get(atom, atom.expression))
+
+    for operation in operations(dim):
+        values[operation] = operation.rebuild(value_of)
+
+    value = value_of(dim)
     if not isinstance(value, int):
         raise TypeError(f"{dim} depends on a loop variable")
     return value
@@ -346,15 +434,15 @@ def span(index: Index) -> tuple[Dim, Dim]:
 
 
 @lru_cache(maxsize=1 << 16)
-def never_negative(index: Index) -> bool:
+def never_negative(index: Index, splits: int = _MOST_CASE_SPLITS) -> bool:
     """True only if that is proved."""
     if bounds(index)[0] >= 0 or bounds(span(index)[0])[0] >= 0:
         return True
     # -min(a, b) is at least -a and at least -b.
     for atoms, factor in terms_of(index).items():
-        if factor < 0 and len(atoms) == 1 and isinstance(least := atoms[0], Minimum):
+        if splits and factor < 0 and len(atoms) == 1 and isinstance(least := atoms[0], Minimum):
             rest = index - factor * least.expression
-            return never_negative(rest + factor * least.left) or never_negative(rest + factor * least.right)
+            return any(never_negative(rest + factor * option, splits - 1) for option in (least.left, least.right))
     return False
 
 
@@ -374,7 +462,7 @@ def divides(divisor: Dim, index: Index) -> bool:
 def total(indices: Iterable[Index]) -> Index:
     terms: Terms = {}
     for index in indices:
-        _accumulate(terms, terms_of(index))
+        accumulate(terms, terms_of(index))
     return _normalise(terms)
 
 
@@ -398,7 +486,22 @@ def minimum(left: Index, right: Index) -> Index:
         return left
     if never_negative(left - right):
         return right
+    if is_dim(left) and is_dim(right):
+        for nested, other in ((left, right), (right, left)):
+            if (reduced := _without_larger_option(nested, other)) is not None:
+                return minimum(reduced, other)
     return Minimum(*sorted((left, right), key=key_of)).expression
+
+
+def _without_larger_option(nested: Dim, other: Dim) -> Dim | None:
+    """`min(min(a, b) + c, other)` needs only `a + c` if `b + c` is never below `other`. So clamps do not pile up."""
+    for atoms, factor in terms_of(nested).items():
+        if factor > 0 and len(atoms) == 1 and isinstance(least := atoms[0], Minimum):
+            rest = nested - factor * least.expression
+            for kept, dropped in ((least.left, least.right), (least.right, least.left)):
+                if never_negative(rest + factor * dropped - other):
+                    return rest + factor * kept
+    return None
 
 
 def maximum(left: Index, right: Index) -> Index:
@@ -420,7 +523,7 @@ def strides_of(shape: Sequence[Dim]) -> Shape:
 
 def flatten(index: Sequence[Index], shape: Sequence[Dim]) -> Index:
     """The row-major position of an element."""
-    return total(one * stride for one, stride in zip(index, strides_of(shape), strict=True))
+    return total(digit * stride for digit, stride in zip(index, strides_of(shape), strict=True))
 
 
 def unflatten(position: Index, shape: Sequence[Dim]) -> tuple[Index, ...]:
@@ -444,22 +547,7 @@ def _sum(left: Index, right: Index) -> Index:
 
 @lru_cache(maxsize=1 << 16)
 def _times(left: Index, right: Index) -> Index:
-    return _normalise(_multiply(terms_of(left), terms_of(right)))
-
-
-def _accumulate(terms: Terms, more: Terms, scale: int = 1) -> None:
-    for atoms, factor in more.items():
-        if not terms.setdefault(atoms, 0) + scale * factor:
-            del terms[atoms]
-        else:
-            terms[atoms] += scale * factor
-
-
-def _multiply(left: Terms, right: Terms) -> Terms:
-    result: Terms = {}
-    for atoms, factor in left.items():
-        _accumulate(result, {tuple(sorted(atoms + others)): scale for others, scale in right.items()}, factor)
-    return result
+    return _normalise(multiply(terms_of(left), terms_of(right)))
 
 
 def _from_terms(terms: Terms) -> Index:
@@ -469,7 +557,24 @@ def _from_terms(terms: Terms) -> Index:
 def _normalise(terms: Terms) -> Index:
     while any(_join_digit(terms, atoms, atom) for atoms in list(terms) for atom in atoms):
         pass
+    while _cancel_minima(terms):
+        pass
     return _from_terms(terms)
+
+
+def _cancel_minima(terms: Terms) -> bool:
+    """Rewrites `min(a + c, b + c) - min(a, b)` as `c`, in place. So the slices of an axis add up to it again."""
+    minima = [atoms[0] for atoms in terms if len(atoms) == 1 and isinstance(atoms[0], Minimum)]
+    for first, second in itertools.combinations(minima, 2):
+        factor = terms[first,]
+        if factor != -terms[second,] or not is_dim(first.expression):
+            continue
+        for left, right in ((second.left, second.right), (second.right, second.left)):
+            if (shift := first.left - left) == first.right - right:
+                del terms[first,], terms[second,]
+                accumulate(terms, terms_of(shift), factor)
+                return True
+    return False
 
 
 def _join_digit(terms: Terms, atoms: Monomial, low: Atom) -> bool:
@@ -486,26 +591,17 @@ def _join_digit(terms: Terms, atoms: Monomial, low: Atom) -> bool:
             if as_atom(joined):
                 options.append((high.expression, joined))
     for upper_digits, whole in options:
-        wanted = _multiply(scale, _multiply(terms_of(upper_digits), terms_of(low.right)))
+        wanted = multiply(scale, multiply(terms_of(upper_digits), terms_of(low.right)))
         if wanted and atoms not in wanted and all(terms.get(key) == factor for key, factor in wanted.items()):
-            _accumulate(terms, {atoms: terms[atoms], **wanted}, -1)
-            _accumulate(terms, _multiply(scale, terms_of(whole)))
+            accumulate(terms, {atoms: terms[atoms], **wanted}, -1)
+            accumulate(terms, multiply(scale, terms_of(whole)))
             return True
     return False
 
 
 def _split_multiples(top: Index, bottom: Dim) -> tuple[Index, Index]:
     """`(q, r)` with `top == q * bottom + r`, where `q` takes the terms that `bottom` divides exactly."""
-    divisor, rest = terms_of(bottom), terms_of(top)
-    lead = max(divisor, key=lambda atoms: (len(atoms), atoms))
-    quotient: Terms = {}
-    while divisible := [
-        atoms for atoms, factor in rest.items() if factor % divisor[lead] == 0 and not Counter(lead) - Counter(atoms)
-    ]:
-        atoms = max(divisible, key=lambda atoms: (len(atoms), atoms))
-        term = {tuple(sorted((Counter(atoms) - Counter(lead)).elements())): rest[atoms] // divisor[lead]}
-        _accumulate(quotient, term)
-        _accumulate(rest, _multiply(term, divisor), -1)
+    quotient, rest = divide(terms_of(top), terms_of(bottom))
     if len(rest) > len(terms_of(top)):
         return 0, top
     return _from_terms(quotient), _from_terms(rest)
@@ -563,6 +659,12 @@ def _divide_irreducible(top: Index, bottom: Dim) -> tuple[Index, Index]:
         if _within(small, factor):
             quotient, remainder = _divide(scaled, _split_multiples(bottom, factor)[0])
             return quotient, remainder * factor + small
+    for atoms, factor in terms_of(top).items() if is_dim(top) else ():  # (x - x % b) // b is x // b.
+        if len(atoms) == 1 and isinstance(low := atoms[0], Remainder) and low.right == bottom:
+            unreduced = top + factor * (low.left - low.expression)
+            if isinstance(_split_multiples(unreduced, bottom)[1], int):
+                quotient, remainder = _divide(unreduced, bottom)
+                return quotient - factor * floor_divide(low.left, bottom), remainder
     match as_atom(top):
         case Quotient(left=inner, right=first):
             return floor_divide(inner, first * bottom), Remainder(top, bottom).expression

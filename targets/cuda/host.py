@@ -76,6 +76,10 @@ def _braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
 
+def _spell_operation(operation: ix.Binary, left: str, right: str) -> str:
+    return f"{_DIMENSION_FUNCTIONS[type(operation)]}({left}, {right})"
+
+
 def _table(type_name: str, name: str, rows: Sequence[str]) -> str:
     """C++ has no empty arrays."""
     if not rows:
@@ -96,6 +100,7 @@ class ModelSource:
     ) -> None:
         self._plan, self._kernels, self._weights = plan, kernels, weights
         self._sizes = {size: f"size[{position}]" for position, size in enumerate(plan.sizes)}
+        self._speller = ix.Speller(self._size, _spell_operation, "derived.s{}")
         self._ports = {port.buffer: f"input({index})" for index, port in enumerate(plan.inputs)}
         self._ports |= {port.buffer: f"output({index})" for index, port in enumerate(plan.outputs)}
         if len(self._ports) != len(plan.inputs) + len(plan.outputs):
@@ -104,6 +109,8 @@ class ModelSource:
         self._prefetches = {early: (launches[later], slot) for early, (later, slot) in prefetches.items()}
         self._launches = ["\n".join(self._launch(position, launch)) for position, launch in enumerate(launches)]
         self._defaults = [self._default(port) for port in plan.inputs]
+        shapes = (port.type.shape for port in (*plan.inputs, *plan.outputs))
+        self._shapes = [" ".join(f"*extents++ = {self._dim(dim)};" for dim in shape) for shape in shapes if shape]
 
     def text(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
         """The whole file. `weights_file` names the file beside the library, if the weights are not inside it."""
@@ -126,6 +133,7 @@ class ModelSource:
             block("enum Kernel", (f"k_{kernel.symbol}," for kernel in self._kernels.values()), ";"),
             "// Symbol, threads, bytes of shared memory, blocks in a cluster.\n"
             + _table("KernelInfo", "kernels", kernel_rows),
+            *self._derived_sizes(),
             self._all_shapes(),
             *self._launch_all(),
             "}  // namespace",
@@ -155,10 +163,20 @@ class ModelSource:
             rows.append(_braced([c_string(port.name), f"MLCC_{dtype.name}", dtype.bytes, len(extents), axes, optional]))
         yield _table("mlcc_tensor_info", f"{role}s", rows)
 
+    def _derived_sizes(self) -> Iterator[str]:
+        """A function that computes each long size expression once."""
+        if definitions := self._speller.definitions:
+            yield block("struct Derived", (f"int64_t s{number};" for number in range(len(definitions))), ";")
+            lines = (f"derived.s{number} = {value};" for number, value in enumerate(definitions))
+            yield block("Derived derive(const int64_t* size)", ["Derived derived;", *lines, "return derived;"])
+
+    def _function_of_sizes(self, head: str, lines: Sequence[str]) -> str:
+        derived = ["[[maybe_unused]] const Derived derived = derive(size);"] if self._speller.definitions else []
+        return block(head, [*derived, *lines])
+
     def _all_shapes(self) -> str:
-        shapes = (port.type.shape for port in (*self._plan.inputs, *self._plan.outputs))
-        lines = [" ".join(f"*extents++ = {self._dim(dim)};" for dim in shape) for shape in shapes if shape]
-        return block("void all_shapes([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* extents)", lines)
+        head = "void all_shapes([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* extents)"
+        return self._function_of_sizes(head, self._shapes)
 
     def _description(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
         plan = self._plan
@@ -194,9 +212,11 @@ class ModelSource:
         if len(lines) > _LAUNCHES_PER_FUNCTION:
             starts = range(0, len(lines), _LAUNCHES_PER_FUNCTION)
             for start in starts:
-                yield block(f"void launch_from_{start}{parameters}", lines[start : start + _LAUNCHES_PER_FUNCTION])
+                part = lines[start : start + _LAUNCHES_PER_FUNCTION]
+                yield self._function_of_sizes(f"void launch_from_{start}{parameters}", part)
             lines = [f"launch_from_{start}(to, size);" for start in starts]
-        yield "// Kernel, blocks, order, buffers, sizes, tensor maps.\n" + block(f"void launch_all{parameters}", lines)
+        launch_all = self._function_of_sizes(f"void launch_all{parameters}", lines)
+        yield f"// Kernel, blocks, order, buffers, sizes, tensor maps.\n{launch_all}"
 
     def _launch(self, position: int, launch: Launch) -> Iterator[str]:
         origins = launch.kernel.origins
@@ -240,11 +260,9 @@ class ModelSource:
         return f"im2col_map({tensor}, {window}, {layout.channels}, {layout.pixels}, {layout.swizzle_bytes})"
 
     def _dim(self, dim: ix.Dim) -> str:
-        return ix.spell(dim, self._atom)
+        return self._speller.spell(dim)
 
-    def _atom(self, atom: ix.Atom) -> str:
-        if isinstance(atom, ix.Binary):
-            return f"{_DIMENSION_FUNCTIONS[type(atom)]}({self._dim(atom.left)}, {self._dim(atom.right)})"
+    def _size(self, atom: ix.Atom) -> str:
         if not isinstance(atom, ix.Size) or atom not in self._sizes:
             raise InternalError(f"a launch depends on {atom}, which is not one of the model's dimensions")
         return self._sizes[atom]

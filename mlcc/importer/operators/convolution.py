@@ -37,8 +37,8 @@ def auto_padded(windows: Sequence[Window], x: Node, auto_pad: str) -> tuple[Wind
     require(len(windows) == x.rank - 2, f"a window of {len(windows)} dimensions does not fit the input")
 
     def padded(window: Window, extent: Dim) -> Window:
-        covered = (ix.ceil_divide(extent, window.stride) - 1) * window.stride + window.reach + 1
-        total = 0 if auto_pad == "VALID" else ix.maximum(covered - extent, 0)
+        beyond_last_start = (extent - 1) % window.stride  # SAME starts a window at every stride.
+        total = 0 if auto_pad == "VALID" else ix.maximum(window.reach - beyond_last_start, 0)
         before = (total + (auto_pad == "SAME_LOWER")) // 2
         return replace(window, before=before, after=total - before)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -105,20 +106,30 @@ def slice_of(
     require(0 not in strides, "a step is 0")
     for axis, first, last, step in zip(listed, firsts, lasts, strides, strict=True):
         extent = x.shape[axis]
-        if step > 0:
-            start = _position(first, extent, 0, extent)
-            distance = _position(last, extent, 0, extent) - start
-        else:
-            start = _position(first, extent, 0, extent - 1)
-            distance = start - _position(last, extent, -1, extent - 1)
+        start, distance = (_forwards if step > 0 else _backwards)(
+            _wrapped(first, extent), _wrapped(last, extent), extent
+        )
         step = max(-ix.upper(extent) - 1, min(step, ix.upper(extent) + 1))  # A huge step would overflow an index.
         x = b.slice(x, axis, start, ix.maximum(ix.ceil_divide(distance, abs(step)), 0), step)
     return x
 
 
-def _position(bound: Dim, extent: Dim, low: Dim, high: Dim) -> Dim:
-    """A bound of a slice, counted from the end if it is negative, and then clamped."""
-    return ix.minimum(ix.maximum(bound + indicator(-1 - bound) * extent, low), high)
+def _wrapped(bound: Dim, extent: Dim) -> Dim:
+    """A negative bound of a slice counts from the end."""
+    return bound + indicator(-1 - bound) * extent
+
+
+def _forwards(first: Dim, last: Dim, extent: Dim) -> tuple[Dim, Dim]:
+    """Where a slice starts, and how far it reaches, which is negative if it is empty."""
+    # This is min(last, extent) - max(first, 0). As one minimum it mentions the extent once if the bounds are fixed.
+    distance = functools.reduce(ix.minimum, (last - first, extent - first, last, extent))
+    return ix.minimum(ix.maximum(first, 0), ix.upper(extent)), distance
+
+
+def _backwards(first: Dim, last: Dim, extent: Dim) -> tuple[Dim, Dim]:
+    """The same for a negative step."""
+    start = ix.minimum(ix.maximum(first, 0), extent - 1)
+    return start, start - ix.minimum(ix.maximum(last, -1), extent - 1)
 
 
 @operator("Pad")
