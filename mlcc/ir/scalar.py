@@ -62,8 +62,10 @@ class Scalar(metaclass=_Interned):
         """The sizes and free variables that the value depends on."""
         _compute_below(self, "leaves")
         found = [*(ix.leaves(index) for index in self.indices), *(operand.leaves for operand in self.operands)]
-        bound = [ix.as_atom(one) for one in self.variables] if isinstance(self, Reduction) else []
-        return tuple(leaf for leaf in dict.fromkeys(itertools.chain(*found)) if leaf not in bound)
+        # What is looked up with a reduction's own variables has no value outside its loop either.
+        bound = self.variables if isinstance(self, Reduction) else ()
+        distinct = dict.fromkeys(itertools.chain(*found))
+        return tuple(leaf for leaf in distinct if not bound or not ix.depends_on(leaf.expression, *bound))
 
     @cached_property
     def digest(self) -> str:
