@@ -78,7 +78,8 @@ def compile_with(tree: Path, model: Path, flags: Sequence[str]) -> list[Launch]:
         build = Path(scratch) / "build"
         command = [sys.executable, "-m", "mlcc", "compile", str(model.resolve()), "-t", "sm_90", "-o", str(build)]
         environment = {**os.environ, "PYTHONPATH": str(tree)}
-        result = subprocess.run([*command, *flags], cwd=tree, env=environment, capture_output=True, text=True)
+        command += flags
+        result = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True, check=False)
         if result.returncode:
             sys.exit(f"{model} does not compile in {tree}:\n{result.stderr}")
         return read_launches(build)
@@ -103,7 +104,8 @@ class Revision:
         self.tree = folder.resolve() / commit
         if not self.tree.exists():
             staging = tempfile.mkdtemp(dir=folder)
-            tarfile.open(fileobj=io.BytesIO(_git("archive", commit))).extractall(staging, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(_git("archive", commit))) as archive:
+                archive.extractall(staging, filter="data")
             os.rename(staging, self.tree)
 
     def launches(self, model: Path, flags: Sequence[str]) -> list[Launch]:
@@ -115,7 +117,7 @@ class Revision:
 
 
 def _git(*arguments: str) -> bytes:
-    result = subprocess.run(["git", *arguments], cwd=ROOT, stdout=subprocess.PIPE)
+    result = subprocess.run(["git", *arguments], cwd=ROOT, stdout=subprocess.PIPE, check=False)
     if result.returncode:
         sys.exit(f"git {' '.join(arguments)} failed: replay needs a clone that has the revision")
     return result.stdout
