@@ -48,9 +48,10 @@ def compile(
     analysis = analyse(model, name, options, choose_target(target), records=paths, with_nvcc=True)
     rules = None if depfile is None else Path(depfile)
     check_distinct(rules, *analysis.sources)
+    dependencies = format_depfile(folder / f"lib{name}.so", analysis.sources) if rules else ""
     write_build(analysis, folder)
     if rules:
-        write_text(rules, format_depfile(folder / f"lib{name}.so", analysis.sources))
+        write_text(rules, dependencies)
     return folder
 
 
@@ -63,8 +64,11 @@ def load(location: Location, emulate: bool = False) -> runtime.Model:
 
 
 def _build_emulated(folder: Path, location: Path) -> Path:
+    from mlcc.description.integrity import check_weights
     from mlcc.description.stored import read_manifest
     from mlcc.targets.emulator.build import build_emulated
     from mlcc.targets.gpus import find_target
 
-    return build_emulated(folder / "src", target=find_target(read_manifest(location)["target"]))
+    manifest = read_manifest(location)
+    check_weights(folder, manifest)
+    return build_emulated(folder / "src", target=find_target(manifest["target"]))

@@ -87,4 +87,6 @@ def with_times(manifest: Json, device: str, times_us: Sequence[float]) -> Json:
 
 
 def _digest(manifest: Json) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    """New weights change the library's checksum, but no time."""
+    timed = {key: value for key, value in manifest.items() if key != "library_sha256"}
+    return hashlib.sha256(json.dumps(timed, sort_keys=True).encode()).hexdigest()

@@ -24,6 +24,8 @@ def print_outputs(verdict: Verdict) -> None:
         for (name, one), array in zip(verdict.comparisons.items(), verdict.outputs.values(), strict=True)
     ]  # fmt: skip
     print_table(["output", "type", ">error", ">bound", "result"], rows)
+    for sizes in verdict.also_passed:
+        say(f"ok at {sizes}")
 
 
 def print_kernel_checks(checks: Sequence[KernelCheck], verdict: Verdict) -> None:
@@ -47,6 +49,8 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verdict: Verdict) -> None
 def conclude(verdict: Verdict, *, per_kernel: bool) -> None:
     """Says that the outputs match, or raises the `CheckError` that says which do not."""
     how = f"{verdict.manifest['precision']}, on the {'emulator' if verdict.emulated else 'GPU'}"
+    if verdict.sizes and verdict.failures:
+        how += f", at {verdict.sizes}"
     total = counted(len(verdict.comparisons), "output")
     if failures := verdict.failures:
         raise CheckError(

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import mmap
 import os
-import re
-import struct
 import threading
 import weakref
 from collections import deque
@@ -16,10 +13,9 @@ from typing import Any
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
+from mlcc.runtime.elf import symbol_prefix
 from mlcc.runtime.tensors import Signature
 
-_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-_DYNAMIC_SYMBOLS = 11  # A type of section.
 _NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
 
 
@@ -27,7 +23,7 @@ class Library:
     """One loaded file. Whatever holds a handle from it must hold this too, as it is unloaded once nothing does."""
 
     def __init__(self, path: Path, spelling: str) -> None:
-        self._prefix = _symbol_prefix(path)
+        self._prefix, self.file_bytes = symbol_prefix(path), path.stat().st_size
         try:
             self._native = ctypes.CDLL(spelling)
         except OSError as error:
@@ -83,32 +79,6 @@ def _unload(handle: int) -> None:
     ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
 
 
-def _symbol_prefix(path: Path) -> str:
-    """What the library's symbols start with, from its table of dynamic symbols. The file may have been renamed."""
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            names = _dynamic_names(content)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, IndexError, OverflowError, struct.error):
-        names = b""
-    if match := re.search(rb"\0(\w+)_model_create_from\0", names):
-        return match[1].decode()
-    raise InputError(f"{path} is not a library that mlcc wrote, or it is damaged", hint="compile the model again")
-
-
-def _dynamic_names(content: mmap.mmap) -> bytes:
-    if content[:6] != _ELF_64_LITTLE_ENDIAN:
-        return b""
-    table, entry_bytes, count = struct.unpack_from("<40xQ10xHH", content)
-    sections = [struct.unpack_from("<4xI16xQQI20x", content, table + index * entry_bytes) for index in range(count)]
-    for kind, _, _, strings in sections:
-        if kind == _DYNAMIC_SYMBOLS:
-            _, offset, size, _ = sections[strings]
-            return content[offset : offset + size]
-    return b""
-
-
 _lock = threading.Lock()
 _loaded: weakref.WeakValueDictionary[tuple[int, ...], Library] = weakref.WeakValueDictionary()
 _load_numbers = itertools.count()
@@ -131,6 +101,11 @@ def open_library(path: Path) -> Library:
         if library is None:
             library = _loaded[identity] = Library(path, _unused_spelling(path))
             (_recent if _first or library.is_emulated else _first).append(library)
+        elif library.file_bytes != status.st_size:  # Touching its pages would now be a bus error.
+            raise InputError(
+                f"{path} was cut short or overwritten after this process loaded it",
+                hint="replace a library by renaming over it, as `mlcc compile` and `mv` do, and start again",
+            )
         return library
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,8 @@ from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
 from mlcc.verify.inputs import feeds_for
 from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
 from mlcc.verify.reference import Reference
-from mlcc.verify.running import run_build
+from mlcc.verify.running import Run, load_build, run_model
+from mlcc.verify.trials import Trial, seeded_trials
 
 log = logging.getLogger("mlcc")
 
@@ -31,6 +32,8 @@ class Verdict:
     emulated: bool
     outputs: dict[str, Array]
     comparisons: dict[str, Comparison]
+    sizes: str = ""  # The variable sizes of seeded inputs, spelled out.
+    also_passed: tuple[str, ...] = ()  # The sizes of the other trials that passed.
 
     @property
     def failures(self) -> list[str]:
@@ -38,24 +41,46 @@ class Verdict:
 
 
 def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bool = False) -> Verdict:
-    """Runs the build in `folder` and the file that it came from on the same inputs."""
+    """Runs the build in `folder` and the file that it came from on the same inputs: those given, or seeded ones.
+
+    The verdict is that of the first trial that fails, or else of the first trial.
+    """
     manifest = read_manifest(folder)
-    feeds = feeds_for(folder, inputs)
+    feeds = feeds_for(folder, inputs) if inputs else None
     log.info("loading %s into onnxruntime", model)
     reference = Reference(model)
     _check_same_interface(reference, manifest, f"{folder} was not compiled from {model}")
-    run = run_build(folder, feeds, emulate=emulate)
-    log.info("running onnxruntime")
-    expected = reference.run(feeds)
+
+    with load_build(folder, emulate=emulate) as build:
+        if feeds is not None:
+            run = run_model(build, feeds)  # First, since its errors say more about wrong inputs.
+            return judge(model, manifest, Trial(feeds, reference.run(feeds)), run)
+
+        log.warning("these inputs are seeded; real ones are a better test, so pass some with --inputs IN.npz")
+        passed: list[Verdict] = []
+        for trial in seeded_trials(model, manifest, reference):
+            verdict = judge(model, manifest, trial, run_model(build, trial.feeds))
+            if verdict.failures:
+                return replace(verdict, also_passed=tuple(earlier.sizes for earlier in passed))
+            passed.append(verdict)
+
+    return replace(passed[0], also_passed=tuple(later.sizes for later in passed[1:]))
+
+
+def judge(model: Path, manifest: Json, trial: Trial, run: Run) -> Verdict:
+    """Holds each output of a run to its bound."""
+    expected = trial.expected
     comparisons = {
         port["name"]: compare(run.outputs[port["name"]], expected[port["name"]], bound_of(port, manifest))
         for port in manifest["outputs"]
     }
-    if not all(one.passed for one in comparisons.values()):
+
+    if not all(comparison.passed for comparison in comparisons.values()):
         noise = BOUNDS[Precision(manifest["precision"])] * USUAL_SHARE
-        for name, spread in quantisation_spread(model, feeds, expected, noise).items():
+        for name, spread in quantisation_spread(model, trial.feeds, expected, noise).items():
             comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
-    return Verdict(manifest, feeds, run.emulated, run.outputs, comparisons)
+
+    return Verdict(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
 
 
 def _allowing(spread: float, plain: Comparison, name: str, found: Array, expected: Array) -> Comparison:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from mlcc.errors import InputError, ModelError
 from mlcc.ir import Array
+
+log = logging.getLogger("mlcc")
 
 FATAL_ONLY = 4
 
@@ -39,6 +42,7 @@ class Reference:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Every output, by name."""
+        log.info("running onnxruntime")
         try:
             return dict(zip(self.outputs, self._session.run(self.outputs, dict(feeds)), strict=True))
         except Exception as error:

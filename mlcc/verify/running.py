@@ -1,4 +1,4 @@
-"""Runs a build once, wherever it can run."""
+"""Runs a build, wherever it can run."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlcc.api import load
+from mlcc.description.integrity import check_library, check_weights
+from mlcc.description.stored import build_folder, read_manifest
 from mlcc.errors import DeviceError
 from mlcc.ir import Array
-from mlcc.runtime import find_gpu
+from mlcc.runtime import Model, find_gpu
 
 log = logging.getLogger("mlcc")
 
@@ -28,13 +30,26 @@ class Run:
 
 
 def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> Run:
-    """Runs on the GPU, or on the emulator if that is asked for or there is no GPU."""
+    """Loads a build as `load_build` does, and runs it once."""
+    with load_build(folder, emulate=emulate) as model:
+        return run_model(model, feeds)
+
+
+def load_build(location: Path, *, emulate: bool) -> Model:
+    """Loads a build whose files are sound: onto the GPU, or the emulator if that is asked for or there is no GPU."""
+    folder = build_folder(location)
     if emulate := emulate or _lacks_gpu():
+        manifest = read_manifest(location)
+        check_weights(folder, manifest)  # First, since the library is compared with them.
+        check_library(folder, manifest)
         log.info("building the model for the emulator")
-    with load(folder, emulate) as model:
-        log.info("running on the %s", "emulator" if emulate else "GPU")
-        outputs = dict(zip((one.name for one in model.get_outputs()), model.run(None, feeds), strict=True))
-        return Run(outputs, model.counters() if emulate else None)
+    return load(location, emulate)
+
+
+def run_model(model: Model, feeds: Mapping[str, Array]) -> Run:
+    log.info("running on the %s", "emulator" if model.is_emulated else "GPU")
+    outputs = dict(zip((tensor.name for tensor in model.get_outputs()), model.run(None, feeds), strict=True))
+    return Run(outputs, model.counters() if model.is_emulated else None)
 
 
 def _lacks_gpu() -> bool:

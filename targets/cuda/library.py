@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import warnings
@@ -70,6 +71,8 @@ def write_library(
         entries = _kernel_entries(manifest, launches, kernels, compiled)
         content = {"format": FORMAT, **_interface(name, plan, target), **manifest, "kernels": entries}
         content["library"] = f"lib{name}.so" if link else None
+        if link:
+            content["library_sha256"] = _checksum(staging / f"lib{name}.so")
         content["memory"] = _memory(manifest, plan, weights_bytes)
         content["files"] = [*files_in(staging), MANIFEST]
         write_files(staging, {MANIFEST: json.dumps(content, indent=1) + "\n"})
@@ -135,6 +138,11 @@ def _warn_of_slow_kernels(compiled: Mapping[str, CompiledKernel]) -> None:
 
 
 # ---- The manifest --------------------------------------------------------------------------------------------
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _interface(name: str, plan: Plan, target: Target) -> dict[str, object]:

@@ -8,6 +8,7 @@ from mlcc.verify import outputs
 from mlcc.verify.quantised import quantisation_spread
 from mlcc.verify.reference import Reference
 from mlcc.verify.running import Run
+from mlcc.verify.trials import Trial
 from tests.support.commands import normal, parse_model
 
 # Every element is halfway between two steps, so that rounding error decides it.
@@ -34,13 +35,11 @@ def test_the_spread_is_what_rounding_can_change(tmp_path):
 
 
 @pytest.mark.parametrize(("offset", "answer", "passes"), [(0.5, 11, True), (0.5, 13, False), (0.25, 11, False)])
-def test_only_a_difference_that_rounding_explains_is_allowed(offset, answer, passes, tmp_path, monkeypatch):
+def test_only_a_difference_that_rounding_explains_is_allowed(offset, answer, passes, tmp_path):
     port = {"optional": False, "half_types": []}
     manifest = {"precision": "fp32", "inputs": [{"name": "x", **port}], "outputs": [{"name": "y", **port}]}
-    monkeypatch.setattr(outputs, "read_manifest", lambda _: manifest)
-    monkeypatch.setattr(outputs, "feeds_for", lambda *_: FEEDS)
-    monkeypatch.setattr(outputs, "run_build", lambda *_, **__: Run({"y": np.full(64, answer, np.float32)}, {}))
-    assert outputs.verify(save(tmp_path, offset=offset), tmp_path).comparisons["y"].passed == passes
+    path, run = save(tmp_path, offset=offset), Run({"y": np.full(64, answer, np.float32)}, {})
+    assert outputs.judge(path, manifest, Trial(FEEDS, Reference(path).run(FEEDS)), run).comparisons["y"].passed == passes
 
 
 def test_a_model_with_no_quantiser_has_no_allowance(tmp_path):

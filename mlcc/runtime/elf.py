@@ -1,0 +1,58 @@
+"""Examines a shared library before it is loaded. The system's loader would crash on one that is cut short."""
+
+from __future__ import annotations
+
+import mmap
+import re
+import struct
+from pathlib import Path
+
+from mlcc.errors import InputError
+
+_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+_DYNAMIC_SYMBOLS = 11  # A type of section.
+
+
+def symbol_prefix(path: Path) -> str:
+    """What the library's symbols start with, from its table of dynamic symbols. The file may have been renamed."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content[:6] != _ELF_64_LITTLE_ENDIAN:
+                raise _not_a_library(path, "it is no shared library")
+            if len(content) < (length := _stated_length(content)):
+                raise _not_a_library(path, f"it is cut short, at {len(content)} of {length} bytes")
+            names = _dynamic_names(content)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except InputError:
+        raise
+    except (ValueError, IndexError, OverflowError, struct.error) as error:
+        raise _not_a_library(path, "it is cut short, or its headers are garbled") from error
+
+    if match := re.search(rb"\0(\w+)_model_create_from\0", names):
+        return match[1].decode()
+    raise _not_a_library(path, "it exports no model")
+
+
+def _not_a_library(path: Path, evidence: str) -> InputError:
+    message = f"{path} is not a library that mlcc wrote, or it is damaged"
+    return InputError(message, found=evidence, hint="compile the model again")
+
+
+def _stated_length(content: mmap.mmap) -> int:
+    """Where the last segment or the table of sections ends, by the file's own headers."""
+    segments, sections, segment_bytes, segment_count, section_bytes, section_count = struct.unpack_from(
+        "<32xQQ6xHHHH", content
+    )
+    extents = [struct.unpack_from("<8xQ16xQ", content, segments + i * segment_bytes) for i in range(segment_count)]
+    return int(max([sections + section_count * section_bytes, *map(sum, extents)]))
+
+
+def _dynamic_names(content: mmap.mmap) -> bytes:
+    table, entry_bytes, count = struct.unpack_from("<40xQ10xHH", content)
+    sections = [struct.unpack_from("<4xI16xQQI20x", content, table + index * entry_bytes) for index in range(count)]
+    for kind, _, _, strings in sections:
+        if kind == _DYNAMIC_SYMBOLS:
+            _, offset, size, _ = sections[strings]
+            return content[offset : offset + size]
+    return b""
