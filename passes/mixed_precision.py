@@ -17,7 +17,8 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.residency import keep
 from mlcc.passes.common import views
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
-from mlcc.passes.common.ranges import decisive_nodes, huge_nodes, largest_finite
+from mlcc.passes.common.ranges import huge_nodes, largest_finite
+from mlcc.passes.common.sensitivity import find_sensitivity
 
 _LARGEST = {DType.FLOAT16: (2 - 2**-10) * 2.0**15, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
 LARGE_TABLE = 1 << 20
@@ -45,8 +46,8 @@ def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = ()) -> G
     """Afterwards, products multiply `half` operands, and the activations between them are stored as `half`.
 
     These stay float32: the graph's inputs and outputs, small constants, statistics, values that may be huge, and
-    whatever has not yet met a product. So do, with their operands, the nodes that match `keep_fp32` and the products
-    that a discrete choice is made from. A graph whose products already have half operands is left as it is.
+    whatever has not yet met a product. So do sensitive values, such as positions and angles, and with their operands
+    the nodes that match `keep_fp32`. A graph whose products already have half operands is left as it is.
     """
     if any(one.dtype.is_half for node in graph.nodes for one in matrix_operands(node)):
         return graph
@@ -58,9 +59,9 @@ def _moved(node: Node) -> tuple[Node, ...]:
     return node.inputs[: 1 if isinstance(node.op, ops.Gather) else None] if isinstance(node.op, _MOVERS) else ()
 
 
-def _find_pinned(graph: Graph, exact: set[Node]) -> set[Node]:
+def _find_pinned(graph: Graph, kept: set[Node], sensitive: set[Node]) -> set[Node]:
     """The nodes that must be stored as they are."""
-    pinned = {*graph.results, *exact, *(one for node in exact for one in node.inputs)}
+    pinned = {*graph.results, *sensitive, *kept, *(operand for node in kept for operand in node.inputs)}
     for node in reversed(graph.nodes):
         if node in pinned:
             pinned.update(_moved(node))
@@ -122,14 +123,15 @@ def _fits(graph: Graph, node: Node, huge: set[Node]) -> bool:
 class _Narrower:
     def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str]) -> None:
         kept = {node for node in graph.nodes if node.inputs and _matches(node.origins, keep_fp32)}
-        exact = kept | decisive_nodes(graph)
+        sensitivity = find_sensitivity(graph)
+        wide_products = kept | sensitivity.wide_products
         self._half, self._largest = half, _LARGEST[half]
         self._products = {
             node
             for node in graph.nodes
-            if isinstance(node.op, PRODUCTS) and node.dtype is DType.FLOAT32 and node not in exact
+            if isinstance(node.op, PRODUCTS) and node.dtype is DType.FLOAT32 and node not in wide_products
         }
-        self._pinned = _find_pinned(graph, exact)
+        self._pinned = _find_pinned(graph, kept, sensitivity.wide)
         self._narrow = _find_narrow(graph, self._products, self._pinned)
         self._converted: dict[tuple[Node, DType], Node] = {}
         self._arrays: dict[Hashable, Array] = {}

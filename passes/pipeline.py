@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from mlcc.ir import DType, Graph, verify
 from mlcc.ir.groups import Fusion
 from mlcc.options import Options, Precision
 from mlcc.passes.attention import fuse_attention
+from mlcc.passes.common.sensitivity import find_sensitivity
 from mlcc.passes.constant_folding import fold_constants
 from mlcc.passes.conv_bn import fold_batch_norms
 from mlcc.passes.cse import share_equal_nodes
@@ -20,6 +21,7 @@ from mlcc.passes.fusion.legalise import legalise
 from mlcc.passes.layout import sink_views
 from mlcc.passes.merge_elementwise import merge_elementwise
 from mlcc.passes.mixed_precision import check_patterns, mix_precision
+from mlcc.passes.reproducible_rounding import round_reproducibly
 from mlcc.passes.search.moves import Rewrite
 from mlcc.passes.simplify import simplify
 from mlcc.passes.substitution.greedy import substitute_greedily
@@ -142,7 +144,11 @@ def group_kernels(graph: Graph, options: Options) -> Fusion:
     """Everything that comes after precision."""
     graph = drop_dead_nodes(legalise(graph, strict_float32=options.precision is Precision.FP32))
     verify(graph, "legalise")
-    return fuse(graph, enabled=options.level > 0)
+    graph = round_reproducibly(graph)
+
+    sensitivity = find_sensitivity(graph)
+    fusion = fuse(graph, enabled=options.level > 0)
+    return replace(fusion, strict=frozenset(sensitivity.strict), exact=frozenset(sensitivity.exact))
 
 
 def optimise(graph: Graph, options: Options, observe: Observer | None = None) -> tuple[Graph, tuple[PassRecord, ...]]:

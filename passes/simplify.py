@@ -12,9 +12,9 @@ from mlcc.ir.ops.base import replaced
 from mlcc.ir.primitives import identity_of
 from mlcc.ir.scalar import Call, Scalar
 from mlcc.passes.common import views
-from mlcc.passes.common.algebra import calls_in, has_step, simplify_scalar, with_replaced
+from mlcc.passes.common.algebra import calls_in, simplify_scalar, with_replaced
 from mlcc.passes.common.formulas import before_widening, compact, elementwise, with_least_operands
-from mlcc.passes.common.products import PRODUCTS
+from mlcc.passes.common.sensitivity import find_sensitivity
 
 _MOST_PARTS = 64
 
@@ -24,12 +24,12 @@ def simplify(graph: Graph) -> Graph:
 
     Uniform operands are literals, and zero padding belongs to the window that reads it.
     """
-    exact = _nodes_before_steps(graph)
+    as_written = find_sensitivity(graph).as_written
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         match node.op:
             case ops.Elementwise() as op:
-                return _simplify_elementwise(rewriter, node, op, may_round=rewriter.original not in exact)
+                return _simplify_elementwise(rewriter, node, op, may_round=rewriter.original not in as_written)
             case ops.Generate(shape=shape, expression=expression):
                 simpler = simplify_scalar(expression)
                 return None if simpler is expression else rewriter.add(ops.Generate(shape, simpler), dtype=node.dtype)
@@ -44,17 +44,6 @@ def simplify(graph: Graph) -> Graph:
         return None
 
     return rewrite(graph, rule)
-
-
-def _nodes_before_steps(graph: Graph) -> set[Node]:
-    """Nodes whose last bits matter, as a division's do before `floor`. A product's last bits vary in any case."""
-    exact: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Elementwise) and has_step(node.op.expression):
-            exact.add(node)
-        if node in exact and not isinstance(node.op, PRODUCTS):
-            exact.update(node.inputs)
-    return exact
 
 
 # ---- Arithmetic ----------------------------------------------------------------------------------------------

@@ -57,6 +57,8 @@ class Fusion:
     groups: tuple[Group, ...]
     stored: Mapping[Node, Group]  # Each tensor in memory, and the last group that writes to it.
     padded: frozenset[Node]  # Those whose rows start at multiples of 16 bytes; all others are dense.
+    strict: frozenset[Node] = frozenset()  # Products that multiply float32 operands in full, at any precision.
+    exact: frozenset[Node] = frozenset()  # Nodes whose kernels approximate no function, at any precision.
 
     def is_loaded(self, node: Node, reader: Group) -> bool:
         return isinstance(node.op, Stored) or (node in self.stored and self.stored[node].order < reader.order)

@@ -38,6 +38,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
+    "unfused_multiply": np.multiply,  # For floats. It is rounded even if a sum comes next.
     "divide": _divide,
     "remainder": np.fmod,  # Has the sign of the dividend.
     "power": _power,
@@ -86,6 +87,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "random": _random,
 }
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})
+APPROXIMATED = frozenset({"divide", "exp", "rsqrt", "sigmoid", "tanh", "erf"})  # Unless a kernel is exact.
 COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "bit_and", "bit_or", "bit_xor"})
 
 

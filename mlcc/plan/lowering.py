@@ -23,7 +23,7 @@ from mlcc.plan.storage import Memory
 
 
 def make_plan(fusion: Fusion, *, exact: bool, extra_outputs: Mapping[str, Node] | None = None) -> Plan:
-    """`exact` asks for strict float32. `extra_outputs` are stored tensors that the caller wants to see."""
+    """`exact` asks for strict float32 everywhere. `extra_outputs` are stored tensors that the caller wants to see."""
     graph = fusion.graph
     memory = Memory(fusion, {**graph.outputs, **(extra_outputs or {})})
     position = {node: number for number, node in enumerate(graph.nodes)}
@@ -31,7 +31,9 @@ def make_plan(fusion: Fusion, *, exact: bool, extra_outputs: Mapping[str, Node] 
     for group in (*fusion.groups, *_copies(fusion)):
         if 0 not in (group.anchor.shape if group.kind is Kind.ROWS else group.shape):
             inliner = Inliner(fusion, memory, group)
-            problem = _problem(inliner, exact)
+            problem = _problem(inliner, exact or not fusion.strict.isdisjoint(group.places))
+            if not fusion.exact.isdisjoint(inliner.computed):
+                problem = replace(problem, exact=True)
             nodes = sorted(inliner.computed, key=lambda node: position.get(node, len(position)))
             kernels.append(Kernel(kernel_name(group, nodes), problem, tuple(inliner.buffers), merged_origins(nodes)))
     ordered = _mark_overlaps(kernels)

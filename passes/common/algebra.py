@@ -23,6 +23,8 @@ CHEAP = PREDICATES | {
     "bit_and", "bit_or", "bit_xor", "bit_not", "round_to_float16", "round_to_bfloat16",
 }  # fmt: skip
 
+COMPARISONS = ("equal", "less", "less_equal")
+
 _NEUTRAL_ON_THE_RIGHT = {
     "add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1, "bit_or": 0, "bit_xor": 0,
     "maximum": -math.inf, "minimum": math.inf,
@@ -56,18 +58,23 @@ def is_moderate(factor: sc.Number) -> bool:
     return 2.0**-24 <= abs(factor) <= 2.0**24
 
 
+def is_rounding(call: Call) -> bool:
+    """Whether it takes a float to a whole number, or finds what that leaves over."""
+    rounds = call.name in ("floor", "ceil", "round", "remainder") or (call.name == "cast" and call.dtype.is_integer)
+    return rounds and call.arguments[0].dtype.is_float
+
+
+def is_threshold(call: Call) -> bool:
+    """Whether it compares a float with something that a relative error can carry it past, unlike 0 or infinity."""
+    if call.name not in COMPARISONS or not call.arguments[0].dtype.is_float:
+        return False
+    return not any(isinstance(side, Literal) and abs(side.value) in (0, math.inf) for side in call.arguments)
+
+
 @lru_cache(maxsize=1 << 12)
 def has_step(expression: Scalar) -> bool:
     """Whether the last bit of a float can change the result by a whole step, as in `floor(x / 49)`."""
-
-    def is_step(call: Call) -> bool:
-        if not call.arguments[0].dtype.is_float:
-            return False
-        if call.name in ("equal", "less", "less_equal"):
-            return not any(isinstance(one, Literal) and abs(one.value) in (0, math.inf) for one in call.arguments)
-        return call.name in ("floor", "ceil", "round", "remainder") or (call.name == "cast" and call.dtype.is_integer)
-
-    return any(map(is_step, calls_in(expression)))
+    return any(is_rounding(call) or is_threshold(call) for call in calls_in(expression))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,4 +1,4 @@
-"""Which values a half type may not be able to hold, and which need every bit."""
+"""Which values a half type may not be able to hold."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from mlcc.ir import Array, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
-from mlcc.passes.common.algebra import arguments_in, calls_in
 from mlcc.passes.common.products import PRODUCTS
 
 # float16 ends at 65504, and a sum with a number of this size has already lost its fraction.
-_HUGE = 2.0**12
+HUGE = 2.0**12
 
 _GROWS = frozenset({"exp", "expm1", "sinh", "cosh", "tan"})
-_SHRINKS = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "atan", "sign", "log", "log1p", "sqrt", "rsqrt", "asinh"})
+_BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "atan", "sign"})
+_SHRINKS = _BOUNDED | {"log", "log1p", "sqrt", "rsqrt", "asinh"}
 
 
 def largest_finite(array: Array) -> float:
@@ -35,7 +35,7 @@ def huge_nodes(graph: Graph) -> set[Node]:
         if node.array is not None:
             return (
                 node.dtype.is_float
-                and largest_finite(node.array.astype(node.dtype.arithmetic.numpy, copy=False)) > _HUGE
+                and largest_finite(node.array.astype(node.dtype.arithmetic.numpy, copy=False)) > HUGE
             )
         return node in huge
 
@@ -57,18 +57,18 @@ def _may_be_huge(expression: Scalar, arguments: Sequence[bool]) -> bool:
     for node in sc.walk(expression):
         match node:
             case Literal(value=value):
-                found = _HUGE < abs(value) < math.inf
+                found = HUGE < abs(value) < math.inf
             case sc.Argument(position=position):
                 found = arguments[position]
             case sc.IndexValue(index=index):
-                found = max(map(abs, ix.bounds(index))) > _HUGE
+                found = max(map(abs, ix.bounds(index))) > HUGE
             case Call(name="cast", arguments=(x,)) if x.dtype.is_integer:
                 found = x.dtype.bytes > 1
             case Call(name="multiply", arguments=(x, y)) if _is_power_of(x, y) or _is_power_of(y, x):
-                found = True
+                found = not any(isinstance(factor, Call) and factor.name in _BOUNDED for factor in (x, y))
             case Call(name="divide", arguments=(x, y)):  # A share of a sum is small again, but a reciprocal is not.
                 found = not huge[y] and (huge[x] or isinstance(x, Literal))
-            case Call(name="minimum", arguments=(_, Literal(value=limit))) if abs(limit) <= _HUGE:
+            case Call(name="minimum", arguments=(_, Literal(value=limit))) if abs(limit) <= HUGE:
                 found = False
             case Call(name=name):
                 grows = name in _GROWS or name == "power"
@@ -81,25 +81,3 @@ def _may_be_huge(expression: Scalar, arguments: Sequence[bool]) -> bool:
 
 def _is_power_of(x: Scalar, base: Scalar) -> bool:
     return x is base or (isinstance(x, Call) and x.name == "multiply" and all(one is base for one in x.arguments))
-
-
-def decisive_nodes(graph: Graph) -> set[Node]:
-    """Nodes that a discrete choice is made from, as in a top-k or an arg-max, back to the products that make them."""
-    decisive: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Sort) or (node in decisive and not isinstance(node.op, PRODUCTS)):
-            decisive.update(one for one in node.inputs if one.dtype.is_float)
-        elif isinstance(node.op, ops.Elementwise):
-            for call in filter(_chooses, calls_in(node.op.expression)):
-                decisive.update(node.inputs[position] for position in arguments_in(call))
-    return decisive
-
-
-def _chooses(call: Call) -> bool:
-    if not call.arguments[0].dtype.is_float:
-        return False
-    if call.name == "equal":
-        return call.arguments[0] is not call.arguments[1] and not any(
-            isinstance(one, Literal) for one in call.arguments
-        )
-    return call.name in ("floor", "ceil", "round") or (call.name == "cast" and call.dtype.is_integer)

@@ -28,7 +28,8 @@ _SCHEDULERS, _MOST_BLOCKS, _REGISTERS = 4, 32, 65536  # Of one multiprocessor.
 _SECTOR, _LINE = 32, 128
 _LOOPED_TRIP = 0.1  # The share of a round trip that each load in a serial loop costs: short bodies are unrolled.
 _CHEAP = ("add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "where", "cast", "equal", "less")
-_INSTRUCTIONS = {**dict.fromkeys((*_CHEAP, "less_equal", "bit_and", "bit_or", "bit_xor", "bit_not", "is_nan"), 1)}
+_LOGIC = ("less_equal", "bit_and", "bit_or", "bit_xor", "bit_not", "is_nan")
+_INSTRUCTIONS = dict.fromkeys((*_CHEAP, *_LOGIC, "unfused_multiply"), 1)
 _FUNCTION_INSTRUCTIONS = 8
 
 

@@ -54,7 +54,7 @@ def within(relative, absolute, actual, expected, name):
 
 def test_no_primitive_is_left_out():
     listed = {*FLOAT_UNARY, *ROUNDINGS, *UNARY, *COMPARISONS, *ARITHMETIC, *BITWISE, *SHIFTS}
-    assert set(REFERENCES) - listed == {"bit_not", "where", "cast", "random"}
+    assert set(REFERENCES) - listed == {"bit_not", "where", "cast", "random", "unfused_multiply"}
 
 
 def test_exact_functions():

@@ -62,31 +62,71 @@ template <class A, class B, class C = decltype(A() + B())> MLCC_INLINE C max(A a
   return C(a) > C(b) || b != b ? C(a) : C(b);
 }
 
+// ---- Approximate instructions -------------------------------------------------------------------
+// Each errs by as much as NVIDIA's manuals allow, so that a kernel which needs its last bits fails here too.
+
+namespace emulator {
+
+// A number from -most to most that is always the same for one operand.
+MLCC_INLINE int error_for(float operand, int most) {
+  const uint32_t hash = bit_cast<uint32_t>(operand) * 0x9e3779b1u >> 16;
+  return int(hash * (2 * most + 1) >> 16) - most;
+}
+
+// Zero, subnormals, powers of two, infinity and NaN stay as they are, and no result leaves its binade.
+MLCC_INLINE float off_by_ulps(float result, int ulps) {
+  const uint32_t bits = bit_cast<uint32_t>(result), moved = bits + ulps;
+  const bool is_ordinary = (bits & 0x7fffff) != 0 && (bits >> 23 & 0xff) - 1 < 0xfe;
+  return is_ordinary && moved >> 23 == bits >> 23 ? bit_cast<float>(moved) : result;
+}
+
+MLCC_INLINE float approximate_exp2(float x) { return off_by_ulps(exp2(double(x)), error_for(x, 2)); }
+MLCC_INLINE float approximate_reciprocal(float x) { return off_by_ulps(1 / x, error_for(x, 1)); }
+
+// Near 1 the error is absolute: up to 2^-22.
+inline float approximate_log2(float x) {
+  const bool is_near_one = x > 0.5f && x < 2 && x != 1;
+  return is_near_one ? log2f(x) + error_for(x, 3) * 0x1p-24f : off_by_ulps(log2f(x), error_for(x, 1));
+}
+
+// The hardware takes an angle in turns, as a float, so a large one has lost its low bits. The error is absolute.
+inline float approximate_wave(double (*wave)(double), float x) {
+  const float turns = x * 0.159154943f;
+  return wave(turns * 6.283185307179586) + (x == 0 ? 0 : error_for(x, 1) * 0x1p-24);
+}
+
+}  // namespace emulator
+
 // C linkage, to agree with the C libraries that declare functions of these names too.
 extern "C" {
 MLCC_INLINE double rsqrt(double x) noexcept { return 1 / sqrt(x); }
-MLCC_INLINE float rsqrtf(float x) noexcept { return rsqrt(x); }
+MLCC_INLINE float rsqrtf(float x) noexcept { return emulator::off_by_ulps(rsqrt(x), emulator::error_for(x, 2)); }
 MLCC_INLINE float cospif(float x) noexcept { return cos(3.141592653589793 * x); }
 MLCC_INLINE float sinpif(float x) noexcept { return sin(3.141592653589793 * x); }
-MLCC_INLINE float __expf(float x) noexcept { return exp2f(x * 1.44269504f); }
-MLCC_INLINE float __logf(float x) noexcept { return logf(x); }
-MLCC_INLINE float __log2f(float x) noexcept { return log2f(x); }
-MLCC_INLINE float __sinf(float x) noexcept { return sinf(x); }
-MLCC_INLINE float __cosf(float x) noexcept { return cosf(x); }
-MLCC_INLINE float __powf(float x, float y) noexcept { return exp2f(y * log2f(x)); }
+MLCC_INLINE float __expf(float x) noexcept { return emulator::approximate_exp2(x * 1.44269504f); }
+MLCC_INLINE float __logf(float x) noexcept { return emulator::approximate_log2(x) * 0.693147181f; }
+MLCC_INLINE float __log2f(float x) noexcept { return emulator::approximate_log2(x); }
+MLCC_INLINE float __sinf(float x) noexcept { return emulator::approximate_wave(sin, x); }
+MLCC_INLINE float __cosf(float x) noexcept { return emulator::approximate_wave(cos, x); }
+MLCC_INLINE float __powf(float x, float y) noexcept { return emulator::approximate_exp2(y * __log2f(x)); }
+}
+
+// The hardware multiplies by a reciprocal, which is flushed to zero beyond 2^126 and exact for a power of two.
+MLCC_INLINE float __fdividef(float a, float b) {
+  if (fabsf(b) > 0x1p126f) return a * copysignf(0, b);
+  return emulator::off_by_ulps(a * (1 / b), emulator::bit_cast<uint32_t>(b) << 9 ? emulator::error_for(b, 1) : 0);
 }
 
 // ---- Floating-point intrinsics ------------------------------------------------------------------
 
-// The hardware multiplies by a reciprocal, which is flushed to zero beyond 2^126.
-MLCC_INLINE float __fdividef(float a, float b) { return a * (fabsf(b) > 0x1p126f ? copysignf(0, b) : 1 / b); }
 MLCC_INLINE float __frcp_rn(float x) { return 1 / x; }
 MLCC_INLINE float __fsqrt_rn(float x) { return sqrtf(x); }
-MLCC_INLINE float __frsqrt_rn(float x) { return rsqrtf(x); }
+MLCC_INLINE float __frsqrt_rn(float x) { return rsqrt(x); }
 MLCC_INLINE float __fdiv_rn(float a, float b) { return a / b; }
 MLCC_INLINE float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 // Spelled as fused operations, so that the compiler cannot fuse them with their neighbours.
 MLCC_INLINE float __fmul_rn(float a, float b) { return fmaf(a, b, -0.f); }
+MLCC_INLINE double __dmul_rn(double a, double b) { return fma(a, b, -0.); }
 MLCC_INLINE float __fadd_rn(float a, float b) { return fmaf(a, 1, b); }
 MLCC_INLINE float __fsub_rn(float a, float b) { return fmaf(b, -1, a); }
 MLCC_INLINE float __saturatef(float x) { return min(max(x, 0.f), 1.f); }

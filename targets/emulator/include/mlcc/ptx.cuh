@@ -24,9 +24,11 @@ inline float2 unpack_bfloat16x2(uint32_t pair) {
 inline float round_to_tf32(float x) { return __uint_as_float(emulator::rounded_tf32(__float_as_uint(x))); }
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-inline float exp2_approx(float x) { return flush_subnormal(exp2f(x)); }
-inline float log2_approx(float x) { return log2f(flush_subnormal(x)); }
-inline float reciprocal_approx(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
+inline float exp2_approx(float x) { return flush_subnormal(emulator::approximate_exp2(x)); }
+inline float log2_approx(float x) { return emulator::approximate_log2(flush_subnormal(x)); }
+inline float reciprocal_approx(float x) {
+  return flush_subnormal(emulator::approximate_reciprocal(flush_subnormal(x)));
+}
 inline float rsqrt_approx(float x) { return rsqrtf(flush_subnormal(x)); }
 // Rounding to 11 significant bits errs by up to 2^-11, the bound that PTX states for the instruction.
 inline float tanh_approx(float x) { return round_to_tf32(tanhf(x)); }

@@ -225,7 +225,7 @@ template <class Config, class Queries, class Keys, class Values, class Epilogue>
       Merged merged = merge(parts, quad);
       // The total is 0 if every score is -inf, and NaN if one is NaN or +inf.
       const bool is_zero = Config::keys(p) == 0 || (Config::ZERO_NAN_WEIGHTS && !(merged.total > 0));
-      EACH_LANE(4) merged.sums[lane] = is_zero ? 0.f : Math::divide(merged.sums[lane], merged.total);
+      EACH_LANE(4) merged.sums[lane] = is_zero ? 0.f : Math::divide_by_moderate(merged.sums[lane], merged.total);
       Epilogue::store(p, at.batch(row), query, chunk, merged.sums, constants, inputs);
     }
   }

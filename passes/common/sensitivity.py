@@ -1,0 +1,187 @@
+"""Finds the values whose meaning does not survive a shortcut: half storage, tf32, or approximate arithmetic.
+
+An activation tolerates a small relative error. A position or an angle does not, and nor does anything in front of a
+step, where the least error becomes a whole one. Integers are followed forwards, and what a step or a periodic function
+needs is followed backwards as far as the nearest layer, so the network in front of that keeps its speed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from mlcc.ir import DType, Graph, Node, ops
+from mlcc.ir import scalar as sc
+from mlcc.ir.primitives import APPROXIMATED
+from mlcc.ir.scalar import Call, Literal, Scalar
+from mlcc.passes.common.algebra import COMPARISONS, calls_in, is_rounding, is_threshold
+from mlcc.passes.common.magnitudes import Magnitude, formula_of, is_layer, magnitudes, magnitudes_within
+from mlcc.passes.common.products import PRODUCTS, matrix_operands
+from mlcc.passes.common.ranges import HUGE
+
+_LARGE = 8  # Ten bits leave a value of this size with an error of 0.004, which shows in its sine or exponential.
+_VERY_LARGE = 32  # An angle of this size shows even the errors of earlier layers.
+
+
+class Need(IntEnum):
+    """What a value asks of the way it is computed. Each level includes those before it."""
+
+    NOTHING = 0
+    EXACT_ARITHMETIC = 1
+    WIDE_STORAGE = 2
+    STRICT_PRODUCTS = 3  # Back to the nearest layers, and including them.
+    STRICT_NETWORK = 4  # Back to the inputs.
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    wide: set[Node] = field(default_factory=set)  # Nodes that may not be stored in a half type.
+    wide_products: set[Node] = field(default_factory=set)  # Products that may not multiply half operands.
+    strict: set[Node] = field(default_factory=set)  # Those among them that may not multiply tf32 ones either.
+    exact: set[Node] = field(default_factory=set)  # Nodes whose kernels may not use approximate functions.
+    as_written: set[Node] = field(default_factory=set)  # Formulas that may not be rearranged.
+    # The calls whose every bit can match the file's, since no layer is in front of them, and has to.
+    reproducible: dict[Node, set[Call]] = field(default_factory=dict)
+
+
+def find_sensitivity(graph: Graph) -> Sensitivity:
+    analysis = _Analysis(graph)
+    for node in reversed(graph.nodes):
+        analysis.visit(node)
+    return analysis.found
+
+
+class _Analysis:
+    def __init__(self, graph: Graph) -> None:
+        self.found = Sensitivity()
+        self._magnitudes = magnitudes(graph)
+        self._needs: defaultdict[Node, Need] = defaultdict(lambda: Need.NOTHING)
+
+    def visit(self, node: Node) -> None:
+        """Passes on what the node's readers need, all of which have been visited."""
+        need = self._needs[node]
+        if node.dtype.is_float and (need >= Need.WIDE_STORAGE or self._magnitudes[node].counted > _LARGE):
+            self.found.wide.add(node)
+
+        if (formula := formula_of(node)) is not None:
+            self._visit_formula(node, formula, Need.NOTHING if is_layer(node) else need)
+
+        if isinstance(node.op, PRODUCTS):
+            self._visit_product(node, need)
+        elif formula is None:
+            if need and isinstance(node.op, ops.BatchNorm):
+                self.found.exact.add(node)
+            for operand in node.inputs:
+                self._ask(operand, Need.STRICT_PRODUCTS if isinstance(node.op, ops.Sort) else need)
+
+    def _ask(self, node: Node, need: Need) -> None:
+        if node.dtype.is_float:
+            self._needs[node] = max(self._needs[node], need)
+
+    def _visit_product(self, node: Node, need: Need) -> None:
+        operands = [self._magnitudes[operand] for operand in matrix_operands(node)]
+
+        # A count that has joined an activation is no longer exact, but may still be too large for a half type.
+        reads_count = any(operand.counted > _LARGE and not operand.learned for operand in operands)
+        may_overflow = any(operand.counted > HUGE for operand in operands)
+        is_strict = reads_count or need >= (Need.STRICT_PRODUCTS if is_layer(node) else Need.WIDE_STORAGE)
+        if is_strict:
+            self.found.strict.add(node)
+        if is_strict or may_overflow or need >= Need.WIDE_STORAGE:
+            self.found.wide_products.add(node)
+            self.found.wide.update((node, *node.inputs))
+
+        for operand in node.inputs:
+            ends_here = is_layer(node) and (self._magnitudes[operand].learned or not is_strict)
+            if need is Need.STRICT_NETWORK or not ends_here:
+                self._ask(operand, need)
+
+    def _visit_formula(self, node: Node, formula: Scalar, need: Need) -> None:
+        if not need and not any(map(_is_sensitive, calls_in(formula))):
+            return
+
+        within = magnitudes_within(node, formula, [self._magnitudes[operand] for operand in node.inputs])
+        needs = _needs_within(formula, need, within)
+
+        arguments = (None, *node.inputs[3:]) if isinstance(node.op, ops.Attention) else node.inputs
+        for value, wanted in needs.items():
+            if isinstance(value, sc.Argument) and (operand := arguments[value.position]):
+                self._ask(operand, wanted)
+
+        calls = {value for value in needs if isinstance(value, Call)}
+        if calls:
+            self.found.as_written.add(node)
+            self.found.reproducible[node] = {call for call in calls if not within[call].learned}
+        if any(call.name in APPROXIMATED for call in calls):
+            self.found.exact.add(node)
+
+
+def _needs_within(formula: Scalar, need: Need, within: Mapping[Scalar, Magnitude]) -> dict[Scalar, Need]:
+    """The float subexpressions that need something, given what the whole does."""
+    needs = {formula: need} if need else {}
+    for call in reversed(calls_in(formula)):
+        wanted = needs.get(call, Need.NOTHING)
+        if _is_sensitive(call):
+            wanted = max(wanted, _own_need(call, formula, [within[operand] for operand in call.arguments]))
+
+        for operand in call.arguments:
+            if wanted and operand.dtype.is_float:
+                needs[operand] = max(needs.get(operand, wanted), wanted)
+    return needs
+
+
+def _is_sensitive(call: Call) -> bool:
+    is_test = call.name in (*COMPARISONS, "sign") or (call.name == "cast" and call.dtype is DType.BOOL)
+    return call.arguments[0].dtype.is_float and (is_test or is_rounding(call) or call.name in ("sin", "cos", "tan"))
+
+
+def _own_need(call: Call, formula: Scalar, operands: list[Magnitude]) -> Need:
+    """What a periodic or discontinuous function needs of its operands."""
+    if call.name in ("sin", "cos", "tan"):
+        return _need_of_angle(operands[0])
+    if is_rounding(call):
+        # Quantising is noise by design, and follows every layer of a quantised network.
+        return Need.WIDE_STORAGE if _quantises(call, formula) else Need.STRICT_PRODUCTS
+
+    variables = {operand for operand in call.arguments if not isinstance(operand, Literal)}
+    if call.name == "equal" and len(variables) == 2:  # This is how an arg-max finds its place.
+        return Need.STRICT_PRODUCTS
+
+    if any(operand.learned for operand in operands):
+        return Need.EXACT_ARITHMETIC if is_threshold(call) else Need.NOTHING
+    decides = is_threshold(call) or not (_tests_infinity(call) or _is_kink(call, formula))
+    return Need.STRICT_PRODUCTS if decides else Need.NOTHING
+
+
+def _need_of_angle(angle: Magnitude) -> Need:
+    """Only an activation is known to be small, as it is in a SIREN or a Snake."""
+    if angle.learned > _VERY_LARGE:
+        return Need.STRICT_NETWORK
+    if angle.learned > _LARGE or not angle.learned:
+        return Need.STRICT_PRODUCTS
+    return Need.WIDE_STORAGE if angle.size > _LARGE or angle.has_coordinate else Need.NOTHING
+
+
+def _quantises(call: Call, formula: Scalar) -> bool:
+    """Whether the call is part of rounding to the nearest byte."""
+    casts = (cast for cast in calls_in(formula) if cast.name == "cast" and cast.dtype.is_integer)
+    chains = (calls_in(cast) for cast in casts if cast.dtype.bytes == 1)
+    return any(call in chain and any(step.name == "round" for step in chain) for chain in chains)
+
+
+def _tests_infinity(call: Call) -> bool:
+    return any(isinstance(operand, Literal) and abs(operand.value) == float("inf") for operand in call.arguments)
+
+
+def _is_kink(test: Call, formula: Scalar) -> bool:
+    """Whether a test against zero chooses between its operand and another branch that meets it, as LeakyReLU's does."""
+    choices = (call for call in calls_in(formula) if call.name == "where" and call.arguments[0] is test)
+    tested = {operand for operand in test.arguments if not isinstance(operand, Literal)}
+    branches = [choice.arguments[1:] for choice in choices]
+    return any(not tested.isdisjoint(pair) and not any(map(_is_nonzero_literal, pair)) for pair in branches)
+
+
+def _is_nonzero_literal(value: Scalar) -> bool:
+    return isinstance(value, Literal) and value.value != 0
