@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from mlcc.errors import InputError
 
+_MAKE_DIRECTIVES = frozenset({"define", "undefine", "export", "unexport", "override", "private"})
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -79,10 +81,30 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def format_depfile(product: Path, sources: Sequence[Path]) -> str:
-    """A rule for Make or Ninja. Each source also gets an empty rule, so that deleting one does not stop Make."""
-    names = [_escaped(source) for source in dict.fromkeys(sources)]
-    return f"{_escaped(product)}: {' '.join(names)}\n" + "".join(f"{name}:\n" for name in names)
+    """A rule for GNU Make. Each source also gets an empty rule, so that deleting one does not stop Make."""
+    distinct = list(dict.fromkeys(sources))
+    prerequisites = " ".join(_escaped(source, is_target=False) for source in distinct)
+    empty_rules = "".join(f"{_escaped(source, is_target=True)}:\n" for source in distinct)
+    return f"{_escaped(product, is_target=True)}: {prerequisites}\n{empty_rules}"
 
 
-def _escaped(path: Path) -> str:
-    return re.sub(r"([ \t#:])", r"\\\1", str(path)).replace("$", "$$")
+def _escaped(path: Path, *, is_target: bool) -> str:
+    """Undoes, last step first, what Make does to a name: expanding variables, splitting the line, and globbing."""
+    name = str(path)
+    if "\n" in name or name.endswith("\\") or re.search(r"\(.+\)$", name):  # The last is a member of an archive.
+        raise InputError(f"Make has no way to name {name!r}", hint="rename it, or leave out --depfile")
+
+    if re.search(r"[*?\[\t]|^~", name):
+        name = re.sub(r"[*?\[\\]", r"\\\g<0>", name)
+        name = re.sub(r"^~", "[~]", name).replace("\t", "[[:blank:]]")
+
+    # Backslashes are themselves, except before a character that they could quote.
+    separators = " #:;" + ("%" if is_target else "|")
+    name = re.sub(rf"(\\*)([{separators}])", r"\1\1\\\2", name)
+
+    # Make looks for an assignment or a recipe before it expands, so these two hide inside a function.
+    name = re.sub("[=;]", r"$(strip \g<0>)", name.replace("$", "$$"))
+
+    if name in _MAKE_DIRECTIVES:
+        return f"./{name}"
+    return f"{name} " if name.endswith("&") else name  # `&:` would group targets.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from mlcc.errors import InputError
+from mlcc.errors import DeviceError, InputError
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,13 @@ TARGETS = {
     for target in (
         Target(80, "A100", 108, 163 * KIB, 2048, 1.41, 1900, 40 * MIB, 312),
         Target(86, "A10", 72, 99 * KIB, 1536, 1.70, 600, 6 * MIB, 125),
+        Target(87, "Jetson AGX Orin", 16, 163 * KIB, 1536, 1.30, 204, 4 * MIB, 42),
         Target(89, "L40S", 142, 99 * KIB, 1536, 2.52, 864, 96 * MIB, 362),
         Target(90, "H100", 132, 227 * KIB, 2048, 1.75, 3000, 50 * MIB, 798),
         Target(100, "B200", 148, 227 * KIB, 2048, 1.90, 8000, 126 * MIB, 2250),
+        Target(103, "B300", 148, 227 * KIB, 2048, 1.90, 8000, 126 * MIB, 2250),
         Target(120, "RTX 5090", 170, 99 * KIB, 1536, 2.41, 1792, 96 * MIB, 209),
+        Target(121, "GB10", 48, 99 * KIB, 1536, 2.42, 273, 24 * MIB, 100),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90"]
@@ -70,3 +73,10 @@ def find_target(name: str) -> Target:
     if match and (target := TARGETS.get(f"sm_{match[1]}{match[2]}")):
         return target
     raise InputError(f"unknown target {name!r}", needed=f"one of {', '.join(TARGETS)}, or native")
+
+
+def target_of_gpu(name: str) -> Target:
+    """The target for the GPU that this machine turned out to have."""
+    if name not in TARGETS:
+        raise DeviceError(f"mlcc cannot compile for this GPU, which is {name}", needed=f"one of {', '.join(TARGETS)}")
+    return TARGETS[name]

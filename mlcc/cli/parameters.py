@@ -27,7 +27,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 _COMPILE_FLAGS = (
     click.option(
         "-t", "--target", metavar="GPU", default="sm_90", show_default=True,
-        help="sm_80, sm_86, sm_89, sm_90, sm_100, sm_120, or native to ask this machine's GPU.",
+        help="sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this machine's GPU.",
     ),
     click.option(
         "--precision", type=click.Choice([one.value for one in Precision], case_sensitive=False),

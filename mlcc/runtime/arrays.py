@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mlcc.errors import InputError
 from mlcc.runtime.library import Library
+from mlcc.runtime.memory import Block, Lease
 from mlcc.runtime.tensors import Tensor
 
 Array: TypeAlias = NDArray[Any]
@@ -28,17 +29,18 @@ class View(NamedTuple):
     shape: Shape
     on_device: bool
     stream: int | None = None  # Work on the array may still be pending there.
+    read_only: bool = False
 
 
 class DeviceArray:
-    """GPU memory, freed with this object. `torch.as_tensor(array, device="cuda")` and `cupy.asarray` share it."""
+    """GPU memory, released with this object. `torch.as_tensor(array, device="cuda")` and `cupy.asarray` share it."""
 
-    def __init__(self, library: Library, context: int, shape: Shape, dtype: np.dtype[Any], stream: Any = None) -> None:
+    def __init__(
+        self, library: Library, memory: Block | Lease, shape: Shape, dtype: np.dtype[Any], stream: Any = None
+    ) -> None:
         self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
-        self._library, self._stream = library, stream
-        self.pointer = library.create("device_allocate", context, self.nbytes) if self.nbytes else 0
-        if self.pointer:
-            library.release_with(self, library.call, "device_free", self.pointer)
+        self._library, self._memory, self._stream = library, memory, stream
+        self.pointer = memory.pointer
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -109,7 +111,8 @@ def view_of(value: Any, tensor: Tensor) -> View:
         if dtype == np.dtype("V2") and tensor.dtype.name == "bfloat16":  # The interface has no name for it.
             dtype = tensor.dtype
         shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
-        return _device_view(value, tensor, interface["data"][0] or 0, dtype, shape, strides, stream)
+        pointer, read_only = interface["data"]
+        return _device_view(value, tensor, pointer or 0, dtype, shape, strides, stream)._replace(read_only=read_only)
     array = _host_array(value, tensor)
     return View(array, array.ctypes.data, array.shape, on_device=False)
 
@@ -142,7 +145,7 @@ def _device_view(
                 needed=f"strides of {dense} bytes",
                 hint="pass a contiguous copy, such as tensor.contiguous()",
             )
-    return View(owner, pointer, shape, True, stream)
+    return View(owner, pointer, shape, True, None if stream is None else stream_handle(stream))
 
 
 def _check(tensor: Tensor, dtype: np.dtype[Any], shape: Shape) -> None:

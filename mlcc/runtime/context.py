@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -12,7 +14,9 @@ import numpy as np
 from mlcc.errors import InputError
 from mlcc.runtime import abi
 from mlcc.runtime.arrays import Array, DeviceArray, Shape, View, empty_like_pycuda, is_pycuda, stream_handle, view_of
+from mlcc.runtime.gpu import is_capturing
 from mlcc.runtime.library import Library
+from mlcc.runtime.memory import Block, Pool
 from mlcc.runtime.tensors import Tensor
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -30,6 +34,7 @@ class Context:
         self._handle = library.create("context_create", model)
         self._destroy = library.release_with(self, library.call, "context_destroy", self._handle)
         self._lock = threading.RLock()
+        self._pool = Pool(library, self._handle)
         self._sizes: dict[str, int] | None = None
         self._input_shapes: dict[str, Shape] = {}
         self._output_shapes: dict[str, Shape] = {}
@@ -51,9 +56,10 @@ class Context:
         return [outputs[name] for name in names]
 
     def enqueue(self, feeds: Feeds, outputs: Feeds, stream: Any = None) -> None:
-        """Adds a run on the given device arrays to `stream`, which may be capturing, and does nothing else.
+        """Adds a run on the given device arrays to `stream`, which may be capturing. It allocates nothing.
 
-        It allocates nothing and orders no streams. The caller keeps the arrays alive, and this context's runs apart.
+        Outside a capture, the run is ordered with any other stream that an array names. The caller keeps the arrays
+        alive, and this context's runs apart.
         """
         tensors = self._signature.outputs
         if set(outputs) != set(tensors):
@@ -66,7 +72,17 @@ class Context:
             self._check_shapes(results, tensors, self._output_shapes)
             if on_host := [name for name, view in (*inputs.items(), *results.items()) if not view.on_device]:
                 raise InputError(f"{on_host[0]!r} is not on the GPU", hint="use run, which takes host arrays too")
-            self._enqueue(inputs, results, stream_handle(stream))
+            if read_only := [name for name, view in results.items() if view.read_only]:
+                raise InputError(
+                    f"the array for output {read_only[0]!r} is read-only", needed="one that may be written"
+                )
+
+            # A capture runs nothing now, and CUDA does not let it depend on work outside itself.
+            handle = stream_handle(stream)
+            others = [other for other in _streams_of([*inputs.values(), *results.values()]) if other != handle]
+            needs_order = others and not is_capturing(handle)
+            with self._in_order(handle, after=others, before=others) if needs_order else nullcontext():
+                self._enqueue(inputs, results, handle)
 
     def output_shapes(self, feeds: Feeds) -> dict[str, Shape]:
         """The shapes that a run on these inputs gives."""
@@ -78,7 +94,7 @@ class Context:
         """A copy of a host array on the GPU."""
         with self._lock:
             self._check_open()
-            copy = DeviceArray(self._library, self._handle, array.shape, array.dtype)
+            copy = self._new_array(array.shape, array.dtype, None)
         copy.set(array)
         return copy
 
@@ -112,6 +128,7 @@ class Context:
                 if self._destroy.alive:
                     self._wait()
             finally:
+                self._pool.clear()
                 self._destroy()
 
     def __enter__(self) -> Self:
@@ -196,28 +213,57 @@ class Context:
         self._library.call("enqueue", self._handle, self._input_pointers(inputs), output_pointers, stream)
 
     def _run_on_device(self, given: Mapping[str, View], stream: Any) -> dict[str, Any]:
-        tensors = self._signature.inputs
+        producers = _streams_of(given.values())
+        handle = stream_handle(producers[0] if stream is None and producers else stream)
+
         inputs = {
-            name: view if view.on_device else view_of(self.to_device(view.owner), tensors[name])
+            name: view if view.on_device else self._upload(view, self._signature.inputs[name], stream)
             for name, view in given.items()
         }
-        producers = [view.stream for view in inputs.values() if view.stream is not None]
-        handle = stream_handle(producers[0] if stream is None and producers else stream)
-        if self._is_running:  # The last run may have gone to another stream, and it uses the same arena.
-            self._library.call("event_wait", self._handle, handle)
-        for producer in dict.fromkeys(producers):
-            if producer != handle:
-                self._library.call("event_record", self._handle, producer)
-                self._library.call("event_wait", self._handle, handle)
         outputs = self._device_outputs(inputs, stream)
-        try:
+
+        # A run that is waited for here is over before anything else can be enqueued.
+        waits = stream is None or not all(view.on_device for view in given.values())
+        with self._in_order(handle, after=producers, before=[] if waits else producers):
             self._enqueue(inputs, outputs, handle)
-        finally:
-            self._library.call("event_record", self._handle, handle)
-            self._is_running = True
-        if stream is None or not all(view.on_device for view in given.values()):  # The copies are about to be freed.
+        if waits:
             self._wait()
         return {name: view.owner for name, view in outputs.items()}
+
+    @contextmanager
+    def _in_order(self, stream: int, *, after: Sequence[int], before: Sequence[int]) -> Iterator[None]:
+        """Puts the block's work on `stream` after what some streams hold now, and before what some are given next.
+
+        The CUDA array interface asks both of whoever uses an array on another stream than its own.
+        """
+        if self._is_running:  # The last run may have gone to another stream, and it uses the same arena.
+            self._library.call("event_wait", self._handle, stream)
+        for other in after:
+            if other != stream:
+                self._library.call("event_record", self._handle, other)
+                self._library.call("event_wait", self._handle, stream)
+
+        try:
+            yield
+        finally:
+            self._library.call("event_record", self._handle, stream)
+            self._is_running = True
+
+        for other in before:
+            if other != stream:
+                self._library.call("event_wait", self._handle, other)
+
+    def _new_array(self, shape: Shape, dtype: np.dtype[Any], stream: Any) -> DeviceArray:
+        """With no stream to order its reuse by, an array has memory of its own, which is freed when the GPU is idle."""
+        size = math.prod(shape) * dtype.itemsize
+        if stream is None:
+            return DeviceArray(self._library, Block(self._library, self._handle, size), shape, dtype)
+        return DeviceArray(self._library, self._pool.lease(size, stream_handle(stream)), shape, dtype, stream)
+
+    def _upload(self, view: View, tensor: Tensor, stream: Any) -> View:
+        array = self._new_array(view.shape, tensor.dtype, stream)
+        array.set(view.owner)
+        return View(array, array.pointer, view.shape, on_device=True)
 
     def _device_outputs(self, inputs: Mapping[str, View], stream: Any) -> dict[str, View]:
         example = next((view.owner for view in inputs.values() if is_pycuda(view.owner)), None)
@@ -226,10 +272,15 @@ class Context:
             shape = self._output_shapes[tensor.name]
             if example is not None:
                 return view_of(empty_like_pycuda(example, shape, tensor.dtype), tensor)
-            array = DeviceArray(self._library, self._handle, shape, tensor.dtype, stream)
+            array = self._new_array(shape, tensor.dtype, stream)
             return View(array, array.pointer, shape, on_device=True)
 
         return {name: allocate(tensor) for name, tensor in self._signature.outputs.items()}
+
+
+def _streams_of(views: Iterable[View]) -> list[int]:
+    """The distinct streams that the arrays name."""
+    return list(dict.fromkeys(view.stream for view in views if view.stream is not None))
 
 
 def _pointers(addresses: Sequence[int | None]) -> Any:

@@ -1,32 +1,40 @@
-"""Asks the NVIDIA driver which GPU there is."""
+"""Asks the NVIDIA driver which GPU there is, and what a stream is doing."""
 
 from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass
+from functools import cache
 
 from mlcc.errors import DeviceError
 
 _OLDEST_CUDA = 13
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     capability: int
+    multiprocessors: int | None = None
 
     @property
     def target(self) -> str:
         return f"sm_{self.capability}"
 
 
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
 def find_gpu() -> Gpu:
     """The GPU of the current CUDA context, or else the first one. `DeviceError` says why there is none."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise DeviceError("no NVIDIA driver was found: libcuda.so.1 could not be loaded") from error
+    driver = _driver()
+    if driver is None:
+        raise DeviceError("no NVIDIA driver was found: libcuda.so.1 could not be loaded")
 
     def check(result: int) -> None:
         if result:
@@ -34,7 +42,7 @@ def find_gpu() -> Gpu:
             driver.cuGetErrorString(result, ctypes.byref(reason))
             raise DeviceError(f"no usable GPU was found: {(reason.value or b'error %d' % result).decode()}")
 
-    version, device, major, minor = (ctypes.c_int() for _ in range(4))
+    version, device, major, minor, multiprocessors = (ctypes.c_int() for _ in range(5))
     check(driver.cuInit(0))
     check(driver.cuDriverGetVersion(ctypes.byref(version)))
     if version.value < _OLDEST_CUDA * 1000:
@@ -46,7 +54,19 @@ def find_gpu() -> Gpu:
     check(driver.cuDeviceGetName(name, len(name), device))
     check(driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device))
     check(driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device))
-    return Gpu(name.value.decode(errors="replace"), major.value * 10 + minor.value)
+    check(driver.cuDeviceGetAttribute(ctypes.byref(multiprocessors), _MULTIPROCESSOR_COUNT, device))
+    return Gpu(name.value.decode(errors="replace"), major.value * 10 + minor.value, multiprocessors.value)
+
+
+_loaded_driver = cache(_driver)
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether the stream is capturing a CUDA graph."""
+    driver, status = _loaded_driver(), ctypes.c_int()
+    if driver is None or driver.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)):
+        return False
+    return status.value != 0
 
 
 def has_gpu() -> bool:

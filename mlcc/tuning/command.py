@@ -19,6 +19,7 @@ from mlcc.schedules.records import Records
 from mlcc.targets.gpus import Target
 from mlcc.tuning.display import Progress
 from mlcc.tuning.forms import race_forms, seconds_to_race
+from mlcc.tuning.measuring.builder import Builder
 from mlcc.tuning.measuring.cluster import ClusterRig
 from mlcc.tuning.measuring.rig import LocalRig, Rig
 from mlcc.tuning.search import Limits
@@ -49,7 +50,8 @@ def tune_file(
             stack.enter_context(closing(rig))
         racer = rig if isinstance(rig, LocalRig) and not imported.graph.sizes else None
         early = replace(limits, deadline=limits.deadline - seconds_to_race(seconds)) if racer else limits
-        session = tune([workload], target, path, early, rig, show=Progress().show, replan=replan)
+        builder = Builder(target, gpu.find_gpu().multiprocessors) if isinstance(rig, LocalRig) else None
+        session = tune([workload], target, path, early, rig, builder=builder, show=Progress().show, replan=replan)
         if racer:
             session.race = race_forms(model, options, target, path, racer.card(), racer.race, limits.deadline)
         elif not imported.graph.sizes:

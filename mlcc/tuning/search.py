@@ -13,6 +13,7 @@ from pathlib import Path
 from mlcc.errors import DeviceError
 from mlcc.schedules.ranking import generate
 from mlcc.schedules.records import Record, append_records
+from mlcc.targets.cuda.persistence import fitted
 from mlcc.targets.cuda.template import Schedule
 from mlcc.tuning.cost_model import CostModel, Example
 from mlcc.tuning.measuring.builder import BATCH, Builder, symbol_of
@@ -126,6 +127,7 @@ class Search:
             self._news.put((space, record))
 
         codes = {schedule: generate(space.task.problem, schedule, space.target) for schedule in batch}
+        codes = {schedule: fitted(code, self._builder.multiprocessors) for schedule, code in codes.items()}
         build = self._builder.build(list(codes.values()), worthwhile=lambda: time.monotonic() < self._deadline)
         if not self._deadline:  # Ctrl-C also ends nvcc, which is no fault of the candidates'.
             return

@@ -15,6 +15,7 @@ from mlcc.schedules.forms import Race
 from mlcc.schedules.ranking import generate, ranked
 from mlcc.schedules.records import Choice, Record, Records, Status, append_records
 from mlcc.targets.cuda import build_cache
+from mlcc.targets.cuda.persistence import fitted
 from mlcc.targets.cuda.template import Schedule
 from mlcc.targets.gpus import Target
 from mlcc.tuning.cost_model import CostModel, read_experience
@@ -181,10 +182,11 @@ class _Tuner:
         return Result(workload, verdict.untuned_us, verdict.tuned_us, self.timed is Status.MEASURED, schedules)
 
     def _job(self, workload: Workload, finalists: Mapping[Space, list[Schedule]], turns: int) -> Refinement:
+        multiprocessors = self.builder.multiprocessors
         entries = tuple(
             Finalists(
                 space.task,
-                tuple(generate(space.task.problem, one, self.target) for one in schedules),
+                tuple(fitted(generate(space.task.problem, one, self.target), multiprocessors) for one in schedules),
                 tuple(space.times.get(one, space.estimates[one]) for one in schedules),
             )
             for space, schedules in finalists.items()

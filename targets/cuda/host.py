@@ -45,7 +45,8 @@ def name_kernels(launches: Sequence[Launch]) -> dict[str, NamedKernel]:
     """The distinct kernels by digest, each named after its first use."""
     kernels: dict[str, NamedKernel] = {}
     for launch in launches:
-        for code in (variant.code for variant in launch.variants):
+        codes = [variant.code for variant in launch.variants]
+        for code in (*codes, *(code.on_any_grid for code in codes if code.on_any_grid)):
             known = kernels.get(code.digest)
             if known is None:
                 kernels[code.digest] = NamedKernel(len(kernels), *code.named(launch.kernel.name), code)
@@ -233,11 +234,20 @@ class ModelSource:
         yield block("else", [self._call(launch, last)]) if earlier else self._call(launch, last)
 
     def _call(self, launch: Launch, variant: Variant) -> str:
-        code = variant.code
+        code, grid = variant.code, variant.code.grid
+        call = self._call_code(launch, code, self._dim(code.blocks))
+        if not grid or not code.on_any_grid:
+            return call
+
+        blocks = f"persistent_blocks({self._dim(grid.tiles)}, to.multiprocessors() * {grid.resident}, {grid.width})"
+        on_target_card = block(f"if (to.multiprocessors() == {grid.multiprocessors})", [call])
+        return f"{on_target_card} {block('else', [self._call_code(launch, code.on_any_grid, blocks)])}"
+
+    def _call_code(self, launch: Launch, code: KernelCode, blocks: str) -> str:
         places = [self._place(buffer, code, slot) for slot, buffer in enumerate(launch.kernel.buffers)]
         order = "Order::OverlapsPrevious" if launch.kernel.overlaps_previous else "Order::AfterPrevious"
         lines = [
-            f"k_{self._kernels[code.digest].symbol}, {self._dim(code.blocks)}, {order}",
+            f"k_{self._kernels[code.digest].symbol}, {blocks}, {order}",
             f"{_braced(places)}, {_braced(self._sizes[size] for size in code.sizes)}",
         ]
         if code.maps:

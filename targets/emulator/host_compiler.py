@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcc.cache import cache_folder
 from mlcc.errors import ToolchainError
+from mlcc.targets.disk import check_space
 
 MOST_ERROR_LINES = 30
 
@@ -47,8 +49,12 @@ def _identify(program: str) -> HostCompiler:
 
 
 def _run(command: Sequence[str | Path], folder: Path | None, source: str) -> str:
-    result = subprocess.run(command, cwd=folder, input=source, capture_output=True, errors="replace", check=False)
+    environment = os.environ | {"LC_ALL": "C"}
+    result = subprocess.run(
+        command, cwd=folder, env=environment, input=source, capture_output=True, errors="replace", check=False
+    )
     if result.returncode:
+        check_space(Path(command[0]).name, result.stderr, cache_folder())
         lines = result.stderr.splitlines()[:MOST_ERROR_LINES]
         raise ToolchainError(f"{Path(command[0]).name} could not build the emulated library", found="\n".join(lines))
     return result.stdout

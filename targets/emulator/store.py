@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
+import mmap
 import os
 import tempfile
 import time
@@ -13,9 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlcc.errors import ToolchainError
+from mlcc.targets.disk import needing_space
 
 # A product used more recently than this may be about to be linked or loaded by another process.
 IN_USE_SECONDS = 300
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -26,22 +29,49 @@ def digest(parts: Iterable[str | bytes]) -> str:
     return total.hexdigest()[:32]
 
 
+def _checksum(path: Path, length: int) -> bytes:
+    """Of a product's name and its first `length` bytes."""
+    total = hashlib.sha256(path.name.encode())
+    if length > 0:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as content:
+            total.update(content)
+    return total.digest()
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            length = file.seek(-CHECKSUM_BYTES, os.SEEK_END)
+            return file.read() == _checksum(path, length)
+    except (OSError, ValueError):
+        return False
+
+
 @dataclass(frozen=True)
 class Store:
-    """Any number of processes may share one: a product appears under its name only once it is whole."""
+    """Any number of processes may share one: a product appears under its name only once it is whole.
+
+    Each ends with a checksum, which linkers and loaders ignore. One that has been damaged is made again.
+    """
 
     folder: Path
     most_bytes: int = 1 << 30
 
     def get(self, name: str, make: Callable[[Path], None]) -> Path:
-        """The product `name`, which `make` first writes to the path that it is given if there is none yet."""
+        """The product `name`, which `make` first writes to the path that it is given if there is no sound one."""
         path = self.folder / name
-        try:
-            os.utime(path)
-        except (FileNotFoundError, NotADirectoryError):
-            with self._scratch_folder() as scratch:
-                make(Path(scratch) / name)
-                os.replace(Path(scratch) / name, path)
+        if _is_sound(path):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return path
+
+        with needing_space(f"the cache in {self.folder}"), self._scratch_folder() as scratch:
+            draft = Path(scratch) / name
+            make(draft)
+            checksum = _checksum(draft, draft.stat().st_size)
+            with draft.open("ab") as file:
+                file.write(checksum)
+            os.replace(draft, path)
         return path
 
     @contextlib.contextmanager
@@ -71,8 +101,9 @@ class Store:
 
     def _scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            return tempfile.TemporaryDirectory(dir=self.folder)
+            with needing_space(f"the cache in {self.folder}"):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                return tempfile.TemporaryDirectory(dir=self.folder)
         except OSError as error:
             raise ToolchainError(
                 f"cannot write to the cache folder {self.folder}",

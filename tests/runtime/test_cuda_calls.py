@@ -102,12 +102,12 @@ def test_runs_are_ordered_after_their_inputs_and_each_other(probe, context):
     (y,) = context.run(["y"], inputs, stream=STREAM)
     assert y.__cuda_array_interface__["stream"] == STREAM
     calls = probe.calls(context.run, None, inputs | {"x": y}, stream=OTHER_STREAM).split()
-    assert (calls.count("wait"), calls.count("synchronise")) == (2, 0)
+    assert (calls.count("wait"), calls.count("synchronise")) == (3, 0)
     assert probe.calls(context.run, None, affine_feeds(2)).startswith("synchronise")
-    assert probe.calls(context.run, None, inputs).endswith("graph synchronise")
+    assert "graph synchronise" in probe.calls(context.run, None, inputs)
 
 
-def test_another_cuda_context_is_refused_and_none_is_replaced(probe, context):
+def test_another_context_of_the_same_gpu_is_refused_and_none_is_left_behind(probe, context):
     feeds = affine_feeds(2)
     own = probe.native.probe_swap_context(ctypes.c_void_p(8))
     try:
@@ -116,10 +116,18 @@ def test_another_cuda_context_is_refused_and_none_is_replaced(probe, context):
         probe.native.probe_swap_context(None)
         check_affine(context.run(None, feeds), feeds)
     finally:
-        assert probe.native.probe_swap_context(ctypes.c_void_p(own)) == own
+        assert probe.native.probe_swap_context(ctypes.c_void_p(own)) is None
 
 
-@pytest.mark.parametrize(("target", "fitting", "unfit"), [("sm_90", [90], [89, 100]), ("sm_86", [86, 89], [80, 90])])
+@pytest.mark.parametrize(
+    ("target", "fitting", "unfit"),
+    [
+        ("sm_90", [90], [89, 100]),
+        ("sm_86", [86, 89], [80, 87, 90]),
+        ("sm_87", [87], [86, 89]),
+        ("sm_120", [120, 121], [103]),
+    ],
+)
 def test_the_wrong_gpu_is_refused(tmp_path, target, fitting, unfit):
     probe = Probe(tmp_path, TARGETS[target])
     try:

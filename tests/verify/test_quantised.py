@@ -39,7 +39,9 @@ def test_only_a_difference_that_rounding_explains_is_allowed(offset, answer, pas
     port = {"optional": False, "half_types": []}
     manifest = {"precision": "fp32", "inputs": [{"name": "x", **port}], "outputs": [{"name": "y", **port}]}
     path, run = save(tmp_path, offset=offset), Run({"y": np.full(64, answer, np.float32)}, {})
-    assert outputs.judge(path, manifest, Trial(FEEDS, Reference(path).run(FEEDS)), run).comparisons["y"].passed == passes
+    assert (
+        outputs.judge(path, manifest, Trial(FEEDS, Reference(path).run(FEEDS)), run).comparisons["y"].passed == passes
+    )
 
 
 def test_a_model_with_no_quantiser_has_no_allowance(tmp_path):

@@ -18,7 +18,8 @@ from mlcc.ir.types import Array
 from mlcc.plan.problems import Format, Patches, Product, Weights, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method
-from mlcc.targets.cuda.template import KernelCode, Knobs, Template
+from mlcc.targets.cuda.persistence import persistent
+from mlcc.targets.cuda.template import KernelCode, Knobs, PersistentGrid, Template
 from mlcc.targets.cuda.templates import tiled_product as tiled
 from mlcc.targets.cuda.templates.gather import Gather, zero_outside
 from mlcc.targets.gpus import Target
@@ -129,7 +130,8 @@ class _Kernel:
         )
         self.registers = max(loop + self.plan.held_registers, kept + self.plan.working_registers + 24)
         self.resident = tiled.resident_blocks(target, self.threads, self.registers + 16, self.shared_bytes)
-        self.tile_stride = max(1, target.multiprocessors * self.resident // packing.filter_tiles)
+        self.persistent_grid = PersistentGrid(self.tiles, target.multiprocessors, self.resident, packing.filter_tiles)
+        self.tile_stride = self.persistent_grid.stride(target.multiprocessors)
 
     def _corner(self) -> list[Index]:
         """The image and first output pixel of `tile`."""
@@ -245,14 +247,15 @@ class StemProduct(Template[Product]):
             kernel.epilogue.definition(),
             "using Kernel = StemProduct<Config, Patch, Epilogue>;",
         ]
-        return KernelCode(
+        code = KernelCode(
             source.kernel_source(problem, "stem_product.cuh", definitions, kernel.threads, resident=kernel.resident),
-            blocks=ix.minimum(kernel.tiles, kernel.tile_stride) * kernel.packing.filter_tiles,
+            blocks=kernel.persistent_grid.blocks(target.multiprocessors),
             threads=kernel.threads,
             sizes=problem.sizes,
             shared_bytes=kernel.shared_bytes,
             packing={weights.buffer: kernel.packing},
         )
+        return persistent(code, "TILE_STRIDE", kernel.persistent_grid)
 
 
 TEMPLATES = (StemProduct(),)
