@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from mlcc.errors import InternalError
@@ -23,6 +24,8 @@ class Edit:
         self._readings: dict[Node, Reading] = {}
         self._replacements: dict[Node, Node] = {}
         self._weights: set[Node] = set()  # Built from constants alone. Those that survive are computed at the end.
+        self.computed_weights: list[Array] = []  # Those of them that took arithmetic, once the edit is finished.
+        self._sparse = {node.inputs[1] for node in bridge.graph.nodes if _is_sparse(node.op)}  # Filters with gaps.
 
     def read(self, node: Node) -> Reading | None:
         """The node's reading, on what has replaced its operands."""
@@ -43,7 +46,13 @@ class Edit:
         lowered = lower(operator, attribute, *(layouts or (Layout.of(one.type) for one in operands)))
         if lowered is None:
             raise InternalError(f"a substitution built an ill-shaped {operator}", found=f"{operands} from {origins}")
-        node = Node(lowered[0], tuple(operands), lowered[1].type, origins)
+        op = lowered[0]
+        if isinstance(op, ops.Conv):
+            op = replace(op, sparse=operands[1] in self._sparse)
+
+        node = Node(op, tuple(operands), lowered[1].type, origins)
+        if self._has_gaps(operator, operands):
+            self._sparse.add(node)
         self._readings[node] = Reading(operator, attribute, tuple(operands))
         if all(map(self._is_weight, operands)):
             self._weights.add(node)
@@ -100,6 +109,11 @@ class Edit:
         outputs = {name: copies[node] for name, node in bridge.graph.outputs.items()}
         return drop_dead_nodes(Graph(bridge.graph.inputs, outputs, tuple(dict.fromkeys(copies.values()))))
 
+    def _has_gaps(self, operator: str, operands: Sequence[Node]) -> bool:
+        """Whether the result is a filter with zeros that stand for no tap. A sum with a whole filter has none."""
+        gaps = [operand in self._sparse for operand in operands]
+        return operator == "enlarge" or (all(gaps) if operator == "add" else operator != "conv" and any(gaps))
+
     def _is_weight(self, node: Node) -> bool:
         return node.array is not None or node in self._weights
 
@@ -112,7 +126,15 @@ class Edit:
         if weight.array is not None:
             return weight.array
         operands = _parts(weight) if isinstance(weight.op, ops.Concat) else weight.inputs
-        return evaluate_node(weight, [self._value(one) for one in operands])
+        arrays = [self._value(one) for one in operands]
+        value = evaluate_node(weight, arrays)
+        if not weight.op.only_moves_data and all(array.any() for array in arrays):
+            self.computed_weights.append(value)
+        return value
+
+
+def _is_sparse(op: ops.Op) -> bool:
+    return isinstance(op, ops.Conv) and op.sparse
 
 
 def _parts(concat: Node) -> list[Node]:
