@@ -8,6 +8,7 @@ from functools import partial
 from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.fallbacks import with_fallback
 from mlcc.ir.groups import Fusion, Group, Kind
 from mlcc.ir.index import Index
 from mlcc.plan.kernels import Buffer, Home
@@ -53,13 +54,25 @@ class Inliner:
         if node is self.group.sibling:
             return SIBLING_ACCUMULATOR
         if node is self.group.anchor and self.group.kind is Kind.MATRIX:
-            has_bias = isinstance(node.op, ops.Conv) and len(inputs) == 3
-            return ACCUMULATOR + inputs[2][index[-1:]] if has_bias else ACCUMULATOR
-        if isinstance(node.op, ops.Conv) and (weights := node.inputs[1].array) is not None:
-            # A loop nest runs its vectors along the filters, so they go last.
-            packed = weight_storage(weights.transpose(*range(1, weights.ndim), 0))
-            inputs[1] = ops.Tensor(inputs[1].type, lambda at: self.load(packed, (*at[1:], at[0])))
+            if not isinstance(node.op, ops.Conv):
+                return ACCUMULATOR
+            total = self._sparse_sum(node.op, index) if node.op.sparse else ACCUMULATOR
+            return total + inputs[2][index[-1:]] if inputs[2:] else total
+        if isinstance(node.op, ops.Conv):
+            inputs[1] = self._filters(node.inputs[1])
         return node.op.element(inputs, index)
+
+    def _filters(self, weights: Node) -> ops.Tensor:
+        """A convolution's formula runs its vectors along the filters, so constant ones are stored with those last."""
+        if weights.array is None:
+            return self.tensor(weights)
+        packed = weight_storage(weights.array.transpose(*range(1, weights.rank), 0))
+        return ops.Tensor(weights.type, lambda at: self.load(packed, (*at[1:], at[0])))
+
+    def _sparse_sum(self, op: ops.Conv, index: tuple[Index, ...]) -> sc.Scalar:
+        """Tensor cores multiply by the zeros too. That only matters if it makes a NaN, so those are summed again."""
+        x, weights = self.group.operands[:2]
+        return with_fallback(ACCUMULATOR, op.element([self.tensor(x), self._filters(weights)], index))
 
     def stores(self, position: Sequence[Index]) -> tuple[Store, ...]:
         """What the group writes in the step at `position` of its shape."""

@@ -54,9 +54,11 @@ class ConvSteps:
                 return self._padded_channels()
         return itertools.chain(self._as_matmul(), self._splits(), self._transposed())
 
-    def _conv(self, x: Extents, windows: Sequence[Window], weights: Extents | None = None) -> Piece:
+    def _conv(
+        self, x: Extents, windows: Sequence[Window], weights: Extents | None = None, *, has_gaps: bool = False
+    ) -> Piece:
         shapes = (x, weights or self.weights, *self.piece.shapes[2:])
-        return Piece(ops.Conv(tuple(windows[1:]), self.op.groups), shapes)
+        return Piece(ops.Conv(tuple(windows[1:]), self.op.groups, self.op.sparse or has_gaps), shapes)
 
     def _step(self, label: Label, piece: Piece, *entries: IndexMap) -> Step:
         """One that leaves each result in its place."""
@@ -132,7 +134,9 @@ class ConvSteps:
         x, weights = entry(self.x, shift), entry(self.weights, 0)
         window = _fitted(Window(weights.shape[axis], before=before), x.shape[axis], self.axes[axis].outputs)
         label = Label(Stage.FOLD, "stride-to-channels", "stride-to-channels", factor, axis)
-        return self._step(label, self._conv(x.shape, put(self.windows, axis, window), weights.shape), x, weights)
+        has_gaps = self.windows[axis].taps % factor != 0
+        piece = self._conv(x.shape, put(self.windows, axis, window), weights.shape, has_gaps=has_gaps)
+        return self._step(label, piece, x, weights)
 
     def _transposed(self) -> Iterator[Step]:
         for first, second in itertools.combinations(self.image_axes, 2):
@@ -188,7 +192,7 @@ class ConvSteps:
     # ---- Another operator ----
 
     def _as_matmul(self) -> Iterator[Step]:
-        if self.op.groups > 1 or any(one != Window(1, dilation=one.dilation) for one in self.windows):
+        if self.op.groups > 1 or self.op.sparse or any(one != Window(1, dilation=one.dilation) for one in self.windows):
             return
         pixels, (filters, *taps, channels) = self.x[:-1], self.weights
         x = IndexMap((math.prod(pixels), channels), lambda at: (*ix.unflatten(at[0], pixels), at[1]))

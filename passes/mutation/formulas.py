@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -28,7 +29,8 @@ def formula_of(shapes: Sequence[Extents], program: Callable[[Builder, list[Node]
     def element(node: Node, at: tuple[Index, ...]) -> sc.Scalar:
         if node in operands:
             return sc.load(node.dtype, operands.index(node), ix.flatten(at, node.shape))
-        return node.op.element([ops.Tensor(one.type, partial(element, one)) for one in node.inputs], at)
+        op = replace(node.op, sparse=False) if isinstance(node.op, ops.Conv) else node.op  # Residues are all finite.
+        return op.element([ops.Tensor(one.type, partial(element, one)) for one in node.inputs], at)
 
     result = program(builder, operands, DType.FLOAT32)
     return element(result, ix.axes_of(result.shape))

@@ -72,7 +72,8 @@ class Bridge:
         lowered = lower(operator, attribute, *(Layout.of(one.type) for one in operands))
         if lowered is None or operands[0].dtype is not owner.dtype:
             return None
-        node = Node(lowered[0], operands, lowered[1].type, owner.origins)
+        op = owner.op if operator == "conv" else lowered[0]  # The rules do not say whether it is sparse.
+        node = Node(op, operands, lowered[1].type, owner.origins)
         self.owners[node], self._readings[node] = owner, Reading(operator, attribute, operands)
         return node
 

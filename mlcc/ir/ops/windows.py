@@ -72,12 +72,27 @@ def read_window(
     return sc.guard(inside, lambda: x[(pixel[0], *spatial, channel)], sc.literal(fill, x.type.dtype))
 
 
+def _sparse_product(left: Array, right: Array) -> Array:
+    """`left @ right` for two stacks of matrices, without the terms in which `right` is 0."""
+    is_finite = np.isfinite(left)
+    product = np.where(is_finite, left, 0) @ right
+    for stack, row, depth in np.argwhere(~is_finite):
+        weights = right[stack, depth]
+        product[stack, row, weights != 0] += left[stack, row, depth] * weights[weights != 0]
+    return np.asarray(product)
+
+
 @dataclass(frozen=True)
 class Conv(Op):
-    """Inputs: x, weights `[filters, *taps, channels / groups]`, and optionally a bias `[filters]`."""
+    """Inputs: x, weights `[filters, *taps, channels / groups]`, and optionally a bias `[filters]`.
+
+    If it is `sparse`, a weight of 0 stands for a tap that does not exist, and so ignores even a NaN or an infinity.
+    Whatever fills a filter up with zeros must say so.
+    """
 
     windows: tuple[Window, ...]
     groups: int = 1
+    sparse: bool = False
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, *bias = inputs
@@ -104,7 +119,8 @@ class Conv(Op):
             right = (
                 np.moveaxis(weights, 0, -2)[taps].reshape(self.groups, filters // self.groups, channels).swapaxes(1, 2)
             )
-            result = result + (left @ right).swapaxes(0, 1).reshape(*pixels, filters)
+            product = _sparse_product(left, right) if self.sparse else left @ right
+            result = result + product.swapaxes(0, 1).reshape(*pixels, filters)
         return result
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
@@ -113,7 +129,8 @@ class Conv(Op):
 
         def term(inner: tuple[Index, ...]) -> sc.Scalar:
             met = read_window(x, self.windows, index[:-1], inner[:-1], first_channel + inner[-1], 0)
-            return met * weights[(index[-1], *inner)]
+            weight = weights[(index[-1], *inner)]
+            return (sc.where(sc.call("equal", weight, 0), 0, met) if self.sparse else met) * weight
 
         total = sc.reduction("add", weights.shape[1:], term)
         return total + bias[0][index[-1:]] if bias else total

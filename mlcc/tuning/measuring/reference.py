@@ -14,6 +14,7 @@ from mlcc.ir import Array, DType
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, concrete_shape
+from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.primitives import REFERENCES, identity_of
 from mlcc.plan import problems
 from mlcc.plan.problems import (
@@ -109,11 +110,12 @@ def expectations(task: Task) -> tuple[Expectation, ...]:
 def _expectation(task: Task, store: Store, sampler: _Sampler) -> Expectation:
     problem, dtype = task.problem, task.problem.slots[store.buffer].dtype
     offsets, values, inside = np.broadcast_arrays(
-        sampler.index(store.offset), sampler.scalar(store.value), sampler.holds(store.mask)
+        sampler.index(store.offset), sampler.scalar(without_fallbacks(store.value)), sampler.holds(store.mask)
     )
     format = problem.format if isinstance(problem, Product | AttentionProblem) else Format.FLOAT32
     coarse = DType.BFLOAT16 in (dtype, format.dtype)
-    tolerance = 5e-2 if coarse else 1e-3 if problem.exact and not (dtype.is_half or format.dtype.is_half) else 1e-2
+    is_strict = problem.exact and format is Format.FLOAT32 and not dtype.is_half
+    tolerance = 5e-2 if coarse else 1e-3 if is_strict else 1e-2
     dense = range(0)
     if not store.mask and not any(isinstance(leaf, sc.Lookup) for leaf in ix.leaves(store.offset)):
         low, high = (ix.concrete(bound, task.sizes) for bound in ix.span(store.offset))

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.strided import stride_along
 from mlcc.plan.problems import Product, extent_of
 from mlcc.targets.cuda import source
@@ -35,7 +36,8 @@ def epilogue_needs(problem: Product) -> EpilogueNeeds:
     starts = [stride_along(store.offset, problem.column) for store in problem.stores]
     staged = any(one is not None and one[1] == 1 and not ix.divides(2, one[0]) for one in starts)
     epilogue = Epilogue(problem, 1 if staged else width)
-    calls = [node for node in sc.walk(*(store.value for store in problem.stores)) if isinstance(node, sc.Call)]
+    values = [without_fallbacks(store.value) for store in problem.stores]
+    calls = [node for node in sc.walk(*values) if isinstance(node, sc.Call)]
     touched = [*(store.buffer for store in problem.stores), *(load.buffer for load in epilogue.inputs)]
     return EpilogueNeeds(
         epilogue,
