@@ -10,17 +10,20 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 MOST_ERROR = 1e-2  # Against its own float32 result: the bound that mlcc is held to.
+_SECONDS_TO_DIE = 5
 
 
 class Peer:
     """One model under torch.compile, in `fp16` or in float32 with `tf32` on."""
 
     def __init__(self, name: str, precision: str, mode: str) -> None:
+        self.failure = ""
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(name, precision, mode, theirs))
@@ -29,19 +32,34 @@ class Peer:
 
     def wait_until_ready(self, deadline: float) -> bool:
         """Gives up, and stops the process, if it fails or is still compiling at the deadline."""
-        try:
-            if self._pipe.poll(max(0.0, deadline - time.monotonic())) and self._pipe.recv() == "ready":
-                return True
-        except EOFError:
-            pass
-        self._process.kill()
+        if self._receive(deadline) == "ready":
+            return True
+        self.stop()
         return False
 
-    def measure(self) -> dict[str, float]:
-        self._pipe.send("go")
-        result: dict[str, float] = self._pipe.recv()
+    def measure(self, deadline: float) -> float | None:
+        """Its microseconds, or None if it is wrong or fails. Either way the process ends."""
+        with suppress(OSError):
+            self._pipe.send("go")
+        result = self._receive(deadline)
+        self.stop()
+        if result and not result["error"] <= MOST_ERROR:
+            self.failure = f"the relative error is {result['error']}"
+        return None if self.failure else result["us"]
+
+    def stop(self) -> None:
+        """Afterwards it has left the GPU."""
         self._process.kill()
-        return result
+        self._process.join(_SECONDS_TO_DIE)
+
+    def _receive(self, deadline: float) -> Any:
+        try:
+            if self._pipe.poll(max(0.0, deadline - time.monotonic())):
+                return self._pipe.recv()
+            self.failure = "stopped at its time limit"
+        except (EOFError, OSError):
+            self.failure = "its process failed"
+        return None
 
 
 def replay_microseconds(step: Callable[[], object], rounds: int = 15, replays: int = 20) -> float:

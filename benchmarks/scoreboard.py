@@ -2,7 +2,7 @@
 
     python -m benchmarks.scoreboard [NAME ...] [--precision fp16 tf32] [--peer compile max-autotune] [--json FILE]
 
-Modes of the peer that are not run come from data/peers.json if it has this card, and are labelled as cached.
+Modes of the peer that are not run come from the runs in data/ that had this card, and are labelled as cached.
 """
 
 from __future__ import annotations
@@ -10,61 +10,22 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
-import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import onnxruntime
+from benchmarks import cases, peers
+from benchmarks.cases import MODELS, Case, Row
+from benchmarks.runs import baselines, load_runs
 
-import mlcc
-from benchmarks import peers
-
-MODELS = ["resnet50_b1", "mobilenetv2_b1", "csrnet_b1", "bert_b1", "vit_b1", "gpt2_s512", "resnet50_b32", "bert_b32"]
-CACHED_PEERS = Path(__file__).parent / "data" / "peers.json"
-Row = dict[str, Any]
+SECONDS_TO_TIME_A_PEER = 60
 
 
-def prepare(folder: Path, precisions: list[str]) -> None:
-    """Exports the model unless it is there, runs onnxruntime on it, and compiles it."""
-    model = folder / "model.onnx"
-    if not (folder / "inputs.npz").exists():
-        from benchmarks import zoo
-
-        zoo.export(folder.name, folder)
-    if not (folder / "expected.npy").exists():
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 4
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        np.save(folder / "expected.npy", session.run(None, dict(np.load(folder / "inputs.npz")))[0])
+def prepare(zoo_folder: Path, model: str, precisions: list[str]) -> None:
+    cases.export(zoo_folder, model)
     for precision in precisions:
-        mlcc.compile(model, target="native", output=folder / precision, precision=precision)
-
-
-def measure(folder: Path, precision: str, card: Row, profile: bool) -> Row:
-    feeds, expected = dict(np.load(folder / "inputs.npz")), np.load(folder / "expected.npy")
-    manifest = json.loads((folder / precision / "manifest.json").read_text())
-    with mlcc.load(folder / precision) as model:
-        error = float(np.linalg.norm(model.run(None, feeds)[0] - expected) / np.linalg.norm(expected))
-        row: Row = {"model": folder.name, "precision": precision, "error": float(f"{error:.2g}")}
-        if not error <= peers.MOST_ERROR:
-            return row
-        row["us"] = round(statistics.median(model.benchmark(feeds, rounds=15, replays=20)), 1)
-        times = model.profile(feeds, seconds=1.5) if profile else []
-    kernels = manifest["kernels"]
-    tflops = card["tflops"] / (2 if precision == "tf32" else 1)
-    flops = sum(kernel["flops"] for kernel in kernels)
-    # Of an embedding table, a run may read next to nothing.
-    weights_bytes = min(manifest["memory"]["weights_bytes"], sum(kernel["bytes"] for kernel in kernels))
-    floor = max(flops / tflops / 1e6, weights_bytes / card["gb_per_s"] / 1e3)
-    shown = [
-        {key: kernel[key] for key in ("name", "template", "schedule", "flops", "bytes")} | {"us": round(us, 2)}
-        for kernel, us in zip(kernels, times, strict=False)
-    ]
-    return row | {"launches": manifest["launches"], "floor_us": round(floor, 1), "kernels": shown}
+        cases.build(zoo_folder, Case(model, precision), "native")
 
 
 def print_table(rows: list[Row]) -> None:
@@ -92,27 +53,28 @@ def main() -> None:
     options = parser.parse_args()
 
     deadline = time.monotonic() + options.deadline
-    cases = [(name, precision) for precision in options.precision for name in options.names]
-    card = peers.measure_card()
-    started = {(*case, mode): peers.Peer(*case, mode) for case in cases for mode in options.peer}
+    chosen = [Case(name, precision) for precision in options.precision for name in options.names]
+    runs, card = load_runs(), peers.measure_card()
+    started = {(case, mode): peers.Peer(case.model, case.precision, mode) for case in chosen for mode in options.peer}
     with ProcessPoolExecutor(len(options.names), multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(prepare, options.folder / name, options.precision) for name in options.names]
+        jobs = {name: pool.submit(prepare, options.folder, name, options.precision) for name in options.names}
     ready = {key: peer for key, peer in started.items() if peer.wait_until_ready(deadline)}
 
-    cached = json.loads(CACHED_PEERS.read_text()).get(card["card"], {})
     rows = []
-    for name, precision in cases:
-        if failure := jobs[options.names.index(name)].exception():
-            print(f"{name}: {failure}", file=sys.stderr)
-            row: Row = {"model": name, "precision": precision}
+    for case in chosen:
+        row: Row = {"model": case.model, "precision": case.precision}
+        if failure := jobs[case.model].exception():
+            print(f"{case.model}: {failure}", file=sys.stderr)
         else:
-            row = measure(options.folder / name, precision, card, options.profile)
-        known = cached.get(precision, {}).get(name, {})
-        row["peers"] = {f"{mode}, cached": us for mode, us in known.items() if (name, precision, mode) not in ready}
+            row |= cases.measure(options.folder, case, card, profile=options.profile)
+
+        known = baselines(runs, card["card"], case)
+        row["peers"] = {f"{cached.mode}, cached": cached.us for cached in known if (case, cached.mode) not in ready}
         for mode in options.peer:
-            if (peer := ready.get((name, precision, mode))) and (result := peer.measure())["error"] <= peers.MOST_ERROR:
-                row["peers"][mode] = result["us"]
+            if (peer := ready.get((case, mode))) and (us := peer.measure(time.monotonic() + SECONDS_TO_TIME_A_PEER)):
+                row["peers"][mode] = us
         rows.append(row)
+
     print("{card}, PyTorch {torch}; measured {tflops} TFLOP/s and {gb_per_s} GB/s\n".format(**card))
     print_table(rows)
     if options.json:

@@ -1,60 +1,50 @@
-"""Times BERT-base with variable batch and sequence against static builds of the same file, on checked results.
-
-python -m benchmarks.variable_shapes [FOLDER]
-"""
+"""The models with a variable batch and sequence, which `make hardware` times against static builds of the same file."""
 
 from __future__ import annotations
 
-import statistics
-import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
-import mlcc
-from benchmarks.peers import MOST_ERROR
+from mlcc.files import write_arrays
 
 RANGES = {"batch": (1, 1, 32), "seq": (1, 128, 512)}
-SHAPES = [(1, 128), (8, 128)]  # The usual one first.
+USUAL_SHAPE = "1x128"
+SHAPES = [USUAL_SHAPE, "8x128"]
+VOCABULARY = 30000
+
+
+def sizes(shape: str) -> dict[str, int]:
+    return dict(zip(RANGES, map(int, shape.split("x")), strict=True))
+
+
+def write_inputs(folder: Path, shape: str) -> None:
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=tuple(sizes(shape).values()))
+    write_arrays(folder / "inputs.npz", {"input_ids": tokens, "attention_mask": np.ones_like(tokens)})
 
 
 def export(path: Path) -> None:
+    """BERT-base."""
     import torch
 
     from benchmarks import zoo
 
     model, inputs = zoo.build("bert_b32")
     axes = {name: dict(enumerate(RANGES)) for name in inputs}
-    path.parent.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(model, tuple(inputs.values()), path, input_names=list(inputs), dynamic_axes=axes, dynamo=False)
 
 
-def main() -> None:
-    folder = Path(sys.argv[1] if sys.argv[1:] else "build/zoo/bert_variable")
-    if not (path := folder / "model.onnx").exists():
-        export(path)
-    variable = mlcc.compile(path, output=folder / "variable", precision="fp16", dims=RANGES)
-    builds = {
-        shape: mlcc.compile(
-            path, output=folder / f"{shape[0]}", precision="fp16", dims=dict(zip(RANGES, shape, strict=True))
-        )
-        for shape in SHAPES
-    }
-    reference = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for shape, static in builds.items():
-        feeds = {
-            "input_ids": np.random.default_rng(0).integers(30000, size=shape),
-            "attention_mask": np.ones(shape, int),
-        }
-        (expected,) = reference.run(None, feeds)
-        for label, build in (("static", static), ("variable", variable)):
-            with mlcc.load(build) as model:
-                error = np.linalg.norm(model.run(None, feeds)[0] - expected) / np.linalg.norm(expected)
-                if not error <= MOST_ERROR:
-                    sys.exit(f"the {label} build is wrong at {shape}: {error:.1e}")
-                print(f"{shape} {label:8} {statistics.median(model.benchmark(feeds)):7.1f} us, error {error:.1e}")
+def export_tiny(path: Path, axes: str) -> None:
+    """A model of one kernel that has BERT's inputs, with these axes. It stands in for the others in a rehearsal."""
+    import onnx
 
-
-if __name__ == "__main__":
-    main()
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 18]>
+        tiny (int64[{axes}] input_ids, int64[{axes}] attention_mask) => (float[{axes}] scores) {{
+            masked = Mul(input_ids, attention_mask)
+            picked = Gather(table, masked)
+            scores = Tanh(picked)
+        }}""")
+    table = np.random.default_rng(0).standard_normal(VOCABULARY, np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    onnx.save(model, path)

@@ -8,6 +8,7 @@ from typing import Any
 from mlcc import __version__
 from mlcc.compiler import Program
 from mlcc.description import FORMAT, Json
+from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
 from mlcc.flags import flags_of
 from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import index as ix
@@ -25,7 +26,8 @@ def make_manifest(name: str, imported: Graph, program: Program, options: Options
     """Everything that is known before nvcc runs. Writing the library adds the rest, such as registers."""
     plan = program.plan
     works = {problem: work_of(problem) for problem in dict.fromkeys(kernel.problem for kernel in plan.kernels)}
-    kernels = [_kernel(launch, works[launch.kernel.problem], target) for launch in program.launches]
+    in_megakernel = program.megakernel is not None
+    kernels = [_kernel(launch, works[launch.kernel.problem], target, in_megakernel) for launch in program.launches]
     weights = {buffer for kernel in plan.kernels for buffer in kernel.buffers if buffer.home is Home.WEIGHT}
     limits, halves = _index_limits(imported), _half_types(imported)
     return {
@@ -70,14 +72,17 @@ def _port(port: Port, **more: Any) -> Json:
     }
 
 
-def _kernel(launch: Launch, work: Work, target: Target) -> Json:
+def _kernel(launch: Launch, work: Work, target: Target, in_megakernel: bool) -> Json:
     variant, peak = launch.usual, _peak_tflops(launch.kernel.problem, target)
     least_us = max(2 * work.multiply_adds / (peak * 1e6), work.bytes / (target.memory_gb_per_s * 1e3))
+    forms = forms_of(target.name, launch, in_megakernel=in_megakernel)
     return {
         "name": launch.kernel.name,
         "template": variant.schedule.template,
         "nodes": list(launch.kernel.origins),
         "schedule": dict(variant.schedule.knobs),
+        "form": forms[0],
+        "run_on_hardware": forms_run_on_hardware().issuperset(forms),
         "time_us": round(variant.time_us, 3),
         "time_source": "measured" if variant.measured else "predicted",
         "blocks": ix.concrete(variant.code.blocks),

@@ -47,7 +47,7 @@ def print_kernels(manifest: Json) -> None:
     rows = [
         (
             number,
-            kernel["name"],
+            kernel["name"] + " *" * _is_untried(kernel),
             f"{kernel['time_us']:.1f}",
             _percent(kernel["time_us"], total),
             _percent(kernel["roofline_us"], kernel["time_us"]),
@@ -61,6 +61,14 @@ def print_kernels(manifest: Json) -> None:
     ]
     numbers = [">us", ">of run", ">of roofline", "time is", ">registers", ">shared"]
     print_table([">#", "kernel", *numbers, "schedule", "ONNX nodes"], rows, "Kernels", wordy=2)
+
+    if untried := sum(map(_is_untried, manifest["kernels"])):
+        say(f"* {counted(untried, 'kernel')} of a form never run on hardware: use `mlcc verify` on a GPU", "yellow")
+
+
+def _is_untried(kernel: Json) -> bool:
+    """Older manifests do not say, and their kernels get no mark."""
+    return not kernel.get("run_on_hardware", True)
 
 
 def _print_ports(description: Json) -> None:

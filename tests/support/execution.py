@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mlcc.compiler import lower
+from mlcc.description.kernel_forms import forms_of
 from mlcc.options import Options, Precision
 from mlcc.runtime import Model, find_library
 from mlcc.targets.cuda.library import write_library
@@ -14,9 +15,23 @@ from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.gpus import find_target
 
 gpu_target = None  # The GPU's architecture, under --gpu.
+forms_run = set()  # The kernel forms that have run, on the GPU if there is one. The plugin `outcomes` takes them.
 
 
-class HardwareModel(Model):
+class TrackedModel(Model):
+    """Adds its kernels' forms to `forms_run` each time that it runs to the end."""
+
+    def __init__(self, library, forms, **settings):
+        super().__init__(library, **settings)
+        self._forms = forms
+
+    def run(self, *arguments, **settings):
+        outputs = super().run(*arguments, **settings)
+        forms_run.update(self._forms)
+        return outputs
+
+
+class HardwareModel(TrackedModel):
     def counters(self):
         pytest.skip("only the emulator counts what it executes")
 
@@ -29,12 +44,20 @@ def target_for(name="sm_90", emulate=False):
 def load_launches(plan, launches, target, *, strict=True, emulate=False, megakernel=None):
     """The loaded model of a plan that is scheduled for `target_for(...)`."""
     on_gpu = gpu_target is not None and not emulate
+    forms = _certain_forms(launches, target, megakernel) if on_gpu or gpu_target is None else ()
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "model"
         write_library(folder, "model", plan, launches, target, {}, megakernel=megakernel, link=on_gpu)
         if on_gpu:
-            return HardwareModel(find_library(folder))
-        return Model(build_emulated(folder / "src", strict=strict, target=target), folder=folder, strict=strict)
+            return HardwareModel(find_library(folder), forms)
+        library = build_emulated(folder / "src", strict=strict, target=target)
+        return TrackedModel(library, forms, folder=folder, strict=strict)
+
+
+def _certain_forms(launches, target, megakernel):
+    """Leaves out a launch whose form depends on the sizes of the run."""
+    choices = (forms_of(target.name, launch, in_megakernel=megakernel is not None) for launch in launches)
+    return {forms[0] for forms in choices if len(forms) == 1}
 
 
 def load_graph(graph, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True, emulate=False):

@@ -5,6 +5,7 @@ const { manifest, nodes, kernels: wiring, sources, buffers, tasks } = JSON.parse
 const kernels = manifest.kernels.map((kernel, index) => ({ ...kernel, ...wiring[index], index }));
 const totalTime = kernels.reduce((sum, kernel) => sum + kernel.time_us, 0);
 const timeSource = [...new Set(kernels.map((kernel) => kernel.time_source))].sort().join(" and ") || "predicted";
+const isUntried = (kernel) => kernel.run_on_hardware === false; // Older manifests do not say.
 const ROW = 22; // As --row in the style sheet.
 const COLOURS = ["#3b6fc4", "#b9651b", "#2e8b63", "#9556b8", "#b8475c", "#1f8799", "#7a7a2a"];
 
@@ -85,6 +86,7 @@ const kernelRows = kernels.map((kernel) =>
     { class: "row", "data-kernels": kernel.index, title: kernel.name },
     tag(kernel.index),
     html("span", { class: "name" }, kernel.name),
+    isUntried(kernel) ? html("span", { class: "untried", title: "Its form has never run on hardware" }, "untried") : "",
     html("span", { class: "time" }, time(kernel.time_us)),
     html("span", { class: "meter" }, bar(kernel.time_us / slowestTime)),
   ),
@@ -230,6 +232,7 @@ function select(index, clickedPane) {
     ["Time", `${time(kernel.time_us)} ${kernel.time_source}: ${percent(kernel.time_us / totalTime)} of the run, ` +
       `${percent(kernel.roofline_us / kernel.time_us)} of the roofline`],
   ];
+  if (isUntried(kernel)) facts.push(["Untried", "Its form has never run on hardware: use mlcc verify on a GPU"]);
   byId("chosen").textContent = `#${index} ${kernel.name}`;
   byId("facts").replaceChildren(...facts.map(fact));
   byId("source").textContent = sources[kernel.source];
@@ -260,7 +263,8 @@ byId("totals").append(...[
   ["Arena", bytes(manifest.memory.arena_bytes)],
 ].map(fact));
 byId("nodes-note").textContent = `${nodes.filter((node) => !node.port).length} ONNX nodes`;
-byId("kernels-note").textContent = `${kernels.length} kernels`;
+const untried = kernels.filter(isUntried).length;
+byId("kernels-note").textContent = `${kernels.length} kernels${untried ? `, ${untried} never run on hardware` : ""}`;
 drawGraph(byId("nodes"), nodes, nodeRows, nodes.map((node) => (node.kernels.length ? colourOf(node.kernels[0]) : "#98a2b3")));
 drawKernels();
 drawRoofline();
