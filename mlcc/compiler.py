@@ -14,6 +14,7 @@ from mlcc.passes.search.levels import improve
 from mlcc.passes.search.moves import Rewrite
 from mlcc.passes.search.rounds import Outcome
 from mlcc.plan.kernels import Plan
+from mlcc.plan.limits import check_limits
 from mlcc.plan.lowering import make_plan
 from mlcc.plan.problems import Access
 from mlcc.schedules.megakernel import megakernel_won, schedule_megakernel
@@ -68,6 +69,7 @@ def lower(
     fusion = group_kernels(apply_precision(graph, options, runner), options)
     exposed = _between_kernels(fusion) if expose else {}
     plan = make_plan(fusion, exact=options.precision is Precision.FP32, extra_outputs=exposed)
+    check_limits(plan)
     passes = (*runner.records, PassRecord("fusion", fusion.graph.operation_count, len(plan.kernels)))
     boundaries = _boundaries(plan, {**fusion.graph.outputs, **exposed}) if expose else ()
     is_megakernel = megakernel_won(plan, target, records) if options.megakernel is None else options.megakernel

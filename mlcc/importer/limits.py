@@ -7,7 +7,9 @@ from mlcc.ir import TensorType
 from mlcc.ir import index as ix
 
 OLDEST_OPSET = 7
-MAX_ELEMENTS = 2**31 - 1  # In one tensor, at the largest sizes: kernels address with 32 bits.
+MAX_EXTENT = 2**31 - 1  # Of one axis: sizes, and positions along an axis, are C ints.
+MAX_ELEMENTS = 2**48  # In one tensor, even one that is never stored. Indices stay far from the end of 64 bits.
+MAX_BUILT_ELEMENTS = 2**31 - 1  # In a constant that the importer itself has to fill in.
 MAX_RANK = 32
 MAX_NODES = 200_000  # ONNX nodes, with functions inlined and loops unrolled.
 MAX_NESTING = 32  # Subgraphs and function calls inside each other.
@@ -15,7 +17,7 @@ MAX_STEPS = 4096  # Of one loop or recurrent layer.
 MAX_EVALUATED_ELEMENTS = 2**26  # In a tensor that is computed only to learn a shape.
 
 
-def check_size(tensor: TensorType) -> None:
+def check_size(tensor: TensorType, most_elements: int = MAX_ELEMENTS) -> None:
     """Refuses a tensor that kernels could not address."""
     if tensor.rank > MAX_RANK:
         raise ModelError("a tensor has too many axes", found=str(tensor.rank), needed=f"at most {MAX_RANK}")
@@ -25,14 +27,19 @@ def check_size(tensor: TensorType) -> None:
             if ix.concrete(dim, lowest) < 0:
                 message = "a dimension is negative at the smallest sizes"
                 raise ModelError(message, found=f"{tensor} at {lowest}", hint="raise the minimum of a --dim")
-    elements = tensor.elements
-    if (count := elements if isinstance(elements, int) else ix.upper(elements)) > MAX_ELEMENTS:
-        raise ModelError(
-            "a tensor is too large",
-            found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{count:,} elements",
-            needed=f"at most {MAX_ELEMENTS:,} elements",
-            hint="" if tensor.is_static else "lower the maximum of a --dim",
-        )
+
+    longest = max(map(ix.upper, tensor.shape), default=0)
+    for count, limit, what in (
+        (longest, MAX_EXTENT, "elements along one axis"),
+        (ix.upper(tensor.elements), most_elements, "elements"),
+    ):
+        if count > limit:
+            raise ModelError(
+                "a tensor is too large",
+                found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{count:,} {what}",
+                needed=f"at most {limit:,} {what}",
+                hint="" if tensor.is_static else "lower the maximum of a --dim",
+            )
 
 
 def check_node_count(count: int) -> None:

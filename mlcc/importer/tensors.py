@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mlcc.errors import ModelError
-from mlcc.importer.limits import check_size
+from mlcc.importer.limits import MAX_BUILT_ELEMENTS, MAX_ELEMENTS, check_size
 from mlcc.ir import Array, DType, TensorType
 from mlcc.ir.residency import map_file
 
@@ -85,7 +85,7 @@ class TensorReader:
 
     def _read_sparse(self, tensor: onnx.SparseTensorProto) -> Array:
         values, places = self.read(tensor.values), self.read(tensor.indices)
-        dense = np.zeros(_checked_shape(DType.of(values.dtype), tuple(tensor.dims)), values.dtype)
+        dense = np.zeros(_checked_shape(DType.of(values.dtype), tuple(tensor.dims), MAX_BUILT_ELEMENTS), values.dtype)
         try:
             if places.ndim == 1:
                 dense.reshape(-1)[places] = values
@@ -133,10 +133,10 @@ class TensorReader:
         return path
 
 
-def _checked_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _checked_shape(dtype: DType, shape: tuple[int, ...], most_elements: int = MAX_ELEMENTS) -> tuple[int, ...]:
     if min(shape, default=0) < 0:
         raise ModelError(f"a stored tensor has the negative shape {list(shape)}")
-    check_size(TensorType(dtype, shape))
+    check_size(TensorType(dtype, shape), most_elements)
     return shape
 
 

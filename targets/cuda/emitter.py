@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from mlcc.ir import index as ix
@@ -20,6 +20,7 @@ from mlcc.ir.strided import stride_along
 from mlcc.ir.types import DType
 from mlcc.plan.problems import Problem, Store, extent_of
 from mlcc.targets.cuda.source import C_TYPES
+from mlcc.targets.cuda.widths import index_type, is_wide
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
@@ -107,6 +108,13 @@ class Emitter:
         self._text, self._depth = self._text.parents, self._depth - 1
         self.write("}")
 
+    def loop(self, variable: Index, unrolling: int) -> AbstractContextManager[None]:
+        """A scope that runs once for each value of the variable."""
+        extent = extent_of(variable)
+        head = f"for ({index_type(extent)} {variable} = 0; {variable} < {self.offset(extent)}; ++{variable})"
+        self.write(f"UNROLL({unrolling})")
+        return self.scope(head)
+
     def fresh_name(self, stem: str = "v") -> str:
         self._names += 1
         return f"{stem}{self._names - 1}"
@@ -151,7 +159,12 @@ class Emitter:
     # ---- Indices ----
 
     def index(self, index: Index) -> str:
-        return ix.spell(index, self._atom)
+        """An `int`, for an index that is known to fit in one although its terms may not: a coordinate or an extent."""
+        return f"int({self.offset(index)})" if is_wide(index) else self.offset(index)
+
+    def offset(self, index: Index) -> str:
+        """Any index, in the type that its bounds need."""
+        return ix.spell(index, (lambda atom: f"int64_t({self._atom(atom)})") if is_wide(index) else self._atom)
 
     def address(self, buffer: int, offset: Index) -> str:
         """The constant term is added last, so that accesses which differ only in it share a register."""
@@ -159,7 +172,7 @@ class Emitter:
         text, rest = (self._pinned[buffer, base], rest) if (buffer, base) in self._pinned else (f"p.b{buffer}", offset)
         constant = ix.terms_of(rest).get((), 0)
         if (moving := rest - constant) != 0:
-            text += f" + {self.index(moving)}" if ix.as_atom(moving) else f" + ({self.index(moving)})"
+            text += f" + {self.offset(moving)}" if ix.as_atom(moving) else f" + ({self.offset(moving)})"
         return f"{text} {'-' if constant < 0 else '+'} {abs(constant)}" if constant else text
 
     def pin(self, buffer: int, offset: Index) -> None:
@@ -183,7 +196,7 @@ class Emitter:
             left = ix.total(
                 ix.product([factor, *(a.expression for a in atoms)]) for atoms, factor in terms if factor > 0
             )
-            return f"{self.index(left)} >= {self.index(left - condition)}"
+            return f"{self.offset(left)} >= {self.offset(left - condition)}"
 
         return " && ".join(map(comparison, conditions)) or "true"
 
@@ -200,23 +213,31 @@ class Emitter:
             text = self._compound(atom)
             if not self._index_varies(atom.expression):
                 name = self.fresh_name("j")
-                self.write(f"int {name} = {text};")
+                self.write(f"{index_type(atom.expression)} {name} = {text};")
                 text = name
             self._text[atom] = text
         return self._text[atom]
 
     def _compound(self, atom: Atom) -> str:
+        """Computed as wide as its operands are, and then held in the type that its own bounds need."""
         if isinstance(atom, sc.Lookup):
-            return f"wrap_and_clamp({self.value(atom.value)}, {self.index(atom.extent)})"
-        if not isinstance(atom, ix.Binary):
+            space = "wide::" if is_wide(atom.extent) else ""
+            text = f"{space}wrap_and_clamp({self.value(atom.value)}, {self.offset(atom.extent)})"
+        elif isinstance(atom, ix.Binary):
+            space = "wide::" if is_wide(atom.left) or is_wide(atom.right) else ""
+            text = self._operation(atom, space)
+        else:
             raise TypeError(atom)
-        left, right = self.index(atom.left), self.index(atom.right)
+        return f"int({text})" if space and not is_wide(atom.expression) else text
+
+    def _operation(self, atom: ix.Binary, space: str) -> str:
+        left, right = self.offset(atom.left), self.offset(atom.right)
         if isinstance(atom, ix.Minimum):
-            return f"min({left}, {right})"
+            return f"{space}min({left}, {right})"
         if ix.bounds(atom.right)[0] < 1:
-            right = f"max({right}, 1)"
+            right = f"{space}max({right}, 1)"
         function = "quotient" if isinstance(atom, ix.Quotient) else "remainder_of"
-        return f"{function if ix.never_negative(atom.left) else 'signed_' + function}({left}, {right})"
+        return f"{space}{function if ix.never_negative(atom.left) else 'signed_' + function}({left}, {right})"
 
     # ---- Values ----
 
@@ -266,7 +287,7 @@ class Emitter:
             case sc.Literal():
                 return spell_literal(node.value, node.dtype)
             case sc.IndexValue():
-                return f"{C_TYPES[node.dtype]}({self.index(node.index)})"
+                return f"{C_TYPES[node.dtype]}({self.offset(node.index)})"
             case sc.Holds():
                 return f"({self.conditions(node.conditions)})"
             case sc.Load():
@@ -334,10 +355,13 @@ class Emitter:
         wanted = self.conditions(run.conditions)
         if not run.counts:
             return arguments, address, f", {wanted}" if run.conditions else ""
-        count = self.index(run.counts[0])
+        count = self._lane_count(run.counts[0], run.width)
         for other in run.counts[1:]:
-            count = f"min({count}, {self.index(other)})"
+            count = f"min({count}, {self._lane_count(other, run.width)})"
         return f"_first{arguments}", address, f", {wanted} ? {count} : 0" if run.conditions else f", {count}"
+
+    def _lane_count(self, count: Index, width: int) -> str:
+        return f"wide::lanes_within({self.offset(count)}, {width})" if is_wide(count) else self.offset(count)
 
     def accumulator(self, combine: str, dtype: DType, *, vector: bool) -> str:
         """Declares a variable that holds the result of reducing nothing, and returns its text."""
@@ -355,9 +379,7 @@ class Emitter:
         operations = sum(node.depends_on(*variables) for node in sc.walk(*bodies))
         with ExitStack() as loops:
             for position, variable in enumerate(variables):
-                name, extent = self.index(variable), self.index(extent_of(variable))
-                self.write(f"UNROLL({_unrolling(variables[position:], operations, bodies)})")
-                loops.enter_context(self.scope(f"for (int {name} = 0; {name} < {extent}; ++{name})"))
+                loops.enter_context(self.loop(variable, _unrolling(variables[position:], operations, bodies)))
             for node, total, term in zip(nodes, totals, self.values(bodies), strict=True):
                 combined = self.spell_call(node.combine, node.dtype, [total, term])
                 self.each_lane(f"{total} = {combined};", self.varies(node))
@@ -374,10 +396,12 @@ def _unrolling(variables: Sequence[Index], operations: int, bodies: Sequence[sc.
     return 4 if len(variables) == 1 and operations <= 16 else 1
 
 
-def index_method(problem: Problem, name: str, index: Index, parameters: Mapping[str, str] | None = None) -> str:
+def index_method(
+    problem: Problem, name: str, index: Index, parameters: Mapping[str, str] | None = None, result_type: str = "int"
+) -> str:
     """A static member function that returns an index of the sizes and of the named `int` or typed parameters."""
     emitter = Emitter(problem)
-    result = emitter.index(index)
+    result = emitter.index(index) if result_type == "int" else emitter.offset(index)
     declared = "".join(f", {kind} {one}" for one, kind in (parameters or {}).items())
-    head = f"static DEVICE int {name}(const Parameters& p{declared})"
+    head = f"static DEVICE {result_type} {name}(const Parameters& p{declared})"
     return f"{head} {{ {' '.join([*emitter.lines, f'return {result};'])} }}"

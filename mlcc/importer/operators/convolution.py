@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlcc.importer.limits import MAX_ELEMENTS
+from mlcc.importer.limits import MAX_EXTENT
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
 from mlcc.importer.registry import operator
 from mlcc.ir import Node, ops
@@ -27,7 +27,7 @@ def windows_of(
     require(min(pads) >= 0, "the padding is negative")
     windows = [Window(*fields) for fields in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
     area = math.prod(one.reach + 1 for one in windows)
-    require(max(area, *strides, *pads) <= MAX_ELEMENTS, "the window, a stride or the padding is too large")
+    require(max(area, *strides, *pads) <= MAX_EXTENT, "the window, a stride or the padding is too large")
     return windows
 
 

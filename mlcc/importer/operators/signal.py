@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mlcc.importer.limits import check_size
+from mlcc.importer.limits import MAX_BUILT_ELEMENTS, check_size
 from mlcc.importer.lowering import Lowering, require
 from mlcc.importer.registry import operator
 from mlcc.importer.tensors import dtype_of
@@ -79,7 +79,7 @@ def mel_weights(
     """Triangles whose corners are evenly spaced in mels, and rounded down to whole bins."""
     count, size, dtype = b.integer(bands), b.integer(length), dtype_of(output_datatype)
     require(count > 0 and size > 0, "the number of bands and the length must be positive")
-    check_size(TensorType(dtype, (size // 2 + 1, count)))
+    check_size(TensorType(dtype, (size // 2 + 1, count)), MAX_BUILT_ELEMENTS)
     low, high = (math.log1p(b.array(edge).item() / 700) for edge in (lowest, highest))
     hertz = 700 * np.expm1(np.linspace(low, high, count + 2, endpoint=False))
     corners = b.constant((size + 1) * hertz // b.integer(rate), DType.FLOAT32)

@@ -31,6 +31,7 @@ from mlcc.targets.cuda.emitter import Emitter, Run, index_method, run_along
 from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
 from mlcc.targets.cuda.templates import nest_costs, nests
 from mlcc.targets.cuda.templates.nests import Axes, Stores
+from mlcc.targets.cuda.widths import index_type
 from mlcc.targets.gpus import Target
 
 _EARLY_REGISTERS = 112  # For loads that are issued ahead of all arithmetic.
@@ -203,11 +204,12 @@ class LoopNestTemplate(Template[LoopNest]):
 
     def generate(self, problem: LoopNest, knobs: Knobs, target: Target) -> KernelCode:
         task, threads = _task(problem, _tiling_of(knobs)), int(knobs["threads"])
+        task_type = index_type(task.count)
         members = [
             *source.constants({"THREADS": threads}),
-            index_method(problem, "tasks", task.count),
+            index_method(problem, "tasks", task.count, result_type=task_type),
             "template <class Hooks>",
-            source.method("void run(const Parameters& p, int task, Hooks& hooks)", task.lines()),
+            source.method(f"void run(const Parameters& p, {task_type} task, Hooks& hooks)", task.lines()),
         ]
         definitions = [source.struct("Body", members), "using Kernel = LoopNest<Body>;"]
         text = source.kernel_source(problem, "loop_nest.cuh", definitions, threads)

@@ -12,6 +12,7 @@ from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter
 from mlcc.targets.cuda.template import Knobs, TensorMap
 from mlcc.targets.cuda.templates.attention_tiling import AttentionTemplate, Tiling, head_sizes, most_steps
+from mlcc.targets.cuda.widths import is_wide
 from mlcc.targets.gpus import Target
 
 _SMALLEST: Knobs = {"queries": 16, "keys": 16, "teams": 1}
@@ -56,11 +57,14 @@ class MmaAttention(AttentionTemplate):
 
     def addressing(self, tiling: Tiling) -> tuple[Sequence[str], tuple[TensorMap, ...]]:
         problem, members = tiling.problem, []
-        kind = f"attention::Rows<{source.C_TYPES[problem.format.dtype]}>"
+        element = source.C_TYPES[problem.format.dtype]
         for name, matrix in (("query", problem.queries), ("key", problem.keys), ("value", problem.values)):
+            row = problem.query if name == "query" else problem.key
+            wide = is_wide(row * matrix.outer_stride) or is_wide(matrix.outer_stride)
+            kind = f"attention::Rows<{element}, int64_t>" if wide else f"attention::Rows<{element}>"
             emitter = Emitter(problem)
-            start = emitter.index(ix.substitute(matrix.start, ix.bind([problem.batch], [tiling.score.batch])))
-            result = f"return {{p.b{matrix.buffer} + ({start}), {emitter.index(matrix.outer_stride)}}};"
+            start = emitter.offset(ix.substitute(matrix.start, ix.bind([problem.batch], [tiling.score.batch])))
+            result = f"return {{p.b{matrix.buffer} + ({start}), {emitter.offset(matrix.outer_stride)}}};"
             members.append(
                 source.method(f"{kind} {name}_rows(const Parameters& p, int batch)", [*emitter.lines, result])
             )

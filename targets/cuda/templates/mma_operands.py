@@ -15,6 +15,7 @@ from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method
 from mlcc.targets.cuda.templates.gather import Gather, gather_matrix, is_depth_adjacent
 from mlcc.targets.cuda.templates.tiled_product import round_weights
+from mlcc.targets.cuda.widths import is_wide
 
 STEP_BYTES = 128  # Of depth, in each line of a stage.
 
@@ -182,20 +183,25 @@ class Feed:
             f"unsigned(a.coordinates[{axis}] + b.coordinates[{axis}]) < unsigned({emitter.index(limit)})"
             for axis, limit in enumerate(copy.limits)
         ]
+        wide = is_wide(copy.outer_place[0], copy.depth_place[0])
         return [
             *source.constants(flags),
             f"static DEVICE auto data(const Parameters& p) {{ return p.b{copy.buffer}; }}",
             index_method(self.problem, "outers", outers),
             index_method(self.problem, "depths", copy.depths),
-            self._place_method("outer_place(const Parameters& p, int batch, int outer)", copy.outer_place),
-            self._place_method("depth_place(const Parameters& p, int depth)", copy.depth_place),
+            self._place_method("outer_place(const Parameters& p, int batch, int outer)", copy.outer_place, wide),
+            self._place_method("depth_place(const Parameters& p, int depth)", copy.depth_place, wide),
             source.method(
-                "bool inside(const Parameters& p, const Place<AXES>& a, const Place<AXES>& b)",
+                f"bool inside(const Parameters& p, const {_place_type(wide)}& a, const {_place_type(wide)}& b)",
                 [*emitter.lines, f"return {' && '.join(tests) or 'true'};"],
             ),
         ]
 
-    def _place_method(self, signature: str, place: tuple[Index, ...]) -> str:
+    def _place_method(self, signature: str, place: tuple[Index, ...], wide: bool) -> str:
         emitter = Emitter(self.problem)
-        values = ", ".join(map(emitter.index, place))
-        return source.method(f"Place<AXES> {signature}", [*emitter.lines, f"return {{{values}}};"])
+        values = ", ".join([emitter.offset(place[0]), *map(emitter.index, place[1:])])
+        return source.method(f"{_place_type(wide)} {signature}", [*emitter.lines, f"return {{{values}}};"])
+
+
+def _place_type(wide: bool) -> str:
+    return "Place<AXES, int64_t>" if wide else "Place<AXES>"

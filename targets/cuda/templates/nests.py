@@ -18,6 +18,7 @@ from mlcc.ir.types import Array
 from mlcc.plan.problems import Access, Problem, Store, extent_of
 from mlcc.targets.cuda.emitter import Emitter, split_into_lanes
 from mlcc.targets.cuda.template import Interval
+from mlcc.targets.cuda.widths import index_type, is_wide
 
 Stores: TypeAlias = tuple[Store, ...]
 Axes: TypeAlias = tuple[Index, ...]
@@ -166,7 +167,8 @@ def declare_digits(emitter: Emitter, position: Index, variables: Sequence[Index]
     """Declares the variables as the digits of a row-major position."""
     for variable, digit in zip(variables, ix.unflatten(position, [extent_of(one) for one in variables]), strict=True):
         if variable != 0:
-            emitter.write(f"const int {variable} = pinned({emitter.index(digit)});")
+            value = f"int64_t({emitter.offset(digit)})" if is_wide(variable) else emitter.index(digit)
+            emitter.write(f"const {index_type(variable)} {variable} = pinned({value});")
 
 
 def registers_of(problem: Problem, load: sc.Load, lane: Index) -> int:

@@ -34,6 +34,7 @@ from mlcc.targets.cuda.templates import nest_costs, nests
 from mlcc.targets.cuda.templates.nest_costs import WARP, Work
 from mlcc.targets.cuda.templates.nests import Stores
 from mlcc.targets.cuda.templates.row_phases import RowStore, Term, split_into_phases
+from mlcc.targets.cuda.widths import index_type
 from mlcc.targets.gpus import Target
 
 _SHUFFLE_CYCLES, _BARRIER_CYCLES, _CLUSTER_CYCLES = 28, 70, 700
@@ -187,11 +188,7 @@ class _Writer:
         return emitter.lines
 
     def _rounds(self) -> AbstractContextManager[None]:
-        if (counter := self.share.round) == 0:
-            return nullcontext()
-        rounds = self.emitter.index(extent_of(counter))
-        self.emitter.write("UNROLL(1)")
-        return self.emitter.scope(f"for (int {counter} = 0; {counter} < {rounds}; ++{counter})")
+        return nullcontext() if self.share.round == 0 else self.emitter.loop(self.share.round, 1)
 
     def _reduce(self, phase: int, totals: list[Term]) -> None:
         emitter, areas = self.emitter, self.share.areas(self.layout)[0]
@@ -277,10 +274,11 @@ class RowNestTemplate(Template[RowNest]):
         layout = _layout_of(knobs)
         share = _share(problem, layout)
         shape = {name.upper(): getattr(layout, name) for name in ("threads", "members", "across", "cluster")}
-        signature = "void run(const Parameters& p, int task, const Team<Body>& team, Hooks& hooks)"
+        task_type = index_type(share.tasks, layout.teams)  # The last block may have teams to spare.
+        signature = f"void run(const Parameters& p, {task_type} task, const Team<Body>& team, Hooks& hooks)"
         members = [
             *source.constants({**shape, "PHASES": len(share.phases)}),
-            index_method(problem, "tasks", share.tasks),
+            index_method(problem, "tasks", share.tasks, result_type=task_type),
             "template <class Hooks>",
             source.method(signature, _Writer(share, layout).lines()),
         ]

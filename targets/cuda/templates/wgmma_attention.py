@@ -12,6 +12,7 @@ from mlcc.plan.problems import AttentionProblem, Strided, extent_of
 from mlcc.targets.cuda.emitter import index_method
 from mlcc.targets.cuda.template import Knobs, TensorMap
 from mlcc.targets.cuda.templates.attention_tiling import AttentionTemplate, Tiling, head_sizes, most_steps
+from mlcc.targets.cuda.widths import fits_coordinate
 from mlcc.targets.gpus import Target
 
 _PANEL = 64  # Columns that span the 128-byte swizzle.
@@ -52,6 +53,8 @@ class WgmmaAttention(AttentionTemplate):
             return
         if not all(rows == 1 or ix.upper(matrix.outer_stride) > 0 for matrix, rows, _ in _matrices(problem).values()):
             return  # A tensor map cannot repeat or reverse rows.
+        if not all(fits_coordinate(matrix.start) for matrix, _, _ in _matrices(problem).values()):
+            return
         queries, keys = (ix.concrete(extent_of(one), sizes) for one in (problem.query, problem.key))
         covering = [next((one for one in _KEY_WIDTHS if one * steps >= keys), 128) for steps in (1, 2)]
         for width, (height, teams) in itertools.product(sorted({64, 128, *covering}), ((64, 1), (64, 2), (128, 1))):

@@ -11,6 +11,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.ops import Window
+from mlcc.plan.limits import MAX_TILED_EXTENT
 from mlcc.plan.problems import Image, Product, Strided, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method
@@ -231,5 +232,6 @@ def left_operands(problem: Product, sizes: Sizes) -> list[LeftOperand]:
         return [plain]
     shapes = [_Patches(problem, image, width) for width in range(2, 65)]
     useful = [one for one in shapes if one.taps > 1 and one.slab_bytes <= _LARGEST_PATCH * STEP_BYTES]
+    useful = [patches for patches in useful if ix.upper(patches.rows) <= MAX_TILED_EXTENT]
     best = min(useful, key=lambda one: (ix.concrete(one.rows, sizes), one.slab_bytes), default=None)
     return [plain, best] if best else [plain]

@@ -14,6 +14,7 @@ from mlcc.plan.problems import Format, Image, Product, Strided, Weights, extent_
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter
 from mlcc.targets.cuda.template import TensorMap
+from mlcc.targets.cuda.widths import fits_coordinate
 
 STEP_BYTES = 128  # Of depth, in each stage: one row of the 128-byte swizzle.
 PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
@@ -46,6 +47,8 @@ def is_addressable(problem: Product) -> bool:
     """Whether TMA can fetch both operands in a layout that wgmma reads."""
     left, right = problem.left.layout, problem.right.layout
     if problem.format is Format.FLOAT32 or ix.bounds(extent_of(problem.depth))[0] < 1:
+        return False
+    if not all(fits_coordinate(layout.start) for layout in (left, right) if isinstance(layout, Strided)):
         return False
     if isinstance(left, Image):
         return isinstance(right, Weights) and _fits_im2col(left)

@@ -2,18 +2,23 @@
 //
 // The generated Body has:
 //   THREADS                       in a block
-//   tasks(p)                      how many there are
+//   tasks(p)                      how many there are, as an int or an int64_t
 //   run(p, task, hooks)           loads weights, waits for the inputs, loads them, computes and stores
 #pragma once
 #include <mlcc/kernel.cuh>
 
 namespace mlcc {
 
+template <class T> struct UnsignedOf { using Type = unsigned; };
+template <> struct UnsignedOf<int64_t> { using Type = uint64_t; };
+
 template <class Body> struct LoopNest {
   template <class Parameters, class Hooks>
   static DEVICE void run(const Parameters& p, int tile, unsigned char*, Hooks& hooks) {
-    const unsigned task = unsigned(tile) * Body::THREADS + threadIdx.x;
-    if (task < unsigned(Body::tasks(p))) Body::run(p, int(task), hooks);
+    using Task = decltype(Body::tasks(p));
+    using Unsigned = typename UnsignedOf<Task>::Type;
+    const Unsigned task = Unsigned(tile) * Body::THREADS + threadIdx.x;
+    if (task < Unsigned(Body::tasks(p))) Body::run(p, Task(task), hooks);
     else hooks.wait_inputs();
     hooks.signal_done();
   }

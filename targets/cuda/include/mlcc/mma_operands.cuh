@@ -16,12 +16,18 @@ enum class Route { Copied, CopiedTransposed, Gathered };
 
 // One half of an element's address: either the half that depends on its row or that which depends on its depth.
 // A convolution's coordinates are added up like the offsets, and say whether the element lies in the padding.
-template <int AXES> struct Place {
-  int offset, coordinates[AXES];
+template <int AXES, class Offset = int> struct Place {
+  Offset offset;
+  int coordinates[AXES];
 };
-template <> struct Place<0> {
-  int offset;
+template <class Offset> struct Place<0, Offset> {
+  Offset offset;
 };
+
+// An operand's own kind of place, whose offset is as wide as its size needs.
+template <class Function> struct ResultOf;
+template <class Result, class... Arguments> struct ResultOf<Result(Arguments...)> { using Type = Result; };
+template <class Operand> using PlaceOf = typename ResultOf<decltype(Operand::depth_place)>::Type;
 
 // What the two sides of the product differ in.
 template <class Config, bool IS_LEFT> struct Side {
@@ -73,7 +79,7 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
   unsigned char* stages;
   typename S::Walk walk;
   unsigned thread;
-  Place<Operand::AXES> lines[S::PASSES];
+  PlaceOf<Operand> lines[S::PASSES];
 
   template <class Parameters>
   DEVICE Ring(const Parameters& p, unsigned char* stages, typename S::Walk walk, int thread, int batch, int first)
@@ -123,7 +129,8 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
   unsigned char* stages;
   typename S::Walk walk;
   unsigned thread;
-  int offset, bytes;
+  decltype(PlaceOf<Operand>::offset) offset;
+  int bytes;
 
   template <class Parameters>
   DEVICE Ring(const Parameters& p, unsigned char* stages, typename S::Walk walk, int thread, int batch, int first)

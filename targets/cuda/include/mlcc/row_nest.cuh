@@ -7,7 +7,7 @@
 //   ACROSS                        teams that alternate thread by thread, so that a warp reads adjacent rows
 //   CLUSTER                       blocks that a team spans
 //   PHASES                        rounds of reductions, each of which needs the results of the one before
-//   tasks(p)                      how many there are
+//   tasks(p)                      how many there are, as an int or an int64_t
 //   run(p, task, team, hooks)     in each phase: team.offer() every partial result, team.meet(), team.total()
 #pragma once
 #include <mlcc/combine.cuh>
@@ -98,12 +98,14 @@ template <class Body> struct RowNest {
   template <class Parameters, class Hooks>
   static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {
     using Team = mlcc::Team<Body>;
-    const int thread = threadIdx.x, last = Body::tasks(p) - 1;
+    using Task = decltype(Body::tasks(p));
+    const int thread = threadIdx.x;
+    const Task last = Body::tasks(p) - 1;
     constexpr int SPAN = Team::ACROSS * Team::MEMBERS;  // The threads of teams that alternate.
     const int outer = SPAN < Body::THREADS ? quotient(thread, SPAN) : 0;
     const int number = outer * Team::ACROSS + remainder_of(thread, Team::ACROSS);
     const int member = quotient(thread - outer * SPAN, Team::ACROSS);
-    const int task = quotient(tile, Team::CLUSTER) * Team::TEAMS + number;
+    const Task task = Task(quotient(tile, Team::CLUSTER)) * Team::TEAMS + number;
     const Team team{shared, number, remainder_of(tile, Team::CLUSTER) * Team::MEMBERS + member, task <= last};
     if constexpr (Team::CLUSTER > 1) {
       if (thread < Body::PHASES) ptx::mbar_init(team.barrier(thread), 1);

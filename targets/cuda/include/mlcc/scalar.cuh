@@ -19,6 +19,12 @@ DEVICE int pinned(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+DEVICE int64_t pinned(int64_t value) {
+#ifdef __CUDACC__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
 template <class T> DEVICE T* pinned(T* global_address) {
 #ifdef __CUDACC__
   asm volatile("" : "+l"(global_address));
@@ -34,6 +40,30 @@ template <class T> DEVICE int wrap_and_clamp(T index, int extent) {
   if (position >= extent) position = extent - 1;
   return position < 0 ? 0 : int(position);
 }
+
+// The same in 64 bits, for the indices whose bounds need them (widths.py).
+namespace wide {
+
+DEVICE constexpr int64_t quotient(int64_t top, int64_t bottom) { return uint64_t(top) / uint64_t(bottom); }
+DEVICE constexpr int64_t remainder_of(int64_t top, int64_t bottom) { return uint64_t(top) % uint64_t(bottom); }
+DEVICE constexpr int64_t signed_quotient(int64_t top, int64_t bottom) {
+  return top < 0 ? ~quotient(~top, bottom) : quotient(top, bottom);
+}
+DEVICE constexpr int64_t signed_remainder_of(int64_t top, int64_t bottom) {
+  return top - signed_quotient(top, bottom) * bottom;
+}
+DEVICE constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+DEVICE constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+template <class T> DEVICE int64_t wrap_and_clamp(T index, int64_t extent) {
+  const int64_t position = int64_t(index);
+  return max(min(position < 0 ? position + extent : position, extent - 1), 0);
+}
+
+// How many of `width` lanes are among the `remaining` elements.
+DEVICE constexpr int lanes_within(int64_t remaining, int width) { return int(max(min(remaining, width), 0)); }
+
+}  // namespace wide
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }

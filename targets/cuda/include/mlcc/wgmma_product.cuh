@@ -30,7 +30,7 @@ template <int STEPS, int COLUMNS, int TILE_N, bool BATCHED, int TAPS> struct Pac
     first = static_cast<const unsigned char*>(weights) + (size_t(BATCHED ? origin.batch : 0) * STEPS * COLUMNS + origin.column) * 128;
     bytes = 128 * (COLUMNS % TILE_N ? min(TILE_N, COLUMNS - origin.column) : TILE_N);  // Columns past the end are never stored.
   }
-  DEVICE const void* at(int load, int tap) const { return first + size_t(unsigned(tap * (STEPS / TAPS) + load)) * (COLUMNS * 128); }
+  DEVICE const void* at(int load, int tap) const { return first + size_t(unsigned(tap * (STEPS / TAPS) + load)) * (COLUMNS * 128ull); }
   DEVICE void load(void* stage, uint64_t* full, int load, int tap) const { ptx::bulk_load(stage, at(load, tap), bytes, full); }
   DEVICE void prefetch(int load, int tap) const { ptx::bulk_prefetch_l2(at(load, tap), bytes); }
 };

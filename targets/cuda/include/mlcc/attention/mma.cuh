@@ -172,9 +172,9 @@ template <class Config, class Score> struct MmaEngine {
 };
 
 // Where a matrix is in global memory.
-template <class T> struct Rows {
+template <class T, class Offset = int> struct Rows {
   const T* start;
-  int stride;
+  Offset stride;
 };
 
 }  // namespace mlcc::attention
