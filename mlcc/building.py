@@ -21,7 +21,7 @@ from mlcc.runtime import native_target
 from mlcc.schedules.records import Records
 from mlcc.schedules.spills import avoid_spills
 from mlcc.targets.cuda.library import write_library
-from mlcc.targets.gpus import Target, find_target
+from mlcc.targets.gpus import Target, find_target, target_of_gpu
 
 log = logging.getLogger("mlcc")
 
@@ -41,7 +41,7 @@ class Analysis:
 
 def choose_target(name: str) -> Target:
     """The target that `name` spells. Only `native` looks at this machine."""
-    return find_target(native_target() if name.lower() == "native" else name)
+    return target_of_gpu(native_target()) if name.lower() == "native" else find_target(name)
 
 
 def analyse(

@@ -68,6 +68,22 @@ class Im2colMap:
 
 
 @dataclass(frozen=True)
+class PersistentGrid:
+    """As many blocks as a card holds at once, `resident` on each multiprocessor. `width` of them share a tile."""
+
+    tiles: Dim
+    multiprocessors: int  # Of the target's card.
+    resident: int = 1
+    width: int = 1
+
+    def stride(self, multiprocessors: int) -> int:
+        return max(1, multiprocessors * self.resident // self.width)
+
+    def blocks(self, multiprocessors: int) -> Dim:
+        return ix.minimum(self.tiles, self.stride(multiprocessors)) * self.width
+
+
+@dataclass(frozen=True)
 class KernelCode:
     """A kernel's source, and how to launch it on a one-dimensional grid.
 
@@ -85,6 +101,8 @@ class KernelCode:
     maps: tuple[TensorMap | Im2colMap, ...] = ()
     packing: Mapping[int, Callable[[Array], Array]] = field(default_factory=dict)  # Rearranges a slot's weights.
     registers: int = 0  # An estimate of what a thread needs to do without spills, or 0 if that is few.
+    grid: PersistentGrid | None = None  # These two are for cards of other sizes: see persistence.py.
+    on_any_grid: KernelCode | None = None
 
     @cached_property
     def digest(self) -> str:

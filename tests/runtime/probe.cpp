@@ -12,7 +12,7 @@ extern "C" void mlcc_emulator_counters(uint64_t out[3]);
 static std::string words, taken;
 static std::map<cudaEvent_t, uint64_t> stamps;
 static std::map<cudaEvent_t, cudaStream_t> recorded_in;
-static std::string orders;
+static std::string orders, grids;
 static int capability = 0, spoiled_captures = 0;
 
 // This one context belongs to a second GPU.
@@ -36,6 +36,7 @@ cudaError_t probe_wait(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
 cudaError_t probe_launch(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
   const bool dependent = config->numAttrs && config->attrs[0].id == cudaLaunchAttributeProgrammaticStreamSerialization;
   probe_log(dependent ? "dependent" : "launch");
+  grids += std::to_string(config->gridDim.x) + " ";
   return cudaLaunchKernelExC(config, kernel, arguments);
 }
 
@@ -65,6 +66,7 @@ cudaError_t probe_end_capture(cudaStream_t stream, cudaGraph_t* graph) {
 extern "C" {
 
 const char* probe_take_log() { return taken = words, words.clear(), taken.c_str(); }
+const char* probe_take_grids() { return taken = grids, grids.clear(), taken.c_str(); }
 // Each wait between streams, as "earlier<later".
 const char* probe_take_orders() { return taken = orders, orders.clear(), taken.c_str(); }
 void probe_set_capability(int value) { capability = value; }

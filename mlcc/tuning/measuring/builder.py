@@ -45,8 +45,10 @@ def _source_of(code: KernelCode) -> str:
 class Builder:
     """Any thread may call it. It runs at most one nvcc for each core, and compiles no kernel twice."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, multiprocessors: int | None = None) -> None:
+        """`multiprocessors` is that of the card that measures, if it is known."""
         self.target, self.jobs = target, worker_count()
+        self.multiprocessors = multiprocessors or target.multiprocessors
         self._cores = threading.Semaphore(self.jobs)
         self._images: dict[str, bytes] = {}
         self._faults: dict[str, tuple[Status, str]] = {}

@@ -139,10 +139,10 @@ void Context::check_waits() {
 void Context::enqueue(cudaStream_t stream) {
   check_waits();
   // A graph would save nothing on a megakernel's one launch.
-  if (queues_ || is_capturing(stream)) return launch_directly(record_steps(sizes()), stream);
+  if (queues_ || is_capturing(stream)) return launch_directly(record_steps(model_->device(), sizes()), stream);
   const auto known = std::find_if(known_.begin(), known_.end(), [&](const auto& one) { return one.sizes == sizes_; });
   if (known == known_.end()) {  // A graph costs more to make than it saves on sizes that come only once.
-    known_.push_front({sizes_, record_steps(sizes()), std::nullopt});
+    known_.push_front({sizes_, record_steps(model_->device(), sizes()), std::nullopt});
     if (known_.size() > MOST_KNOWN_SIZES) known_.pop_back();
     return launch_directly(known_.front().steps, stream);
   }

@@ -56,6 +56,11 @@ MapLayout im2col_map(Place place, int64_t start, MapFormat format, Numbers shape
 
 enum class Order { AfterPrevious, OverlapsPrevious };
 
+// The grid of a persistent kernel, of which `resident` blocks fit the GPU at once and `width` share a tile.
+inline int64_t persistent_blocks(int64_t tiles, int64_t resident, int64_t width) {
+  return minimum(tiles, resident < width ? 1 : resident / width) * width;
+}
+
 // Receives a run's launches in order. `kernel` indexes Description::kernels; the lists fill its parameter struct.
 class Launcher {
  public:
@@ -63,6 +68,8 @@ class Launcher {
                       std::initializer_list<MapLayout> maps = {}) = 0;
   // Has the next launch pull these weights into L2.
   virtual void prefetch(Place weights, int bytes) = 0;
+  // How many the GPU has. A persistent kernel's grid follows it.
+  virtual int64_t multiprocessors() const = 0;
 
  protected:
   ~Launcher() = default;

@@ -57,18 +57,27 @@ void require_driver() {
     fail(MLCC_NO_DEVICE, "no usable GPU was found: %s", cudaGetErrorString(error ? error : cudaErrorNoDevice));
 }
 
+int current_ordinal() {
+  int ordinal;
+  check(cudaGetDevice(&ordinal), "finding the current GPU");
+  return ordinal;
+}
+
 int attribute(cudaDeviceAttr which) {
-  int device, value;
-  check(cudaGetDevice(&device), "finding the current GPU");
-  check(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, current_ordinal()), "querying the GPU");
   return value;
 }
 
-// Machine code also runs on the later GPUs of its generation, if they have the shared memory.
+// Jetson Orin runs only its own machine code, which runs nowhere else.
+bool is_tegra(int capability) { return capability == 87; }
+
+// Other machine code also runs on the later GPUs of its generation, if they have the shared memory.
 void require_architecture() {
   const int found = attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
   const int wanted = description.capability, shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  bool fits = description.exact_capability ? found == wanted : found / 10 == wanted / 10 && found >= wanted;
+  const bool exact = description.exact_capability || is_tegra(wanted) || is_tegra(found);
+  bool fits = exact ? found == wanted : found / 10 == wanted / 10 && found >= wanted;
   for (int i = 0; i < description.kernel_count; ++i) fits &= description.kernels[i].shared_bytes <= shared_bytes;
   if (!fits)
     fail(MLCC_WRONG_DEVICE, "the model was compiled for sm_%d, but this GPU is sm_%d: compile it with -t native",
@@ -108,6 +117,8 @@ Device::Device() {
   require_driver();
   check(cudaFree(nullptr), "starting CUDA");  // Makes the primary context current, unless another one is.
   require_architecture();
+  ordinal_ = current_ordinal();
+  multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   fetch(get_context_, "cuCtxGetCurrent");
   fetch(set_context_, "cuCtxSetCurrent");
   fetch(encode_tiled_, "cuTensorMapEncodeTiled");
@@ -116,19 +127,24 @@ Device::Device() {
   if (get_context_(&context_) != CUDA_SUCCESS || !context_) fail(MLCC_CUDA_ERROR, "no CUDA context could be created");
 }
 
-bool Device::try_to_enter() const noexcept {
+ContextScope Device::enter() const {
   CUcontext current = nullptr;
-  if (get_context_(&current) != CUDA_SUCCESS) return false;
-  return current ? current == context_ : set_context_(context_) == CUDA_SUCCESS;
+  if (get_context_(&current) != CUDA_SUCCESS) fail(MLCC_CUDA_ERROR, "the current CUDA context could not be found");
+  if (current && current != context_ && current_ordinal() == ordinal_)
+    fail(MLCC_WRONG_CONTEXT, "the model was loaded in another CUDA context of this GPU than the current one: use the "
+                             "same for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
+  return ContextScope(*this);
 }
 
-void Device::enter() const {
-  if (!try_to_enter())
-    fail(MLCC_WRONG_CONTEXT, "the model was loaded in another CUDA context than the current one: select the same "
-                             "device for loading and running (with PyCUDA, import pycuda.autoprimaryctx first)");
+// If the context has been destroyed, it cannot be set, and the calls that follow fail with their own reasons.
+ContextScope::ContextScope(const Device& device) noexcept {
+  if (device.get_context_(&previous_) != CUDA_SUCCESS || previous_ == device.context_) return;
+  if (device.set_context_(device.context_) == CUDA_SUCCESS) restore_ = device.set_context_;
 }
 
-int Device::multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
+ContextScope::~ContextScope() {
+  if (restore_) restore_(previous_);
+}
 
 void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const {
   const int element_bytes = layout.format == MapFormat::Float16 || layout.format == MapFormat::BFloat16 ? 2 : 4;

@@ -36,19 +36,35 @@ DeviceMemory allocate(size_t bytes, const char* purpose);
 Stream create_stream();  // It does not synchronise with the default stream.
 Event create_event(unsigned flags);
 
+class Device;
+
+// While this lives, the device's CUDA context is the thread's. Then the thread has what it had before, if anything.
+class ContextScope {
+ public:
+  explicit ContextScope(const Device& device) noexcept;
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope();
+
+ private:
+  CUcontext previous_ = nullptr;
+  CUresult (*restore_)(CUcontext) = nullptr;  // null if nothing changed
+};
+
 // The CUDA context that is current when this is constructed, on a GPU that can run the model.
 class Device {
  public:
   Device();
 
-  // A thread that has no current CUDA context gets this one. A thread that has another is refused.
-  void enter() const;
-  bool try_to_enter() const noexcept;
+  // Refuses a thread that is in another context of the same GPU, since its arrays and streams would be that one's.
+  [[nodiscard]] ContextScope enter() const;
 
-  int multiprocessors() const;
+  int multiprocessors() const { return multiprocessors_; }
   void encode(const MapLayout& layout, char* base, CUtensorMap* map) const;
 
  private:
+  friend class ContextScope;
+
+  int ordinal_, multiprocessors_;
   CUcontext context_ = nullptr;
   CUresult (*get_context_)(CUcontext*);
   CUresult (*set_context_)(CUcontext);

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <new>
 
+#include "arrays.h"
 #include "context.h"
 #include "timing.h"
 
@@ -39,10 +40,12 @@ template <class T> T& required(T* pointer, const char* what) {
   return *pointer;
 }
 
-// The context, once this thread is known to be in the model's CUDA context.
-Context& entered(Context* context) {
-  required(context, "context").model().device().enter();
-  return *context;
+// As `guarded`, with this thread in the model's CUDA context.
+template <class Action> mlcc_status entered(Context* context, Action action) noexcept {
+  return guarded([&] {
+    const ContextScope scope = required(context, "context").model().device().enter();
+    action();
+  });
 }
 
 mlcc_status get_shape(Context* context, int first, int count, int index, int64_t* shape, size_t* bytes) {
@@ -67,22 +70,24 @@ mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noex
   });
 }
 
-// Destroying works from any CUDA context. Entering only spares a new thread from creating one.
+// Destroying works from any CUDA context.
 void api::model_destroy(ModelHandle* model) noexcept {
-  if (model) model->model->device().try_to_enter();
+  if (!model) return;
+  const ContextScope scope(model->model->device());
   delete model;
 }
 
 mlcc_status api::context_create(ModelHandle* model, Context** context) noexcept {
   return guarded([&] {
     required(context, "context") = nullptr;
-    required(model, "model").model->device().enter();
+    const ContextScope scope = required(model, "model").model->device().enter();
     *context = new Context(model->model);
   });
 }
 
 void api::context_destroy(Context* context) noexcept {
-  if (context) context->model().device().try_to_enter();
+  if (!context) return;
+  const ContextScope scope(context->model().device());
   delete context;
 }
 
@@ -99,58 +104,55 @@ mlcc_status api::output_shape(Context* context, int index, int64_t* shape, size_
 }
 
 mlcc_status api::enqueue(Context* context, Inputs inputs, Outputs outputs, mlcc_stream stream) noexcept {
-  return guarded([&] {
-    entered(context).bind(inputs, outputs);
+  return entered(context, [&] {
+    context->bind(inputs, outputs);
     context->enqueue(stream);
   });
 }
 
 mlcc_status api::run(Context* context, Inputs inputs, Outputs outputs) noexcept {
-  return guarded([&] { entered(context).run(inputs, outputs); });
+  return entered(context, [&] { context->run(inputs, outputs); });
 }
 
 mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int rounds, int replays,
                            double* times) noexcept {
-  return guarded([&] {
+  return entered(context, [&] {
     if (rounds < 1 || replays < 1) fail(MLCC_INVALID_ARGUMENT, "rounds and replays must be at least 1");
-    time_runs(entered(context), inputs, outputs, rounds, replays, &required(times, "microseconds"));
+    time_runs(*context, inputs, outputs, rounds, replays, &required(times, "microseconds"));
   });
 }
 
 mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double* times) noexcept {
-  return guarded([&] {
+  return entered(context, [&] {
     if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
-    time_launches(entered(context), inputs, seconds, &required(times, "microseconds"));
+    time_launches(*context, inputs, seconds, &required(times, "microseconds"));
   });
 }
 
 mlcc_status api::device_allocate(Context* context, size_t bytes, void** pointer) noexcept {
   return guarded([&] {
-    entered(context);
-    required(pointer, "pointer") = allocate(bytes, "an array").release();
+    void*& result = required(pointer, "pointer");
+    result = allocate_array(required(context, "context").model().device(), bytes);
   });
 }
 
-void api::device_free(void* pointer) noexcept { const DeviceMemory owner(pointer); }
+void api::device_free(void* pointer) noexcept { free_array(pointer); }
 
 mlcc_status api::device_copy(void* destination, const void* source, size_t bytes, mlcc_stream stream) noexcept {
-  return guarded([&] {
-    if (bytes) check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream), "copying an array");
-    check(cudaStreamSynchronize(stream), "copying an array");
-  });
+  return guarded([&] { copy_array(destination, source, bytes, stream); });
 }
 
 mlcc_status api::event_record(Context* context, mlcc_stream stream) noexcept {
-  return guarded([&] { check(cudaEventRecord(entered(context).event(), stream), "recording an event"); });
+  return entered(context, [&] { check(cudaEventRecord(context->event(), stream), "recording an event"); });
 }
 
 mlcc_status api::event_wait(Context* context, mlcc_stream stream) noexcept {
-  return guarded([&] { check(cudaStreamWaitEvent(stream, entered(context).event(), 0), "ordering two streams"); });
+  return entered(context, [&] { check(cudaStreamWaitEvent(stream, context->event(), 0), "ordering two streams"); });
 }
 
 mlcc_status api::event_synchronize(Context* context) noexcept {
-  return guarded([&] {
-    check(cudaEventSynchronize(entered(context).event()), "running the model");
+  return entered(context, [&] {
+    check(cudaEventSynchronize(context->event()), "running the model");
     context->check_waits();
   });
 }

@@ -35,6 +35,8 @@ namespace {
 
 class Recorder final : public Launcher {
  public:
+  explicit Recorder(const Device& device) : device_(device) {}
+
   void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
               std::initializer_list<MapLayout> maps) override {
     const int position = launches_++;
@@ -51,10 +53,12 @@ class Recorder final : public Launcher {
   }
 
   void prefetch(Place weights, int bytes) override { prefetch_ = {weights, bytes}; }
+  int64_t multiprocessors() const override { return device_.multiprocessors(); }
 
   std::vector<Step> steps;
 
  private:
+  const Device& device_;
   int launches_ = 0;
   Prefetch prefetch_;
 };
@@ -113,8 +117,8 @@ cudaGraphNode_t last_captured_node(cudaStream_t stream) {
 
 }  // namespace
 
-std::vector<Step> record_steps(const int64_t* sizes) {
-  Recorder recorder;
+std::vector<Step> record_steps(const Device& device, const int64_t* sizes) {
+  Recorder recorder(device);
   recorder.steps.reserve(description.info.launch_count);
   description.launch_all(recorder, sizes);
   return std::move(recorder.steps);

@@ -30,8 +30,8 @@ struct Step {
   Prefetch prefetch;
 };
 
-// What the generated launch_all asks for at these sizes, less the launches that have no blocks.
-std::vector<Step> record_steps(const int64_t* sizes);
+// What the generated launch_all asks for on this GPU at these sizes, less the launches that have no blocks.
+std::vector<Step> record_steps(const Device& device, const int64_t* sizes);
 
 void launch_step(const Model& model, const Step& step, const Addresses& addresses, cudaStream_t stream);
 

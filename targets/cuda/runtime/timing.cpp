@@ -93,7 +93,7 @@ void time_runs(Context& context, Inputs inputs, Outputs outputs, int rounds, int
 void time_launches(Context& context, Inputs inputs, double seconds, double* times) {
   double run_microseconds;
   time_runs(context, inputs, nullptr, 1, 1, &run_microseconds);
-  const std::vector<Step> steps = record_steps(context.sizes());
+  const std::vector<Step> steps = record_steps(context.model().device(), context.sizes());
   const double sample_seconds = 1.5e-6 * std::max(run_microseconds, 1.0) * (steps.size() + 1);
   const int samples = std::clamp(seconds / sample_seconds, FEWEST_SAMPLES, MOST_SAMPLES);
   std::fill_n(times, description.info.launch_count, 0.0);

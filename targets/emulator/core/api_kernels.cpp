@@ -11,7 +11,8 @@ constexpr size_t MOST_PARAMETER_BYTES = 32764;
 
 // Registers are not counted, as the emulator does not know how many a kernel needs.
 int blocks_per_multiprocessor(int threads, size_t shared_bytes) {
-  const bool data_center = options.compute_capability % 10 == 0 && options.compute_capability < 120;
+  const bool data_center = options.compute_capability == 80 || (90 <= options.compute_capability &&
+                                                                options.compute_capability < 110);
   const int by_threads = (data_center ? 64 : 48) / ((std::max(threads, 1) + 31) / 32);
   const int by_memory = (options.shared_bytes_per_block + SHARED_WINDOW_START) / (shared_bytes + SHARED_WINDOW_START);
   return std::min({by_threads, by_memory, data_center ? 32 : 16});

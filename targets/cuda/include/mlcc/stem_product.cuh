@@ -6,6 +6,7 @@
 // shuffling. The depth runs over items, each a cell's worth of channels under one tap, four to a slice.
 // The weights stay in shared memory, in the order of their fragments, while the block works through its tiles.
 #pragma once
+#include <mlcc/persistent.cuh>
 #include <mlcc/tiled_product.cuh>
 
 namespace mlcc {
@@ -57,7 +58,7 @@ template <class Config, class Patch, class Epilogue> struct StemProduct {
       ptx::cp_async_wait<0>();
       // One is enough: nobody can be as far as writing this patch again until all pass the next.
       sync_threads<THREADS>();
-      const int next = share.tile + Config::TILE_STRIDE;
+      const int next = share.tile + tile_stride<Config::TILE_STRIDE, Config::FILTER_TILES>();
       const bool more = Config::LOOPS && next < Patch::tiles(p);
       if (more) fetch(p, loaded, next);
       results.prefetch_inputs(p, share);

@@ -6,6 +6,14 @@
 
 namespace ptx {
 
+// The space of a copy into the block's own shared memory. From sm_120 on, the cluster's form is a call into the
+// driver, which reserves gigabytes for its stack.
+#if __CUDA_ARCH__ >= 1200
+#define MLCC_OWN_SHARED ".shared::cta"
+#else
+#define MLCC_OWN_SHARED ".shared::cluster"
+#endif
+
 // An instruction `BEFORE <rank>d AFTER`, whose coordinates go between AFTER and TAIL as operands
 // %0 to %4. Its other operands are therefore numbered from %5, whatever the rank.
 #define MLCC_TMA_RANK(R, SLOTS, BEFORE, AFTER, TAIL, ...)                                                          \
@@ -31,7 +39,7 @@ template <int RANK> DEVICE void tma_prefetch(const void* map, const int (&coordi
   MLCC_TMA("cp.async.bulk.prefetch.tensor.", ".L2.global [%5, ", "];", "l"(map))
 }
 template <int RANK> DEVICE void tma_load(void* dst, const void* map, uint64_t* bar, const int (&coordinates)[RANK]) {
-  MLCC_TMA("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
+  MLCC_TMA("cp.async.bulk.tensor.", MLCC_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
            "r"(smem_addr(dst)), "l"(map), "r"(smem_addr(bar)))
 }
 // Writes the same `dst`, and counts the bytes on the same `bar`, in every block of the bit mask `ranks`.
@@ -53,7 +61,7 @@ template <int RANK> DEVICE void tma_store(const void* map, const void* src, cons
 // its bounding box, wrapping w, then h, then n; each row reads channels c.. of pixel (w + dw, h + dh).
 DEVICE void tma_load_im2col(void* dst, const void* map, uint64_t* bar, int c, int w, int h, int n, uint16_t dw,
                             uint16_t dh) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+  asm volatile("cp.async.bulk.tensor.4d" MLCC_OWN_SHARED ".global.im2col.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8};"
                ::"r"(smem_addr(dst)), "l"(map), "r"(smem_addr(bar)), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh)
                : "memory");
@@ -61,23 +69,24 @@ DEVICE void tma_load_im2col(void* dst, const void* map, uint64_t* bar, int c, in
 // The same with a depth axis, which wraps after h.
 DEVICE void tma_load_im2col_3d(void* dst, const void* map, uint64_t* bar, int c, int w, int h, int d, int n,
                                uint16_t dw, uint16_t dh, uint16_t dd) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+  asm volatile("cp.async.bulk.tensor.5d" MLCC_OWN_SHARED ".global.im2col.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3,%4,%5,%6,%7}], [%2], {%8,%9,%10};"
                ::"r"(smem_addr(dst)), "l"(map), "r"(smem_addr(bar)), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(dw),
                "h"(dh), "h"(dd) : "memory");
 }
 // A contiguous copy, of a multiple of 16 bytes.
 DEVICE void bulk_load(void* dst, const void* src, uint32_t bytes, uint64_t* bar) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+  asm volatile("cp.async.bulk" MLCC_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(smem_addr(dst)), "l"(src), "r"(bytes), "r"(smem_addr(bar)) : "memory");
 }
 // The same for data that is read once: first in line for eviction from L2.
 DEVICE void bulk_load_streaming(void* dst, const void* src, uint32_t bytes, uint64_t* bar) {
   asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               "cp.async.bulk" MLCC_OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], policy;}"
                ::"r"(smem_addr(dst)), "l"(src), "r"(bytes), "r"(smem_addr(bar)) : "memory");
 }
+#undef MLCC_OWN_SHARED
 
 // Each thread that wrote shared memory which TMA or wgmma will read calls this, then joins a barrier.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
