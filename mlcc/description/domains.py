@@ -63,7 +63,15 @@ def _is_mask(name: str, dtype: DType, uses: Uses) -> bool:
 def _mask(uses: Uses) -> Domain:
     padding = uses.hiding_value or 0
     needs_whole_rows = uses.is_summed and any(low > LEAST_KEPT_SHARE for low, _ in _ranges(uses))
-    return Domain(1 - padding, 1 - padding, None if needs_whole_rows else padding)
+    return Domain(1 - padding, 1 - padding, None if needs_whole_rows or _fills_cache(uses) else padding)
+
+
+def _fills_cache(uses: Uses) -> bool:
+    """Whether it is a length, back from which new rows are written, as in GroupQueryAttention.
+
+    What a cache holds past that length is unspecified, so only a full one can be compared.
+    """
+    return uses.shifts_rows and uses.is_clamped
 
 
 def _ranges(uses: Uses) -> list[Range]:
@@ -86,6 +94,8 @@ def _integers(dtype: DType, uses: Uses) -> Domain:
             low, high = math.ceil(max(low, least)), math.floor(min(high, most))
     if high == limits.max:
         high = min(high, low + _LARGEST_POSITION)
+    if _fills_cache(uses):
+        return Domain(high, high)
 
     # A value that is singled out, as a padding token is, would seldom be drawn.
     sentinels = sorted(int(value) for value in uses.sentinels if low <= value <= high and value == int(value))

@@ -8,6 +8,7 @@ from typing import Any
 from mlcc import __version__
 from mlcc.compiler import Program
 from mlcc.description import FORMAT, Json
+from mlcc.description.domains import find_domains
 from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
 from mlcc.flags import flags_of
 from mlcc.ir import DType, Graph, Node, ops
@@ -29,7 +30,7 @@ def make_manifest(name: str, imported: Graph, program: Program, options: Options
     in_megakernel = program.megakernel is not None
     kernels = [_kernel(launch, works[launch.kernel.problem], target, in_megakernel) for launch in program.launches]
     weights = {buffer for kernel in plan.kernels for buffer in kernel.buffers if buffer.home is Home.WEIGHT}
-    limits, halves = _index_limits(imported), _half_types(imported)
+    limits, halves, domains = _index_limits(imported), _half_types(imported), find_domains(imported)
     return {
         "format": FORMAT,
         "mlcc": __version__,
@@ -40,7 +41,12 @@ def make_manifest(name: str, imported: Graph, program: Program, options: Options
         "flags": flags_of(options),
         "sizes": [{"name": one.name, "low": one.low, "usual": one.usual, "high": one.high} for one in plan.sizes],
         "inputs": [
-            _port(port, optional=port.default is not None, index_limit=limits.get(imported.inputs[port.name]))
+            _port(
+                port,
+                optional=port.default is not None,
+                index_limit=limits.get(imported.inputs[port.name]),
+                domain=asdict(domains[port.name]),
+            )
             for port in plan.inputs
         ],
         "outputs": [

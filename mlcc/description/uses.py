@@ -42,6 +42,8 @@ class Uses:
     is_number: bool = False  # It takes part in any other arithmetic.
     is_divisor: bool = False
     places_updates: bool = False  # It tells a scatter where to write.
+    is_clamped: bool = False
+    shifts_rows: bool = False  # It is subtracted from an index, as where new rows go into a cache is.
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,7 @@ class _Tracer:
         extents = [dim for dim, axis in zip(data.shape, axes, strict=True) if axis is None]
         for index, extent in zip(indices, extents, strict=True):
             self._note_limit(index, 0, ix.concrete(extent, self._sizes) - 1)
+            self._uses.shifts_rows |= index is not None and index.scale < 0 and not index.test
 
     def _sum(self, value: _Linear, extents: Sequence[ix.Dim]) -> Value:
         self._uses.is_summed |= not value.test
@@ -243,6 +246,7 @@ class _Tracer:
             case "divide" if last and last.is_constant and last.low:
                 return first and first.times(1 / last.low)
             case "maximum" | "minimum":
+                self._uses.is_clamped |= _follows_input(traced)
                 return traced
             case "equal" | "less" | "less_equal":
                 return self._compare(call.name, first, last)

@@ -75,6 +75,7 @@ def _odd_size(low: int, usual: int, high: int, taken: set[int]) -> int:
 
 
 def _trial(graph: Graph, manifest: Json, sizes: Mapping[str, int], reference: Reference) -> Trial:
+    """Raises `InputError` if onnxruntime refuses even plain values at these sizes."""
     domains = find_domains(graph, sizes)
     try:
         feeds = _feeds(graph, manifest, sizes, domains)

@@ -12,6 +12,7 @@ from pathlib import Path
 from mlcc.errors import ToolchainError
 from mlcc.targets.cuda import build_cache
 from mlcc.targets.cuda.toolchain import Progress, Toolchain, find_toolchain, in_parallel, run_tool, scratch_folder
+from mlcc.targets.disk import check_space
 from mlcc.targets.gpus import Target
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
@@ -85,7 +86,9 @@ def compile_file(toolchain: Toolchain, source: str, target: Target) -> tuple[byt
         with scratch_folder(files) as folder:
             command = [toolchain.nvcc, "-ccbin", toolchain.gxx, *flags, "kernel.cu", "-o", "kernel.fatbin"]
             log = run_tool(command, folder, f"on kernel {symbol[1]}" if symbol else "")
-            return log.encode() + b"\0" + (folder / "kernel.fatbin").read_bytes()
+            image = (folder / "kernel.fatbin").read_bytes()
+            check_space("nvcc", log, folder)  # It may ignore a failed write, and the cache would keep the result.
+            return log.encode() + b"\0" + image
 
     log, _, image = build_cache.cached([toolchain.versions, flags, files], build).partition(b"\0")
     return image, log.decode()

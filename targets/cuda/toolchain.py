@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from mlcc.errors import ToolchainError
+from mlcc.targets.disk import check_space, needing_space
 
 Progress: TypeAlias = Callable[[int, int], None]  # Takes the jobs done, and their total.
 Result = TypeVar("Result")
@@ -84,7 +85,7 @@ def _folder_flags(flag: str, folders: Sequence[str]) -> tuple[str, ...]:
 @contextmanager
 def scratch_folder(files: Mapping[str, str]) -> Iterator[Path]:
     """A temporary folder that holds these files. Tools run inside it, so that no path reaches their output."""
-    with tempfile.TemporaryDirectory(prefix="mlcc-") as name:
+    with needing_space("temporary files"), tempfile.TemporaryDirectory(prefix="mlcc-") as name:
         write_files(Path(name), files)
         yield Path(name)
 
@@ -114,6 +115,7 @@ def run_tool(command: Sequence[str], folder: Path, doing: str = "") -> str:
     except OSError as error:
         raise ToolchainError(f"{command[0]} could not be run: {error.strerror}") from error
     if finished.returncode:
+        check_space(tool, finished.stdout, folder)
         lines = finished.stdout.strip().splitlines()[:30] or [f"exit status {finished.returncode}"]
         raise ToolchainError(f"{tool} failed {doing}".rstrip(), found="\n          ".join(lines))
     return finished.stdout

@@ -38,17 +38,17 @@ def domain_of(tmp_path, declaration, body, sizes=None, **flags):
         ("int64[2, 12]", "real = Cast<to = 1>(x)  y = Exp(real)", Domain(0, 10)),
         ("uint8[2, 12]", "real = Cast<to = 1>(x)  y = Mul(real, rate)", Domain(0, 255)),
         ("int64[2, 1]", "inside = Less(steps, x)  y = Where(inside, unit, rate)", Domain(1, 12)),
-        ("int64[2, 12, 3]", "part = Tanh(h)  new = GatherElements<axis = 2>(part, x)"
-         "  y = ScatterElements<axis = 2>(h, x, new)", Domain(0, 11, distinct=True)),
+        ("int64[2, 12, 3]", "new = GatherElements<axis = 2>(h, x)  y = ScatterElements<axis = 2>(h, x, new)",
+         Domain(0, 11, distinct=True)),
         ("int64[12, 1]", "rows = Gather(table, x)  blank = Equal(x, two)  y = Where(blank, unit, rows)",
          Domain(0, 49, padding=2)),
         ("int64[2, 1, 12]", "seen = Cast<to = 9>(x)  y = Where(seen, h, unit)", MASK),
         ("bool[2, 1, 12]", "y = Where(x, h, low)", MASK),
         ("bool[2, 1, 12]", "y = Where(x, low, h)", Domain(0, 0, padding=1)),
-        ("int64[2, 1, 12]", "real = Cast<to = 1>(x)  off = Sub(unit, real)  bias = Mul(off, low)  y = Add(h, bias)", MASK),
+        ("int64[2, 1, 12]", "on = Cast<to = 1>(x)  off = Sub(unit, on)  bias = Mul(off, low)  y = Add(h, bias)", MASK),
         ("float[2, 1, 12]", "off = Sub(unit, x)  bias = Mul(off, low)  y = Add(h, bias)", MASK),
         ("float[2, 1, 12]", f"{SCORES}  biased = Add(scores, x)  y = Softmax(biased)", Domain(padding=-10000)),
-        ("int64[2, 12]", "length = ReduceSum(x, last)  inside = Less(steps, length)  y = Where(inside, unit, rate)", MASK),
+        ("int64[2, 12]", "end = ReduceSum(x, last)  inside = Less(steps, end)  y = Where(inside, unit, rate)", MASK),
         ("float[2, 1, 12]", "y = Add(h, x)", Domain()),
         ("float[2, 1, 12]", "y = LeakyRelu(x)", Domain()),
     ],
@@ -58,8 +58,20 @@ def test_the_domain_follows_the_use(declaration, body, expected, tmp_path):
 
 
 def test_an_index_into_a_variable_axis_follows_its_size(tmp_path):
-    domains = [domain_of(tmp_path, "int64[n]", "y = Gather(x, x)", sizes, dims=["n=1:9:30"]) for sizes in ({}, {"n": 5})]
+    domains = [
+        domain_of(tmp_path, "int64[n]", "y = Gather(x, x)", sizes, dims=["n=1:9:30"]) for sizes in ({}, {"n": 5})
+    ]
     assert domains == [Domain(0, 8), Domain(0, 4)]
+
+
+def test_a_cache_whose_tail_is_unspecified_is_full(tmp_path):
+    text = """g (float[1, 1, 16] q, float[1, 1, 12, 16] past, int32[1] x) => (y, k, v) <int32 total = {13}> {
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, q, q, past, past, x, total)
+    }"""
+    model = parse_model(text)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, tmp_path / "m.onnx")
+    assert find_domains(import_model(tmp_path / "m.onnx", parse_options(None, {})).graph)["x"] == Domain(12, 12)
 
 
 def test_values_reach_both_ends_and_rows_keep_something():
@@ -76,7 +88,9 @@ def test_values_reach_both_ends_and_rows_keep_something():
 
 def test_the_sizes_are_the_usual_the_least_and_odd_ones():
     def tried(*ranges):
-        sizes = [{"name": str(at), "low": low, "usual": usual, "high": high} for at, (low, usual, high) in enumerate(ranges)]
+        sizes = [
+            {"name": str(at), "low": low, "usual": usual, "high": high} for at, (low, usual, high) in enumerate(ranges)
+        ]
         return [tuple(choice.values()) for choice in sizes_to_try(sizes)]
 
     assert tried() == [()]

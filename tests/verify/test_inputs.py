@@ -29,7 +29,8 @@ def test_each_kind_of_input_gets_its_kind_of_value(tmp_path):
         "x": ("float32", (500,)),
     }  # fmt: skip
     assert set(feeds["ids"]) == set(range(7))
-    assert all((feeds[name] == 1).all() for name in ("mask", "shifted", "flag"))
+    assert set(feeds["shifted"]) == set(range(6))
+    assert all(feeds[name][0] == 1 and feeds[name][-1] == 0 for name in ("mask", "flag"))
     assert abs(feeds["x"].mean()) < 0.2 and 0.8 < feeds["x"].std() < 1.2
     np.testing.assert_equal(seeded_feeds(manifest), feeds)
 

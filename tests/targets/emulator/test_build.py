@@ -11,7 +11,7 @@ from mlcc.errors import InputError, ToolchainError
 from mlcc.targets.cuda.nvcc import INCLUDE_FOLDER
 from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.emulator.sources import KernelEntry, find_kernels
-from mlcc.targets.emulator.store import Store
+from mlcc.targets.emulator.store import CHECKSUM_BYTES, Store
 from tests.targets.emulator.machine import HOPPER, write_source
 
 
@@ -92,7 +92,7 @@ def test_all_kernel_headers_fit_in_one_file(tmp_path):
 
 
 def test_the_store_drops_what_was_used_longest_ago(tmp_path):
-    store = Store(tmp_path, most_bytes=25)
+    store = Store(tmp_path, most_bytes=25 + 2 * CHECKSUM_BYTES)
     for age, name in enumerate("abcd"):
         os.utime(store.get(name, lambda path: path.write_bytes(bytes(10))), (1000 - age, 1000 - age))
     store.get("d", pytest.fail)
