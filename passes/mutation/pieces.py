@@ -16,6 +16,7 @@ Extents: TypeAlias = tuple[int, ...]
 # The fewest channels that fill a 16-byte load in every float type.
 VECTOR = 8
 _THIN = 2
+_LONGEST_AXIS = 1 << 22  # Corrections are found position by position along each axis.
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,14 @@ class Piece:
 
 
 def cut(graph: Graph) -> Iterator[tuple[Node, Piece]]:
-    """Each product that has mutants: its sizes are static and not 0, and it sums in float32."""
+    """Each product that has mutants: its sizes are static, neither 0 nor huge, and it sums in float32."""
     for node in graph.nodes:
         if isinstance(node.op, ops.Conv | ops.MatMul) and node.dtype.arithmetic is DType.FLOAT32:
             windows = node.op.windows if isinstance(node.op, ops.Conv) else ()
             has_static_padding = all(isinstance(pad, int) for one in windows for pad in (one.before, one.after))
             if has_static_padding and all(one.type.is_static and 0 not in one.shape for one in (node, *node.inputs)):
-                yield node, Piece(node.op, tuple(extents_of(one.shape) for one in node.inputs))
+                if max(extents_of(node.shape)) <= _LONGEST_AXIS:
+                    yield node, Piece(node.op, tuple(extents_of(operand.shape) for operand in node.inputs))
 
 
 def extents_of(shape: ix.Shape) -> Extents:
