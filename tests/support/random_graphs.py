@@ -48,12 +48,32 @@ def random_graph(seed, steps=None, variable=None):
     return _Generator(seed, variable).build(steps)
 
 
+def varying_graph(seed):
+    """A graph that also slices, gathers, scatters and sorts along its variable axes, and feeds at three sizes."""
+    generator = _VaryingGenerator(seed)
+    graph, _ = generator.build(None)
+    size = ix.as_atom(generator.size)
+    lengths = size.high, generator.random.randint(size.low, size.high), size.low
+    return graph, [generator.feeds_at({"n": length}) for length in lengths]
+
+
+def sprinkled(feeds, values, seed):
+    """The feeds with one of the values in place of a random element of each float input, or of two if it is large."""
+    rng, result = np.random.default_rng(seed), {name: array.copy() for name, array in feeds.items()}
+    for array in result.values():
+        if array.dtype.kind == "f" and array.size:
+            places = rng.integers(array.size, size=1 + (array.size > 64))
+            array.flat[places] = rng.choice(values, len(places))
+    return result
+
+
 class _Generator:
     """Each `step_` method builds on `x` and returns a float node, or None if it does not suit `x`."""
 
     def __init__(self, seed, variable):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.b, self.feeds, self.values = Builder(), {}, []
+        self.inputs = {}  # The shape of each, and the range of its integers if it has them.
         variable = self.random.random() < 0.25 if variable is None else variable
         self.size = ix.size("n", 1, 4, 9) if variable else None
         self.sizes = {"n": self.random.randint(1, 9)}
@@ -88,10 +108,18 @@ class _Generator:
 
     def fed(self, shape, integers=None):
         """An input of normal floats, or of integers in a range."""
-        name, concrete = f"x{len(self.feeds)}", [ix.concrete(extent, self.sizes) for extent in shape]
-        floats = integers is None
-        self.feeds[name] = self.normal(concrete) if floats else np.asarray(self.rng.integers(*integers, concrete))
-        return self.b.input(name, F32 if floats else DType.INT64, shape)
+        name = f"x{len(self.feeds)}"
+        self.inputs[name] = shape, integers
+        self.feeds[name] = self.drawn(name, self.sizes)
+        return self.b.input(name, F32 if integers is None else DType.INT64, shape)
+
+    def drawn(self, name, sizes):
+        shape, integers = self.inputs[name]
+        concrete = [ix.concrete(extent, sizes) for extent in shape]
+        return self.normal(concrete) if integers is None else np.asarray(self.rng.integers(*integers, concrete))
+
+    def feeds_at(self, sizes):
+        return {name: self.drawn(name, sizes) for name in self.inputs}
 
     def normal(self, shape, scale=1.0):
         return np.asarray(self.rng.standard_normal(shape) * scale, np.float32)
@@ -303,3 +331,60 @@ class _Generator:
             scores = self.b.map(score, self.b.matmul(q, self.b.move_axis(k, -1, -2)), *mask)
             mixed = self.b.matmul(self.b.softmax(scores), v)
         return self.b.reshape(self.b.move_axis(mixed, -3, -2), (*x.shape[:-1], heads * head))
+
+
+class _VaryingGenerator(_Generator):
+    """Its size may be short enough for an operator's own formula, or long enough for a template, or both in turn."""
+
+    def __init__(self, seed):
+        super().__init__(seed, variable=True)
+        self.size = ix.size("n", *self.random.choice(((1, 2, 4), (1, 4, 9), (2, 3, 16), (1, 20, 37))))
+        self.sizes = {}
+
+    def axis(self, x, static=False):
+        varying = [axis for axis, extent in enumerate(x.shape) if not isinstance(extent, int)]
+        return self.random.choice(varying) if varying and not static and self.chance(0.7) else super().axis(x, static)
+
+    def positions(self, extent):
+        """Indices along an axis, from data, with repeats and with some that count from the end or are out of range."""
+        return self.fed([self.size if self.chance() else self.random.randint(1, 5)], (-3, ix.upper(extent)))
+
+    def step_varying_slice(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        extent = x.shape[axis]
+        half, few = ix.ceil_divide(extent, 2), ix.minimum(extent, 3)
+        start, length, step = self.random.choice(
+            ((0, half, 2), (extent - 1, extent, -1), (extent // 2, half, 1), (0, few, 1), (extent - few, few, 1))
+        )
+        return self.b.slice(x, axis, start, length, step)
+
+    def step_varying_gather(self, x):
+        return None if (axis := self.axis(x)) is None else self.b.take(x, self.positions(x.shape[axis]), axis)
+
+    def step_varying_scatter(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        indices = self.positions(x.shape[axis])
+        updates = self.step_unary(self.b.take(x, self.fed(indices.shape, (0, 9)), axis))
+        indices = self.b.reshape(indices, replaced([1] * x.rank, axis, indices.shape[0]))
+        axes = tuple(None if other == axis else other for other in range(x.rank))
+        return self.b.add(ops.Scatter(axes, self.random.choice((None, None, "add", "maximum"))), x, updates, indices)
+
+    def step_varying_top(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        count = self.random.choice((x.shape[axis], ix.minimum(x.shape[axis], 2)))
+        return self.b.take_along(x, self.b.add(ops.Sort(axis, count, self.chance()), x), axis)
+
+    def step_same_pool(self, x):
+        """The padding depends on the size."""
+        if not 3 <= x.rank <= 4:
+            return None
+
+        def window(extent):
+            total = 2 - (extent - 1) % 2
+            return ops.Window(3, 2, 1, total // 2, total - total // 2)
+
+        op = ops.Pool(self.random.choice(("add", "maximum")), tuple(map(window, x.shape[2:])))
+        return self.b.map(lambda x: x / 2, self.b.move_axis(self.b.add(op, self.b.move_axis(x, 1, -1)), -1, 1))
