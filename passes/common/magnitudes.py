@@ -60,7 +60,13 @@ def is_layer(node: Node) -> bool:
         return isinstance(node.op, PRODUCTS)
 
     has_window = isinstance(node.op, ops.Conv) and any(window.taps != 1 for window in node.op.windows)
-    return has_window or _depth(node) > _MOST_COORDINATES
+    return has_window or depth_of(node) > _MOST_COORDINATES
+
+
+def depth_of(product: Node) -> int:
+    """The most terms in one sum of a product: for attention, in a score."""
+    x, weights = product.inputs[:2]
+    return ix.upper(ix.product(weights.shape[1:]) if isinstance(product.op, ops.Conv) else x.shape[-1])
 
 
 def formula_of(node: Node) -> Scalar | None:
@@ -165,7 +171,7 @@ def _of_sum(term: Magnitude, terms: ix.Dim, *, counts: bool) -> Magnitude:
 
 def _of_product(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
     left, right, *bias = inputs
-    gain = math.sqrt(_depth(node))  # Terms have random signs.
+    gain = math.sqrt(depth_of(node))  # Terms have random signs.
     whole = _times(_spread(left), _spread(right)).scaled(gain)
     if not is_layer(node):
         return _largest([whole, *bias])
@@ -179,11 +185,6 @@ def _of_layer(learned: float, counted: float) -> Magnitude:
     """Of the integers that a layer reads, it passes on only a size that might overflow."""
     learned, counted = _limited(learned) or 1, counted if counted > HUGE else 0
     return Magnitude(max(learned, counted), counted, learned)
-
-
-def _depth(product: Node) -> int:
-    x, weights = product.inputs[:2]
-    return ix.upper(ix.product(weights.shape[1:]) if isinstance(product.op, ops.Conv) else x.shape[-1])
 
 
 # ---- Arithmetic ----------------------------------------------------------------------------------------------

@@ -17,10 +17,11 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.primitives import APPROXIMATED
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common.algebra import COMPARISONS, calls_in, is_rounding, is_threshold
-from mlcc.passes.common.magnitudes import Magnitude, formula_of, is_layer, magnitudes, magnitudes_within
+from mlcc.passes.common.magnitudes import Magnitude, depth_of, formula_of, is_layer, magnitudes, magnitudes_within
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
 from mlcc.passes.common.ranges import HUGE
 
+_PERIODIC = ("sin", "cos", "tan")
 _LARGE = 8  # Ten bits leave a value of this size with an error of 0.004, which shows in its sine or exponential.
 _VERY_LARGE = 32  # An angle of this size shows even the errors of earlier layers.
 
@@ -29,10 +30,12 @@ class Need(IntEnum):
     """What a value asks of the way it is computed. Each level includes those before it."""
 
     NOTHING = 0
-    EXACT_ARITHMETIC = 1
-    WIDE_STORAGE = 2
-    STRICT_PRODUCTS = 3  # Back to the nearest layers, and including them.
-    STRICT_NETWORK = 4  # Back to the inputs.
+    STRICT_OUTER_PRODUCTS = 1  # For an exponent, which may hold positions times slopes, as ALiBi's does.
+    EXACT_ARITHMETIC = 2
+    WIDE_STORAGE = 3  # And products of a few coordinates are strict.
+    WIDE_LAYERS = 4  # The nearest layers multiply float32 operands, if only as tf32.
+    STRICT_PRODUCTS = 5  # Back to the nearest layers, and including them.
+    STRICT_NETWORK = 6  # Back to the inputs.
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,13 @@ class _Analysis:
             self.found.wide.add(node)
 
         if (formula := formula_of(node)) is not None:
-            self._visit_formula(node, formula, Need.NOTHING if is_layer(node) else need)
+            is_score = isinstance(node.op, ops.Attention)
+            self._visit_formula(node, formula, Need.STRICT_OUTER_PRODUCTS if is_score else need)
 
         if isinstance(node.op, PRODUCTS):
             self._visit_product(node, need)
         elif formula is None:
-            if need and isinstance(node.op, ops.BatchNorm):
+            if need >= Need.EXACT_ARITHMETIC and isinstance(node.op, ops.BatchNorm):
                 self.found.exact.add(node)
             for operand in node.inputs:
                 self._ask(operand, Need.STRICT_PRODUCTS if isinstance(node.op, ops.Sort) else need)
@@ -86,10 +90,10 @@ class _Analysis:
         # A count that has joined an activation is no longer exact, but may still be too large for a half type.
         reads_count = any(operand.counted > _LARGE and not operand.learned for operand in operands)
         may_overflow = any(operand.counted > HUGE for operand in operands)
-        is_strict = reads_count or need >= (Need.STRICT_PRODUCTS if is_layer(node) else Need.WIDE_STORAGE)
+        is_strict = reads_count or need >= _need_for_strictness(node, operands)
         if is_strict:
             self.found.strict.add(node)
-        if is_strict or may_overflow or need >= Need.WIDE_STORAGE:
+        if is_strict or may_overflow or need >= Need.WIDE_LAYERS:
             self.found.wide_products.add(node)
             self.found.wide.update((node, *node.inputs))
 
@@ -110,12 +114,22 @@ class _Analysis:
             if isinstance(value, sc.Argument) and (operand := arguments[value.position]):
                 self._ask(operand, wanted)
 
-        calls = {value for value in needs if isinstance(value, Call)}
+        calls = {call for call in calls_in(formula) if needs.get(call, Need.NOTHING) >= Need.EXACT_ARITHMETIC}
         if calls:
             self.found.as_written.add(node)
             self.found.reproducible[node] = {call for call in calls if not within[call].learned}
         if any(call.name in APPROXIMATED for call in calls):
             self.found.exact.add(node)
+
+
+def _need_for_strictness(product: Node, operands: list[Magnitude]) -> Need:
+    """The deeper a product is, the more its tensor cores are worth."""
+    is_outer = depth_of(product) == 1 and not any(operand.learned for operand in operands[:2])
+    if is_outer and isinstance(product.op, ops.Attention):
+        return Need.NOTHING  # Its own scores are the exponent.
+    if is_layer(product):
+        return Need.STRICT_PRODUCTS
+    return Need.STRICT_OUTER_PRODUCTS if is_outer else Need.WIDE_STORAGE
 
 
 def _needs_within(formula: Scalar, need: Need, within: Mapping[Scalar, Magnitude]) -> dict[Scalar, Need]:
@@ -134,16 +148,18 @@ def _needs_within(formula: Scalar, need: Need, within: Mapping[Scalar, Magnitude
 
 def _is_sensitive(call: Call) -> bool:
     is_test = call.name in (*COMPARISONS, "sign") or (call.name == "cast" and call.dtype is DType.BOOL)
-    return call.arguments[0].dtype.is_float and (is_test or is_rounding(call) or call.name in ("sin", "cos", "tan"))
+    return call.arguments[0].dtype.is_float and (is_test or is_rounding(call) or call.name in (*_PERIODIC, "exp"))
 
 
 def _own_need(call: Call, formula: Scalar, operands: list[Magnitude]) -> Need:
-    """What a periodic or discontinuous function needs of its operands."""
-    if call.name in ("sin", "cos", "tan"):
+    """What an exponential, periodic or discontinuous function needs of its operands."""
+    if call.name == "exp":
+        return Need.STRICT_OUTER_PRODUCTS
+    if call.name in _PERIODIC:
         return _need_of_angle(operands[0])
     if is_rounding(call):
         # Quantising is noise by design, and follows every layer of a quantised network.
-        return Need.WIDE_STORAGE if _quantises(call, formula) else Need.STRICT_PRODUCTS
+        return Need.WIDE_LAYERS if _quantises(call, formula) else Need.STRICT_PRODUCTS
 
     variables = {operand for operand in call.arguments if not isinstance(operand, Literal)}
     if call.name == "equal" and len(variables) == 2:  # This is how an arg-max finds its place.
