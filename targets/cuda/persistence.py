@@ -14,7 +14,7 @@ from mlcc.ir import index as ix
 from mlcc.targets.cuda.template import KernelCode, PersistentGrid
 
 
-def persistent(code: KernelCode, stride_constant: str, grid: PersistentGrid) -> KernelCode:
+def with_any_grid(code: KernelCode, stride_constant: str, grid: PersistentGrid) -> KernelCode:
     """Gives the code its second form, in which the named constant is `ANY_GRID`, if a block can have several tiles."""
     if ix.upper(grid.tiles) <= grid.stride(grid.multiprocessors):
         return code

@@ -18,7 +18,7 @@ from mlcc.ir.types import Array
 from mlcc.plan.problems import Format, Patches, Product, Weights, extent_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import Emitter, index_method
-from mlcc.targets.cuda.persistence import persistent
+from mlcc.targets.cuda.persistence import with_any_grid
 from mlcc.targets.cuda.template import KernelCode, Knobs, PersistentGrid, Template
 from mlcc.targets.cuda.templates import tiled_product as tiled
 from mlcc.targets.cuda.templates.gather import Gather, zero_outside
@@ -255,7 +255,7 @@ class StemProduct(Template[Product]):
             shared_bytes=kernel.shared_bytes,
             packing={weights.buffer: kernel.packing},
         )
-        return persistent(code, "TILE_STRIDE", kernel.persistent_grid)
+        return with_any_grid(code, "TILE_STRIDE", kernel.persistent_grid)
 
 
 TEMPLATES = (StemProduct(),)

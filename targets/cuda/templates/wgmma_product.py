@@ -16,7 +16,8 @@ from mlcc.plan.problems import Product, Weights, extent_of
 from mlcc.plan.work import work_of
 from mlcc.targets.cuda import source
 from mlcc.targets.cuda.emitter import index_method
-from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, Template
+from mlcc.targets.cuda.persistence import with_any_grid
+from mlcc.targets.cuda.template import Coverage, KernelCode, Knobs, PersistentGrid, Template
 from mlcc.targets.cuda.templates import wgmma_operands as operands
 from mlcc.targets.cuda.templates.tiled_product import LAUNCH_US, with_memory
 from mlcc.targets.cuda.templates.wgmma_costs import Load, estimate_us, features_of
@@ -241,7 +242,9 @@ class WgmmaProduct(Template[Product]):
         packing = operands.WeightPacking(problem.format, operands.tap_count(problem))
         packed = {right.buffer: packing} if isinstance(right, Weights) else {}
         shape = tiling.threads, problem.sizes, block.shared_bytes, tiling.cluster
-        return KernelCode(text, blocks, *shape, maps, packed, tiling.registers(block.resident))
+        code = KernelCode(text, blocks, *shape, maps, packed, tiling.registers(block.resident))
+        grid = PersistentGrid(block.tiles, target.multiprocessors)
+        return with_any_grid(code, "BLOCKS", grid) if block.persistent else code
 
     def coverage(self, problem: Product, knobs: Knobs, target: Target, tiles: Array) -> Coverage:
         """As `banded_tile` places them. The rows of a tile of patches are not consecutive."""

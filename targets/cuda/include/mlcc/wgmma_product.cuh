@@ -16,6 +16,7 @@
 //
 // `Operands` is generated, and says where a step of each operand lies.
 #pragma once
+#include <mlcc/persistent.cuh>
 #include <mlcc/wgmma_stores.cuh>
 
 namespace mlcc {
@@ -177,7 +178,7 @@ struct WgmmaProduct {
       UNROLL(1) for (; load < share.loads; ++load) {
         UNROLL(UNROLLED_TAPS) for (int tap = 0; tap < T::TAPS; ++tap) fill(load, tap);
       }
-      if (T::BLOCKS == 0 || (tile += T::BLOCKS) >= share.tiles) return;
+      if (T::BLOCKS == 0 || (tile += tile_stride<T::BLOCKS>()) >= share.tiles) return;
       origin = share.origin(tile);
       right = Operands::right(p, origin), corner = Operands::corner(p, origin.batch, origin.row);
     }
@@ -192,7 +193,7 @@ struct WgmmaProduct {
     // A transposed right operand is in blocks of [64 depth][64 columns].
     const uint64_t right = ptx::wgmma_descriptor(shared.right, T::TRANSPOSED_RIGHT ? 8192 : 16);
 
-    for (int count = turn, tile; (tile = share.first + count * T::BLOCKS) < share.tiles; count += T::TURNS) {
+    for (int count = turn, tile; (tile = share.first + count * tile_stride<T::BLOCKS>()) < share.tiles; count += T::TURNS) {
       const TileOrigin origin = share.origin(tile);
       Store store(origin, Rows{p, origin.row}, first_slab * 64 + warp % 4 * 16, warp, share.rank);
       store.load_constants(p);
@@ -225,7 +226,7 @@ struct WgmmaProduct {
       }
       if (T::TURNS > 1 && leads) ptx::mbar_arrive(&shared.turn[1 - turn]);
       ptx::wgmma_wait<0>();
-      if (T::BLOCKS > 0 && leads) ptx::mbar_arrive(&shared.empty[previous]);
+      if (T::BLOCKS != 0 && leads) ptx::mbar_arrive(&shared.empty[previous]);
 
       UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab) ptx::pin_registers(sums[slab]);
       store.store(p, shared.store, sums);
