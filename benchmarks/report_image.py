@@ -36,7 +36,7 @@ def main() -> None:
         flags = ["--headless", "--disable-gpu", "--disable-background-networking", f"--user-data-dir={scratch}/profile"]
         flags += ["--no-sandbox"] if os.geteuid() == 0 else []  # Chromium has no sandbox for root.
         flags += ["--hide-scrollbars", "--window-size=1440,800", f"--screenshot={IMAGE}"]
-        subprocess.run([browser, *flags, page.as_uri()], check=True, timeout=120)
+        subprocess.run([browser, *flags, page.as_uri()], check=True, timeout=120, capture_output=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from mlcc.targets.cuda.template import Launch, Schedule
 
 RUN_ON_HARDWARE = Path(__file__).with_name("run_on_hardware.txt")  # Written by `python -m benchmarks.publish`.
 
-# A knob that is a word always selects a path. These numbers do too, when they differ from the value that means "off".
+# The knobs that select a path: modes by their value, and switches when they differ from the value that means "off".
+_MODES = {"copy", "order"}
 _SWITCHES = {"cluster": 1, "depth_groups": 1, "patch_width": 0, "split": 1, "split_k": 1, "teams": 1}
 
 
@@ -25,7 +26,7 @@ def form_of(architecture: str, schedule: Schedule, number_format: str | None, *,
         words.append(number_format)
 
     for knob, value in sorted(schedule.knobs.items()):
-        if isinstance(value, str):
+        if knob in _MODES:
             words.append(f"{knob}={value}")
         elif value != _SWITCHES.get(knob, value):
             words.append(knob)
