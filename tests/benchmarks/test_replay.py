@@ -1,7 +1,10 @@
 """The replay sees a change of machine code, and nothing else."""
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper, save
+
+pytest.importorskip("elftools")  # A machine that only runs the GPU tests may lack it.
 
 from benchmarks.replay import ROOT, Launch, compile_with, differences
 
