@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 from mlcc.building import analyse
 from mlcc.importer import import_model
+from mlcc.ir import index as ix
 from mlcc.ir import interpret
 from mlcc.ir.printer import format_graph
 from mlcc.options import DimensionRange, Options, Precision
@@ -28,11 +29,33 @@ def pooled(g, x, **attributes):
     return g.op("MaxPool", x, **attributes)
 
 
+def first_half(g, x):
+    g.node("Split", [x], halves := [f"{x}_first", f"{x}_second"], axis=2, num_outputs=2)
+    return halves[0]
+
+
+def padded_by_shape(g, x):
+    """SAME padding as PyTorch ports of TensorFlow models export it: arithmetic on the shape, and then a Pad."""
+    length = g.op("Slice", g.op("Shape", x), g.ints(2), g.ints(3))
+    steps = g.op("Div", g.op("Sub", length, g.ints(1)), g.ints(2))
+    total = g.op("Max", g.op("Sub", g.op("Add", g.op("Mul", steps, g.ints(2)), g.ints(3)), length), g.ints(0))
+    before = g.op("Div", total, g.ints(2))
+    pads = g.op("Concat", g.ints(0, 0), before, g.ints(0, 0), g.op("Sub", total, before), axis=0)
+    return g.op("Conv", g.op("Pad", x, pads), g.weight(2, 2, 3), strides=[2])
+
+
 LAYERS = {
+    "pad_by_shape": lambda g, x: g.op("Pad", doubled(g, padded_by_shape(g, x)), g.ints(0, 0, 1, 0, 0, 0)),
+    "shrinking_pad_by_shape": padded_by_shape,
+    "reflect": lambda g, x: sliced(g, g.op("Pad", x, g.ints(0, 0, 1, 0, 0, 1), mode="reflect"), 0, 200),
+    "split": lambda g, x: doubled(g, first_half(g, x)),
     "same_conv": lambda g, x: g.op("Conv", doubled(g, x), g.weight(2, 2, 3), strides=[2], auto_pad="SAME_UPPER"),
     "shrinking_conv": lambda g, x: g.op("Conv", x, g.weight(2, 2, 5), strides=[2], auto_pad="SAME_LOWER"),
     "sparse_conv": lambda g, x: g.op("Conv", doubled(g, x), g.weight(2, 2, 2), strides=[3], auto_pad="SAME_UPPER"),
     "ceil_pool": lambda g, x: doubled(g, pooled(g, x, kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)),
+    "average_pool": lambda g, x: g.op(
+        "AveragePool", doubled(g, x), kernel_shape=[3], strides=[2], pads=[1, 2], ceil_mode=1
+    ),
     "trim": lambda g, x: sliced(g, x, 1, -1),
     "tail": lambda g, x: g.op("Pad", sliced(g, x, -90, INT64_MAX), g.ints(0, 0, 1, 0, 0, 2)),
     "strided_slice": lambda g, x: doubled(g, sliced(g, x, 1, 150, 2)),
@@ -46,6 +69,7 @@ OPTIONS = Options(Precision.FP32, dims={"length": DimensionRange(2, 64, 256)})
 
 def chain(name, depth, folder):
     g = Graph(name)
+    g.opset = 19
     g.inputs.append(helper.make_tensor_value_info(x := "x", TensorProto.FLOAT, [1, 2, "length"]))
     for _ in range(depth):
         x = g.op("Tanh", LAYERS[name](g, x))
@@ -74,6 +98,12 @@ def test_a_size_grows_no_faster_than_the_depth(name, tmp_path):
         return len(str(result.type))
 
     assert length_of_text(32) < 3 * length_of_text(16) + 100
+
+
+@pytest.mark.parametrize("name", ["shrinking_conv", "shrinking_pad_by_shape"])
+def test_memory_is_planned_for_the_size_that_same_padding_gives(name, tmp_path):
+    (result,) = import_model(chain(name, 4, tmp_path)[1], OPTIONS).graph.outputs.values()
+    assert ix.upper(result.shape[2]) == 256 // 2**4
 
 
 @pytest.mark.numerical

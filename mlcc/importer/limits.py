@@ -5,6 +5,7 @@ from __future__ import annotations
 from mlcc.errors import ModelError
 from mlcc.ir import TensorType
 from mlcc.ir import index as ix
+from mlcc.ir.types import MAX_STORED_BYTES
 
 OLDEST_OPSET = 7
 MAX_EXTENT = 2**31 - 1  # Of one axis: sizes, and positions along an axis, are C ints.
@@ -40,6 +41,17 @@ def check_size(tensor: TensorType, most_elements: int = MAX_ELEMENTS) -> None:
                 needed=f"at most {limit:,} {what}",
                 hint="" if tensor.is_static else "lower the maximum of a --dim",
             )
+
+
+def check_port(name: str, tensor: TensorType) -> None:
+    """Refuses an input or an output that no GPU could hold. Whether other tensors are stored is not known yet."""
+    if (size := ix.upper(tensor.elements) * tensor.dtype.bytes) > MAX_STORED_BYTES:
+        raise ModelError(
+            f"{name!r} is too large for a GPU's memory",
+            found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{size:,} bytes",
+            needed=f"at most {MAX_STORED_BYTES:,} bytes",
+            hint="" if tensor.is_static else "lower the maximum of a --dim",
+        )
 
 
 def check_node_count(count: int) -> None:

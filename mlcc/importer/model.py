@@ -14,6 +14,7 @@ import onnx
 from mlcc.errors import InputError, MlccError, ModelError
 from mlcc.importer.dimensions import input_types, spell_type
 from mlcc.importer.files import read_model
+from mlcc.importer.limits import check_port
 from mlcc.importer.lowering import Value
 from mlcc.importer.program import Program
 from mlcc.importer.tensors import TensorReader, code_of, dtype_of
@@ -53,6 +54,8 @@ def import_model(
         outputs = {
             one.name: _checked_output(one, value) for one, value in zip(model.graph.output, results, strict=True)
         }
+        for name, node in (*walker.builder.inputs.items(), *outputs.items()):
+            check_port(name, node.type)
     notices += [f"input {name!r} is fixed at its default, because a shape depends on it" for name in frozen]
     graph = _without_unused_nodes(walker.builder.finish(outputs))
     return ImportedModel(graph, tuple(notices), (path, *reader.files) if path else ())

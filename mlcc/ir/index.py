@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
-from mlcc.ir.polynomials import Monomial, Terms, accumulate, divide, infix, multiply
+from mlcc.ir.polynomials import Monomial, Terms, accumulate, divide, in_reading_order, infix, multiply, subtract
 
 Index: TypeAlias = "int | Expression"
 Dim: TypeAlias = Index  # An index whose only leaves are `Size`s.
@@ -121,7 +121,8 @@ class Binary(Atom):
     @cached_property
     def key(self) -> str:
         operands = f"{key_of(self.left)},{key_of(self.right)}"
-        if len(operands) > _LONGEST_KEY:
+        # Only sizes are abridged. Passes limit the growth of other indices, which they measure by their keys.
+        if len(operands) > _LONGEST_KEY and is_dim(self.left) and is_dim(self.right):
             operands = hashlib.blake2b(operands.encode(), digest_size=16).hexdigest()
         return f"~{type(self).__name__}({operands})"
 
@@ -243,6 +244,10 @@ class Expression:
         return modulo(other, self)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         speller = Speller(str, lambda operation, left, right: operation.format(left, right), "s{}")
         text = speller.spell(self)
         if not speller.definitions:
@@ -330,11 +335,11 @@ def leaves(index: Index) -> tuple[Atom, ...]:
 
 
 def atoms_of(index: Index) -> list[Atom]:
-    """The factors of every term, with repeats."""
-    return [atom for atoms in terms_of(index) for atom in atoms]
+    """The factors of every term, with repeats, as they are spelled."""
+    return [atom for atoms, _ in in_reading_order(terms_of(index)) for atom in atoms]
 
 
-def operations(index: Index, known: Container[Atom] = ()) -> Iterator[Binary]:
+def operations(index: Index, known: Container[object] = ()) -> Iterator[Binary]:
     """Each distinct operation once, after those in its operands. It does not enter one that is `known`."""
     seen: set[Atom] = set()
     stack = [(atom, False) for atom in reversed(atoms_of(index))]
@@ -487,10 +492,24 @@ def minimum(left: Index, right: Index) -> Index:
     if never_negative(left - right):
         return right
     if is_dim(left) and is_dim(right):
+        low, high = bounds(_with_remainders(right - left))
+        if low >= 0 or high <= 0:
+            return left if low >= 0 else right
         for nested, other in ((left, right), (right, left)):
             if (reduced := _without_larger_option(nested, other)) is not None:
                 return minimum(reduced, other)
     return Minimum(*sorted((left, right), key=key_of)).expression
+
+
+def _with_remainders(dim: Dim) -> Dim:
+    """Writes `x // b * b` as `x - x % b`. Where `x` then cancels, as in padding to a multiple, the bounds are tight."""
+    terms = terms_of(dim)
+    for atoms, factor in terms_of(dim).items():
+        match atoms:
+            case (Quotient(left=top, right=int(bottom)),) if factor % bottom == 0:
+                accumulate(terms, {atoms: factor}, -1)
+                accumulate(terms, subtract(terms_of(top), terms_of(top % bottom)), factor // bottom)
+    return _from_terms(terms)
 
 
 def _without_larger_option(nested: Dim, other: Dim) -> Dim | None:
@@ -570,9 +589,10 @@ def _cancel_minima(terms: Terms) -> bool:
         if factor != -terms[second,] or not is_dim(first.expression):
             continue
         for left, right in ((second.left, second.right), (second.right, second.left)):
-            if (shift := first.left - left) == first.right - right:
+            shift = subtract(terms_of(first.left), terms_of(left))
+            if shift == subtract(terms_of(first.right), terms_of(right)):
                 del terms[first,], terms[second,]
-                accumulate(terms, terms_of(shift), factor)
+                accumulate(terms, shift, factor)
                 return True
     return False
 

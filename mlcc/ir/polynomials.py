@@ -22,6 +22,12 @@ def accumulate(terms: Terms, more: Terms, scale: int = 1) -> None:
             terms[atoms] += scale * factor
 
 
+def subtract(left: Terms, right: Terms) -> Terms:
+    result = dict(left)
+    accumulate(result, right, -1)
+    return result
+
+
 def multiply(left: Terms, right: Terms) -> Terms:
     result: Terms = {}
     for atoms, factor in left.items():
@@ -49,10 +55,15 @@ def _graded(atoms: Monomial) -> tuple[int, Monomial]:
     return len(atoms), atoms
 
 
+def in_reading_order(terms: Terms) -> list[tuple[Monomial, int]]:
+    """The largest coefficients first, and the constant last."""
+    return sorted(terms.items(), key=lambda term: (not term[0], -abs(term[1])))
+
+
 def infix(terms: Terms, spell_atom: Callable[[Atom], str]) -> str:
     """Text that both people and C understand."""
     text = ""
-    for atoms, factor in sorted(terms.items(), key=lambda term: (not term[0], -abs(term[1]))):
+    for atoms, factor in in_reading_order(terms):
         parts = [spell_atom(atom) for atom in atoms] + ([str(abs(factor))] if abs(factor) != 1 or not atoms else [])
         text += (" - " if factor < 0 else " + ") + " * ".join(parts)
     return text[3:] if text.startswith(" + ") else f"-{text[3:]}" if text else "0"

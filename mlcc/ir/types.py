@@ -15,6 +15,8 @@ from mlcc.ir.index import Dim, Shape, product
 
 Array: TypeAlias = NDArray[Any]
 
+MAX_STORED_BYTES = 2**38  # Of one tensor in a GPU's memory.
+
 
 class DType(Enum):
     """An element type, named as NumPy names it.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from mlcc.errors import ModelError
 from mlcc.ir import index as ix
+from mlcc.ir.types import MAX_STORED_BYTES
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.plan.problems import (
     AttentionProblem,
@@ -16,7 +17,6 @@ from mlcc.plan.problems import (
     extent_of,
 )
 
-MAX_BUFFER_BYTES = 2**38
 # Tiled kernels take their positions along each axis as C ints, and a last tile may hang over the end.
 MAX_TILED_EXTENT = 2**31 - 2**16
 
@@ -25,8 +25,8 @@ _HINT = "lower the maximum of a --dim, or divide the work among several runs"
 
 def check_limits(plan: Plan) -> None:
     for kernel in plan.kernels:
-        if (size := max(buffer.most_bytes for buffer in kernel.buffers)) > MAX_BUFFER_BYTES:
-            needed = f"at most {MAX_BUFFER_BYTES:,} bytes"
+        if (size := max(buffer.most_bytes for buffer in kernel.buffers)) > MAX_STORED_BYTES:
+            needed = f"at most {MAX_STORED_BYTES:,} bytes"
             message = f"{_name_of(kernel)} uses a tensor that is too large for a GPU's memory"
             raise ModelError(message, found=f"up to {size:,} bytes", needed=needed, hint=_HINT)
 

@@ -23,15 +23,8 @@ def index_growth(node: Node) -> int:
     """The most times that a view spells out one of its indices, as a reshape does in each quotient and remainder."""
     if not isinstance(node.op, ops.View):
         return 2 if isinstance(node.op, ops.Gather) else 1  # A gather nests the index in a lookup.
-    return max([1, *(sum(_occurrences(axis, index) for index in node.op.indices) for axis in ix.axes_of(node.shape))])
-
-
-def _occurrences(variable: ix.Index, index: ix.Index) -> int:
-    if not ix.depends_on(index, variable):
-        return 0
-    atoms = ix.atoms_of(index)
-    operands = [operand for atom in atoms if isinstance(atom, ix.Binary) for operand in (atom.left, atom.right)]
-    return sum(atom.expression == variable for atom in atoms) + sum(_occurrences(variable, inner) for inner in operands)
+    spelled = " ".join(map(ix.key_of, node.op.indices))
+    return max([1, *(spelled.count(atom.key) for atom in map(ix.as_atom, ix.axes_of(node.shape)) if atom)])
 
 
 def choose_stored(

@@ -43,6 +43,38 @@ def test_simplification_keeps_values_and_bounds_hold(seed):
             assert evaluator.index(low) <= expected.min() and expected.max() <= evaluator.index(high), expression
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_chains_of_clamps_and_roundings_keep_their_values(seed):
+    rng, length = random.Random(seed), ix.size("length", 0, 8, 24)
+    steps = (
+        lambda x, y, n, least: least(x, n),
+        lambda x, y, n, least: -least(n - x, 0),
+        lambda x, y, n, least: least(x + n, y),
+        lambda x, y, n, least: least(x, n) - least(x - n, 0) + y,
+        lambda x, y, n, least: (x - (x + 1) % n) // n,
+        lambda x, y, n, least: x - least(x - x // n * n - 1, 0),
+        lambda x, y, n, least: x * 2 - y,
+    )
+    for _ in range(40):
+        chain = [(length, np.arange(25))]
+        for _ in range(6):
+            step, number = rng.choice(steps), rng.randint(1, 6)
+            (x, x_values), (y, y_values) = chain[-1], rng.choice(chain)
+            chain.append((step(x, y, number, ix.minimum), step(x_values, y_values, number, np.minimum)))
+
+        dim, expected = chain[-1]
+        assert [ix.concrete(dim, {"length": value}) for value in range(25)] == expected.tolist(), dim
+        assert ix.bounds(dim)[0] <= expected.min() and expected.max() <= ix.upper(dim), dim
+
+
+def test_a_dimension_that_uses_its_predecessor_twice_stays_small():
+    dim, value = ix.size("length", 1, 1000, 5000), 1000
+    for _ in range(200):
+        dim, value = dim // 3 + dim % 7 * 50, value // 3 + value % 7 * 50
+    assert ix.concrete(dim) == value
+    assert len(str(dim)) < 200 * 500 and len(ix.key_of(dim)) < 10_000
+
+
 @pytest.mark.parametrize(
     "shape", [(2, 3, 4), (7, 1, 5, 6), (BATCH, SEQ, 12, 64), (BATCH, 12, SEQ, 64), (BATCH, 4, SEQ + PAST, 8)]
 )

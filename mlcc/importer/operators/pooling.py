@@ -20,8 +20,8 @@ def _with_overhang(windows: Sequence[Window], x: Node, ceil_mode: int) -> tuple[
 
     def extended(window: Window, extent: Dim) -> Window:
         rounded_up = replace(window, after=window.after + window.stride - 1)
-        if not isinstance(extent, int) and ix.never_negative(window.reach - rounded_up.after):
-            return rounded_up
+        if not isinstance(extent, int):  # With no more padding than its reach, a window starts inside the input.
+            return replace(window, after=ix.minimum(rounded_up.after, window.reach))
         count = ix.minimum(rounded_up.outputs(extent), ix.ceil_divide(extent + window.before, window.stride))
         covered = (count - 1) * window.stride + window.reach + 1
         return replace(window, after=ix.maximum(covered - extent - window.before, 0))

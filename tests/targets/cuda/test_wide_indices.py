@@ -11,7 +11,6 @@ from mlcc.ir import Builder, DType, interpret, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options, Precision
-from mlcc.runtime.arrays import DeviceArray
 from mlcc.targets.cuda.nvcc import compile_kernels
 from tests.support.execution import load_graph, load_launches, relative_error, run_graph, target_for
 from tests.support.nests import preferring
@@ -25,7 +24,7 @@ ROWS, WIDTH, PITCH = 40, 64, 2**26  # The last eight rows start past 2^31.
 
 def untouched(context, shape, dtype):
     """Device memory that, on the emulator, takes room only where it is used."""
-    return DeviceArray(context._library, context._handle, tuple(shape), np.dtype(dtype))
+    return context._new_array(tuple(shape), np.dtype(dtype), None)
 
 
 def write(array, offset, values):
