@@ -210,13 +210,17 @@ class Emitter:
         if isinstance(atom, ix.Variable):
             return atom.name
         if atom not in self._text:
-            text = self._compound(atom)
-            if not self._index_varies(atom.expression):
-                name = self.fresh_name("j")
-                self.write(f"{index_type(atom.expression)} {name} = {text};")
-                text = name
-            self._text[atom] = text
+            # A size may be nested as deeply as the model has layers, which is too deep to recurse.
+            for inner in ix.operations(atom.expression, self._text) if ix.is_dim(atom.expression) else [atom]:
+                self._text[inner] = self._named(inner, self._compound(inner))
         return self._text[atom]
+
+    def _named(self, atom: Atom, text: str) -> str:
+        if self._index_varies(atom.expression):
+            return text
+        name = self.fresh_name("j")
+        self.write(f"{index_type(atom.expression)} {name} = {text};")
+        return name
 
     def _compound(self, atom: Atom) -> str:
         """Computed as wide as its operands are, and then held in the type that its own bounds need."""
