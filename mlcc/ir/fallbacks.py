@@ -13,7 +13,7 @@ def with_fallback(fast: Scalar, slow: Scalar) -> Scalar:
     return sc.where(sc.call("is_nan", fast), slow, fast)
 
 
-def split_fallback(node: Scalar) -> tuple[Scalar, Scalar] | None:
+def split_fallback(node: Scalar) -> tuple[Scalar, Reduction] | None:
     """The fast value and the slow one, if the node chooses between such."""
     match node:
         case Call(name="where", arguments=(Call(name="is_nan", arguments=(tested,)), Reduction() as slow, fast)):

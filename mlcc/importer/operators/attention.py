@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
 
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
 from mlcc.importer.registry import operator
@@ -59,13 +62,43 @@ def length_mask(b: Lowering, keys: Dim, lengths: Node) -> Node:
     return b.call("less", b.arange(keys, 3, 4, lengths.dtype), b.along(lengths, 0, 4))
 
 
+def as_bias(b: Lowering, mask: Node) -> Node:
+    """The mask as a term to add. Unlike a choice between scores, that keeps the NaN of a hidden key."""
+    if mask.dtype is not DType.BOOL:
+        return mask
+    return b.map(lambda allowed: sc.where(allowed, sc.literal(0, DType.FLOAT32), -math.inf), mask)
+
+
+def fully_masked(b: Lowering, masks: Sequence[Node]) -> Node:
+    """Whether each query may see no key. As in onnxruntime, the lowest finite bias hides a key too.
+
+    This looks at the masks and not at the weights, whose NaN could as well have come from the data.
+    """
+
+    def allows(mask: Node, value: sc.Scalar) -> sc.Scalar:
+        if mask.dtype.is_float:
+            lowest = np.nextafter(*np.array([-math.inf, 0], mask.dtype.numpy))
+            return ~sc.call("less_equal", value, float(lowest))
+        return value if mask.dtype is DType.BOOL else sc.literal(True, DType.BOOL)
+
+    visible = b.map(lambda *values: reduce(sc.Scalar.__and__, map(allows, masks, values)), *masks)
+    return b.call("bit_not", b.reduce("maximum", b.with_rank(visible, 4), [-1]))
+
+
 def attend(
-    b: Lowering, q: Node, k: Node, v: Node, masks: Sequence[Node], scale: float | None, softcap: float = 0.0
+    b: Lowering,
+    q: Node,
+    k: Node,
+    v: Node,
+    masks: Sequence[Node],
+    scale: float | None,
+    softcap: float = 0.0,
+    zeroed: Node | None = None,
 ) -> tuple[Node, list[Node]]:
     """Attention on `[batch, heads, sequence, size]`. A boolean mask allows keys, and any other is added.
 
-    Also returns the scores after scaling, after capping and after masking, and the weights. A query that may see
-    no key gives zeros.
+    The queries that are `zeroed` give zeros. Also returns the scores after scaling, after capping and after masking,
+    and the weights.
     """
     require(q.rank == k.rank == v.rank == 4, "queries, keys and values must all have three or all four dimensions")
     factor = fixed(q.shape[3], "the size of a head") ** -0.5 if scale is None else scale
@@ -79,8 +112,8 @@ def attend(
             masked = b.wide(lambda score, bias: score + sc.cast(bias, score.dtype), masked, mask)
     require(masked.shape == scaled.shape, "the shape of the mask does not broadcast to that of the scores")
     weights = b.softmax(masked)
-    if masks:
-        weights = b.map(lambda weight: sc.where(sc.call("is_nan", weight), 0, weight), weights)
+    if zeroed:
+        weights = b.map(lambda is_zeroed, weight: sc.where(is_zeroed, 0, weight), zeroed, weights)
     return b.cast(b.matmul(b.cast(weights, v.dtype), v), q.dtype), [scaled, capped, masked, weights]
 
 
@@ -116,8 +149,12 @@ def attention(
         offset = b.map(lambda length: length - sc.index_value(q.shape[2], length.dtype), key_lengths)
     masks = [_padded_mask(b, mask, k.shape[2])] if mask else []
     masks += band_mask(b, q.shape[2], k.shape[2], offset, left_window_size, 0 if is_causal else right_window_size)
-    masks += [length_mask(b, k.shape[2], key_lengths)] if key_lengths else []
-    result, stages = attend(b, q, k, v, masks, scale, softcap)
+    padding = [length_mask(b, k.shape[2], key_lengths)] if key_lengths else []
+
+    # A causal mask alone always leaves the first key.
+    zeroed = fully_masked(b, masks + padding) if mask or key_lengths or left_window_size >= 0 else None
+    biases = [as_bias(b, each) for each in masks]
+    result, stages = attend(b, q, k, v, biases + padding, scale, softcap, zeroed)
     return [merge_heads(b, result) if packed else result, k, v, b.cast(stages[qk_matmul_output_mode], q.dtype)]
 
 
