@@ -61,4 +61,4 @@ def _merge_groups(builder: Rewriter, node: Node, op: ops.Conv) -> Node | None:
     spread = np.zeros((filters, *taps, merged, channels), weights.array.dtype)
     spread[np.arange(filters), ..., np.arange(filters) // (filters // op.groups) % merged, :] = weights.array
     wider = builder.constant(spread.reshape(filters, *taps, merged * channels))
-    return builder.add(ops.Conv(op.windows, op.groups // merged), x, wider, *bias, dtype=node.dtype)
+    return builder.add(ops.Conv(op.windows, op.groups // merged, sparse=True), x, wider, *bias, dtype=node.dtype)

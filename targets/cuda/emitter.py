@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.fallbacks import split_fallback
 from mlcc.ir.index import Atom, Index
 from mlcc.ir.primitives import identity_of
 from mlcc.ir.strided import stride_along
@@ -284,7 +285,8 @@ class Emitter:
             if not in_loop:
                 stack.append((node, (), True))
             inner = looping + node.variables if isinstance(node, sc.Reduction) else looping
-            stack.extend((operand, inner, False) for operand in reversed(_needs(node)))
+            needs = choice[:1] if (choice := split_fallback(node)) else _needs(node)
+            stack.extend((operand, inner, False) for operand in reversed(needs))
 
     def _compute(self, node: sc.Scalar) -> str:
         match node:
@@ -297,10 +299,22 @@ class Emitter:
             case sc.Load():
                 name = self.load(node)[1]
                 return f"{name}[lane]" if self.varies(node) else name
+            case sc.Call() if choice := split_fallback(node):
+                return self._fall_back(node, *choice)
             case sc.Call():
                 text = self.spell_call(node.name, node.dtype, [self._text[one] for one in node.arguments])
                 return text if self._uses[node] <= 1 and len(text) < _LONGEST_INLINE else self._define(node, text)
         raise TypeError(f"{node} was not bound")
+
+    def _fall_back(self, node: sc.Scalar, fast: sc.Scalar, slow: sc.Reduction) -> str:
+        """Computes the slow value behind a branch, which is taken only if a lane is NaN."""
+        result, has_nan = self._define(node, self._text[fast]), self.fresh_name()
+        self.write(f"bool {has_nan} = false;")
+        self.each_lane(f"{has_nan} |= math::is_nan({result});", self.varies(node))
+        with self.scope(f"if (__builtin_expect({has_nan}, 0))"):
+            self._reduce([slow], unrolls=False)  # It must not take registers from the usual path.
+            self.each_lane(f"if (math::is_nan({result})) {result} = {self._text[slow]};", self.varies(node))
+        return result
 
     @staticmethod
     def spell_call(name: str, dtype: DType, arguments: Sequence[str]) -> str:
@@ -376,14 +390,15 @@ class Emitter:
         self.write(f"{C_TYPES[dtype]} {name} = {start};")
         return name
 
-    def _reduce(self, nodes: Sequence[sc.Reduction]) -> None:
+    def _reduce(self, nodes: Sequence[sc.Reduction], *, unrolls: bool = True) -> None:
         """Computes reductions over the same variables in one nest of loops."""
         totals = [self.accumulator(node.combine, node.dtype, vector=self.varies(node)) for node in nodes]
         bodies, variables = [node.body for node in nodes], nodes[0].variables
         operations = sum(node.depends_on(*variables) for node in sc.walk(*bodies))
         with ExitStack() as loops:
             for position, variable in enumerate(variables):
-                loops.enter_context(self.loop(variable, _unrolling(variables[position:], operations, bodies)))
+                unrolling = _unrolling(variables[position:], operations, bodies) if unrolls else 1
+                loops.enter_context(self.loop(variable, unrolling))
             for node, total, term in zip(nodes, totals, self.values(bodies), strict=True):
                 combined = self.spell_call(node.combine, node.dtype, [total, term])
                 self.each_lane(f"{total} = {combined};", self.varies(node))

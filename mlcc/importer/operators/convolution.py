@@ -109,7 +109,8 @@ def conv_transpose(
     if bias:
         tiled = b.broadcast(b.reshape(bias, (group, 1, filters)), (group, phases, filters))
         operands.append(b.reshape(tiled, [tiled.type.elements]))
-    stacked = b.add(ops.Conv(windows, group), *operands)
+    has_gaps = any(axis.stride > 1 and (axis.dilation > 1 or axis.taps % axis.stride != 0) for axis in given)
+    stacked = b.add(ops.Conv(windows, group, sparse=has_gaps), *operands)
 
     def source(image: Index, *rest: Index) -> list[Index]:
         *pixel, channel = rest

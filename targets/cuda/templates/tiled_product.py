@@ -12,6 +12,7 @@ import numpy as np
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.index import Dim
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
@@ -165,7 +166,7 @@ def overlapped(*cycles: float) -> float:
 @lru_cache(maxsize=256)
 def epilogue_cost(problem: Product) -> tuple[int, int]:
     """Instructions and bytes for each element of the result."""
-    nodes = list(sc.walk(*(store.value for store in problem.stores)))
+    nodes = list(sc.walk(*(without_fallbacks(store.value) for store in problem.stores)))
     read = [one for one in nodes if isinstance(one, sc.Load) and one.depends_on(problem.row)]
     buffers = [*(one.buffer for one in read), *(store.buffer for store in problem.stores)]
     return 2 + sum(isinstance(one, sc.Call) for one in nodes), sum(problem.slots[one].dtype.bytes for one in buffers)
