@@ -6,6 +6,7 @@ These are orders of magnitude, not bounds. A float input, and whatever a layer r
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
+from mlcc.passes.common.algebra import calls_in
 from mlcc.passes.common.products import PRODUCTS
 from mlcc.passes.common.ranges import HUGE
 
@@ -94,6 +96,8 @@ def magnitudes_within(node: Node, formula: Scalar, inputs: Sequence[Magnitude]) 
             case sc.IndexValue(index=index):
                 size = float(max(map(abs, ix.bounds(index))))
                 found[value] = Magnitude(size, counted=0 if ix.is_dim(index) else size)
+            case Call(name="subtract") if (rest := _uncancelled(value)) is not None:
+                found[value] = _largest([_of_fraction(found[value.arguments[0]]), *(found[term] for term in rest)])
             case Call():
                 found[value] = _of_call(value, [found[operand] for operand in value.arguments])
             case _:
@@ -212,8 +216,24 @@ def _of_call(call: Call, operands: Sequence[Magnitude]) -> Magnitude:
         case name, _ if name in _KEEPS_SIZE:
             return _largest(operands[1:] if name == "where" else operands)
 
-    whole = _largest(operands)
-    return Magnitude(learned=float(whole.learned > 0), is_constant=whole.is_constant)
+    return _of_fraction(_largest(operands))
+
+
+def _of_fraction(source: Magnitude) -> Magnitude:
+    """A function of `source` that stays near 1, however large that is."""
+    return Magnitude(learned=float(source.learned > 0), is_constant=source.is_constant)
+
+
+def _uncancelled(difference: Scalar) -> list[Scalar] | None:
+    """The other terms, if some cancel but for rounding, as in the weight `floor(x) + 1 - x` of an interpolation."""
+    factors = Counter({difference: 1})
+    for call in reversed(calls_in(difference)):
+        if call in factors and call.name in ("add", "subtract", "floor", "ceil", "round"):
+            factor = factors.pop(call)
+            for operand, sign in zip(call.arguments, (1, -1 if call.name == "subtract" else 1), strict=False):
+                factors[operand] += sign * factor
+
+    return [term for term, factor in factors.items() if factor] if 0 in factors.values() else None
 
 
 def _largest(terms: Sequence[Magnitude]) -> Magnitude:
