@@ -6,20 +6,40 @@ from collections.abc import Sequence
 
 from mlcc.errors import ModelError
 from mlcc.importer.lowering import Lowering, one_of, require
-from mlcc.importer.operators.attention import attend, band_mask, length_mask, merge_heads, rotary_embedding, split_heads
+from mlcc.importer.operators.attention import (
+    as_bias,
+    attend,
+    band_mask,
+    fully_masked,
+    length_mask,
+    merge_heads,
+    rotary_embedding,
+    split_heads,
+)
 from mlcc.importer.operators.indexing import update_cache
 from mlcc.importer.operators.microsoft_fused import microsoft, plus
 from mlcc.importer.operators.movement import cut
 from mlcc.ir import DType, Node
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.index import Dim
+from mlcc.ir.index import Dim, Index
 
 
-def _refuse_extra(inputs: Sequence[Node | None], first: int) -> None:
-    for position, one in enumerate(inputs, first):
-        if one is not None:
-            raise ModelError(f"input {position} is not supported")
+def _refuse_inputs(**inputs: Node | None) -> None:
+    for name, given in inputs.items():
+        if given is not None:
+            raise ModelError(f"the input {name!r} is not supported", hint="export the model without it")
+
+
+def _one_way_mask(b: Lowering, queries: Dim, keys: Dim, past: Dim) -> list[Node]:
+    """A causal mask, except that onnxruntime lets the last query see every key, however many there are."""
+    if ix.never_negative(past + queries - keys):
+        return band_mask(b, queries, keys, past, -1, 0)
+
+    def allowed(query: Index, key: Index) -> sc.Scalar:
+        return sc.holds([query + past - key]) | sc.holds([query + 1 - queries])
+
+    return [b.generate((queries, keys), allowed)]
 
 
 def _padding_bias(b: Lowering, mask: Node, q: Node, keys: Dim, hidden: float) -> Node:
@@ -49,13 +69,15 @@ def multi_head_attention(
     score_bias: Node | None = None,
     past_key: Node | None = None,
     past_value: Node | None = None,
-    *unsupported: Node | None,
+    past_sequence_length: Node | None = None,
+    cache_indirection: Node | None = None,
+    *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Node]:
-    _refuse_extra(unsupported, 8)
+    _refuse_inputs(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if k is None or v is None:  # Packed as [batch, sequence, heads, 2 or 3, size].
         packed = k or q
         require(packed.rank == 5 and packed.shape[3] == (2 if k else 3), "the packed operands have the wrong shape")
@@ -73,7 +95,8 @@ def multi_head_attention(
         past, k, v = past_key.shape[2], b.concat([past_key, k], 2), b.concat([past_value, v], 2)
     masks = [score_bias] if score_bias else []
     masks += [_padding_bias(b, mask, q, k.shape[2], mask_filter_value)] if mask else []
-    masks += band_mask(b, q.shape[2], k.shape[2], past, -1, 0 if unidirectional else -1)
+    if unidirectional:
+        masks += [as_bias(b, causal) for causal in _one_way_mask(b, q.shape[2], k.shape[2], past)]
     return [merge_heads(b, attend(b, q, k, v, masks, scale or None)[0]), k, v]
 
 
@@ -86,7 +109,8 @@ def projected_attention(
     mask: Node | None = None,
     past: Node | None = None,
     score_bias: Node | None = None,
-    *unsupported: Node | None,
+    past_sequence_length: Node | None = None,
+    *,
     num_heads: int,
     do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
@@ -96,7 +120,7 @@ def projected_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Node]:
-    _refuse_extra(unsupported, 6)
+    _refuse_inputs(past_sequence_length=past_sequence_length)
     one_of(do_rotary, "do_rotary", 0)
     one_of(past_present_share_buffer, "past_present_share_buffer", 0)
     widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
@@ -153,19 +177,46 @@ def grouped_query_attention(
     sin: Node | None = None,
     positions: Node | None = None,
     score_bias: Node | None = None,
-    *unsupported: Node | None,
+    head_sink: Node | None = None,
+    k_scale: Node | None = None,
+    v_scale: Node | None = None,
+    q_norm_weight: Node | None = None,
+    k_norm_weight: Node | None = None,
+    query_seqlens: Node | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
+    causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
-    smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> list[Node]:
-    """Each row of the batch appends to its own length of cache, which `last_positions` gives."""
-    _refuse_extra(unsupported, 11)
+    """Each row of the batch appends to its own length of cache, which `last_positions` gives.
+
+    The epsilons belong to the norms of queries and keys, and mean nothing without their weights.
+    """
+    _refuse_inputs(head_sink=head_sink, k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
+    _refuse_inputs(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
+    one_of(causal, "causal", 0, 1)
+    one_of(k_quant_type, "k_quant_type", "NONE")
+    one_of(v_quant_type, "v_quant_type", "NONE")
+    one_of(kv_cache_bit_width, "kv_cache_bit_width", 0)
+    one_of(qk_output, "qk_output", 0)
+    one_of(sliding_window_cache, "sliding_window_cache", 0)
     one_of(smooth_softmax, "smooth_softmax", 0, -1)
+    require(causal or local_window_size == -1, "local_window_size needs causal=1")
+
     if k is None or v is None:
         size = q.shape[2] // (num_heads + 2 * kv_num_heads)
         q, k, v = cut(b, q, 2, [num_heads * size, kv_num_heads * size, kv_num_heads * size])
@@ -185,6 +236,17 @@ def grouped_query_attention(
         return update_cache(b, room, fresh, starts)
 
     k, v = appended(past_key, k), appended(past_value, v)
-    masks = [score_bias] if score_bias else []
-    masks += [*band_mask(b, new, keys, starts, max(local_window_size, 0) - 1, 0), length_mask(b, keys, lengths)]
-    return [merge_heads(b, attend(b, q, k, v, masks, scale or None, softcap)[0]), k, v]
+
+    masks = [_fitted_bias(b, score_bias, keys)] if score_bias else []
+    masks += band_mask(b, new, keys, starts, max(local_window_size, 0) - 1, 0 if causal else -1)
+    masks.append(length_mask(b, keys, lengths))
+
+    # A window can lie wholly in the padding of a short prompt.
+    zeroed = fully_masked(b, masks) if score_bias or (local_window_size > 0 and new != 1) else None
+    return [merge_heads(b, attend(b, q, k, v, masks, scale or None, softcap, zeroed)[0]), k, v]
+
+
+def _fitted_bias(b: Lowering, bias: Node, keys: Dim) -> Node:
+    """The bias with a column for each place in the cache. Only those of the keys in use matter."""
+    require(bias.rank == 4, "attention_bias must have four dimensions")
+    return b.pad(bias, [(0, 0), (0, 0), (0, 0), (0, keys - bias.shape[3])])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from inspect import signature
 from typing import Any
 
 from mlcc.importer.lowering import Lowering, require
@@ -12,7 +13,7 @@ from mlcc.importer.operators.convolution import conv
 from mlcc.importer.operators.matrices import gemm
 from mlcc.importer.operators.movement import cut
 from mlcc.importer.operators.normalisation import group_norm, layer_norm, rms_norm
-from mlcc.importer.operators.recurrent import named_activation
+from mlcc.importer.operators.recurrent import activation_formula, named_activation
 from mlcc.importer.registry import MICROSOFT, operator
 from mlcc.ir import DType, Node
 
@@ -153,10 +154,18 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **attributes: Any,
 ) -> Node:
-    parameters = [one for one in (activation_alpha, activation_beta) if one is not None]
-    return _activated(b, gemm(b, *operands, **attributes), activation, parameters)
+    """Each parameter is the activation's attribute of that name. One that it does not have is ignored."""
+    product = gemm(b, *operands, **attributes)
+    if not activation:
+        return product
+
+    formula = activation_formula(activation)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    parameters = {name: given[name] for name in signature(formula).parameters if given.get(name) is not None}
+    return b.map(partial(formula, **parameters), product)
 
 
 @microsoft("FusedConv", like=conv)

@@ -102,8 +102,10 @@ def packed_matmul(
     block_size: int,
     accuracy_level: int = 0,
     bits: int = 4,
+    weight_prepacked: int = 0,
 ) -> Node:
     """`accuracy_level` only permits a less accurate product."""
+    one_of(weight_prepacked, "weight_prepacked", 0)
 
     def by_column(one: Node) -> Node:
         return b.reshape(one, (N, one.type.elements // N))

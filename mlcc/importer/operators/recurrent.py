@@ -28,6 +28,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], int]] = {
     "leakyrelu": (formulas.leaky_relu, 1),
     "relu": (formulas.relu, 0),
     "scaledtanh": (lambda x, alpha=1.0, beta=1.0: sc.call("tanh", x * beta) * alpha, 2),
+    "selu": (formulas.selu, 2),
     "sigmoid": (partial(sc.call, "sigmoid"), 0),
     "softplus": (formulas.softplus, 0),
     "softsign": (formulas.softsign, 0),
@@ -36,10 +37,15 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], int]] = {
 }
 
 
+def activation_formula(name: str) -> Callable[..., Scalar]:
+    """A function of the value, and then of the activation's parameters."""
+    one_of(name.lower(), "activation", *_ACTIVATIONS)
+    return _ACTIVATIONS[name.lower()][0]
+
+
 def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
     """The activation, with as many parameters as it needs taken from those that are left."""
-    one_of(name.lower(), "activation", *_ACTIVATIONS)
-    formula, count = _ACTIVATIONS[name.lower()]
+    formula, count = activation_formula(name), _ACTIVATIONS[name.lower()][1]
     parameters = [one for source in (alphas, betas)[:count] if (one := next(source, None)) is not None]
     return lambda x: formula(x, *parameters)
 
@@ -182,7 +188,10 @@ def _reversed(b: Lowering, x: Node, lengths: Node | None) -> Node:
 def _unroll(
     b: Lowering, step: Callable[..., list[Node]], projected: Node, states: list[Node], lengths: Node | None
 ) -> list[Node]:
-    """The outputs of all steps, then the final states. Past its own length a row keeps its states and outputs zeros."""
+    """The outputs of all steps, then the final states.
+
+    Past its own length a row keeps its states and outputs zeros. As in onnxruntime, an empty row ends with zero states.
+    """
     length, rows = projected.shape[0], []
     for time in range(max(check_steps(length), 1)):
         updated = step(step_of(b, projected, time), *states)
@@ -192,6 +201,10 @@ def _unroll(
             output = b.map(lambda running, value: sc.where(running, value, 0), active, output)
         rows.append(output)
         states = [b.map(sc.where, active, *pair) for pair in zip(updated, states, strict=True)] if active else updated
+
+    if lengths:
+        counts = b.along(lengths, 0, 2)
+        states = [b.map(lambda count, state: sc.where(count > 0, state, 0), counts, state) for state in states]
     return [stacked_steps(b, rows, length), *states]
 
 
