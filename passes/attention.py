@@ -13,9 +13,10 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Argument, Call, Literal, Scalar
 from mlcc.passes.common import views
-from mlcc.passes.common.algebra import arguments_in, calls_in, has_step, is_cheap, is_moderate, simplify_scalar
+from mlcc.passes.common.algebra import arguments_in, calls_in, has_step, is_cheap, simplify_scalar
 from mlcc.passes.common.constants import band_formula
 from mlcc.passes.common.formulas import Operands, compact, elementwise, with_least_operands
+from mlcc.passes.common.scaling import may_move
 
 # A tile of queries and one of results must fit on the chip. Wider heads run faster as two products.
 WIDEST_HEAD = 256
@@ -26,7 +27,7 @@ _DOT = sc.argument(0, DType.FLOAT32)
 def fuse_attention(graph: Graph) -> Graph:
     """Afterwards, each attention whose scores and weights have no other reader is one `Attention` node.
 
-    Its score holds the literal scales of the queries and keys, and the arithmetic that makes its masks.
+    Its score holds the ordinary scales of the queries and keys, and the arithmetic that makes its masks.
     """
     return rewrite(rewrite(graph, _fuse), _grow_score)
 
@@ -201,12 +202,12 @@ def _behind_view(node: Node) -> tuple[ops.View | None, Node]:
 
 
 def _without_scale(rewriter: Rewriter, x: Node) -> tuple[Node, float]:
-    """`x` as another node times a number."""
+    """`x` as another node times a number, if that node can be stored in its place."""
     view, source = _behind_view(x)
     match source.op:
         case ops.Elementwise(expression=Call(name="multiply", arguments=(rest, Literal(value=scale)))):
             is_shared = rewriter.is_shared(x) or rewriter.is_shared(source)
-            if is_moderate(scale) and (isinstance(rest, Argument) or not is_shared):
+            if may_move(scale) and (isinstance(rest, Argument) or not is_shared):
                 origins, rewriter.origins = rewriter.origins, source.origins
                 unscaled = elementwise(rewriter, rest, source.inputs, source.type)
                 result = views.viewed(rewriter, view, unscaled) if view else unscaled

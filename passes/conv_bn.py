@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import Array, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, grid
 from mlcc.passes.common import views
 from mlcc.passes.common.products import Affine, Layer, affine_steps
+from mlcc.passes.common.scaling import dead_channels
 
 _LARGEST_CHANNEL_MAP = 1 << 24
 
@@ -18,7 +19,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     """Afterwards, there is no `BatchNorm`.
 
     One that alone reads a convolution or a product by constant weights, perhaps through a bias and a view, is part
-    of new weights. Any other is a multiply and an add.
+    of new weights, if those stay in range. Any other is a multiply and an add.
     """
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
@@ -38,14 +39,17 @@ def _folded(rewriter: Rewriter, node: Node, epsilon: float) -> Node | None:
         scale = gain / np.sqrt(variance + epsilon)
         affine: Affine | None = Affine(scale, shift - mean * scale)
 
-    x = node.inputs[0]
+    x, dead = node.inputs[0], dead_channels(gain)
     passed: list[Node] = []
     while affine and not rewriter.is_shared(x) and x.dtype is node.dtype:
         if layer := Layer.of(x):
-            return _rebuilt(rewriter, layer.followed_by(affine), passed)
+            return _rebuilt(rewriter, layer.followed_by(affine, dead), passed)
         passed.append(x)
         if isinstance(x.op, ops.View):
-            affine, x = _before_view(affine, x.op, x.inputs[0].shape), x.inputs[0]
+            if (channels := _channels_after(x.op, x.inputs[0].shape)) is None:
+                return None
+            x, dead = x.inputs[0], dead[channels]
+            affine = Affine(affine.scale[channels], affine.shift[channels])
         else:
             x, affine = _before_bias(affine, x)
     return None
@@ -72,8 +76,8 @@ def _before_bias(affine: Affine, node: Node) -> tuple[Node, Affine | None]:
     return node, None
 
 
-def _before_view(affine: Affine, view: ops.View, source: ix.Shape) -> Affine | None:
-    """The map by the source's channels, if each of those lands in only one channel of the view.
+def _channels_after(view: ops.View, source: ix.Shape) -> Array | None:
+    """The channel of the view that each of the source's lands in, if it lands in only one.
 
     That is so for the view that interleaves the phases of a transposed convolution.
     """
@@ -87,7 +91,7 @@ def _before_view(affine: Affine, view: ops.View, source: ix.Shape) -> Affine | N
     read, written = np.broadcast_arrays(evaluator.index(view.indices[-1]), evaluator.index(axes[-1]))
     channel = np.zeros(filters, np.int64)
     channel[read] = written
-    return Affine(affine.scale[channel], affine.shift[channel]) if (channel[read] == written).all() else None
+    return channel if (channel[read] == written).all() else None
 
 
 def _spelled_out(rewriter: Rewriter, node: Node, epsilon: float) -> Node:

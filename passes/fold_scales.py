@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.passes.common.algebra import with_replaced
 from mlcc.passes.common.formulas import elementwise
-from mlcc.passes.common.products import Affine, Layer, affine_steps
-
-# A scale further from 1 than this stays in the epilogue: it could push weights out of a half type's normal range.
-_WIDEST_SCALE = 2.0**6
+from mlcc.passes.common.products import Layer, affine_steps
 
 
 def fold_scales(graph: Graph) -> Graph:
     """Afterwards, a convolution by constant weights holds its own bias, and a matrix product is followed by one sum.
 
-    Weights that have other readers are not scaled, since they would then be stored twice.
+    Weights that have other readers are not scaled, since they would then be stored twice. Nor are those that
+    would leave their range.
     """
     return rewrite(graph, _fold)
 
@@ -30,7 +26,7 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
         if layer is None or rewriter.is_shared(product) or product.shape != node.shape:
             continue
         may_scale = not rewriter.is_shared(product.inputs[1])
-        steps = [step for step in affine_steps(node, position) if _is_foldable(step[1], may_scale)]
+        steps = [step for step in affine_steps(node, position) if may_scale or (step[1].scale == 1).all()]
         if not steps:
             continue
         reached, affine = steps[-1]
@@ -41,10 +37,3 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
             expression = with_replaced(node.op.expression, reached, sc.argument(len(node.inputs), product.dtype))
             return elementwise(rewriter, expression, (*node.inputs, result), node.type)
     return None
-
-
-def _is_foldable(affine: Affine, may_scale: bool) -> bool:
-    if not may_scale:
-        return bool((affine.scale == 1).all())
-    size = np.abs(affine.scale)
-    return bool(((size >= 1 / _WIDEST_SCALE) & (size <= _WIDEST_SCALE)).all())

@@ -14,6 +14,7 @@ from mlcc.ir.evaluate import Evaluator
 from mlcc.ir.scalar import Call, Scalar
 from mlcc.ir.types import widen
 from mlcc.passes.common.algebra import arguments_in, calls_in
+from mlcc.passes.common.scaling import may_fold
 
 PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention)
 
@@ -49,13 +50,18 @@ class Layer:
     def filters(self) -> int:
         return int(self.weights.shape[self.filter_axis])
 
-    def followed_by(self, affine: Affine) -> Layer | None:
-        """The layer that also scales and shifts, unless a weight or a bias would not be finite. It changes no array."""
+    def followed_by(self, affine: Affine, dead: Array | None = None) -> Layer | None:
+        """The layer that also scales and shifts, unless its weights or bias would leave their range.
+
+        The weights of `dead` filters may underflow. It changes no array.
+        """
         weights, wide = self.weights, self.product.dtype.arithmetic.numpy
         scale, shift = (np.broadcast_to(one, self.filters) for one in (affine.scale, affine.shift))
         with np.errstate(all="ignore"):
             bias = (shift if self.bias is None else self.bias * scale + shift).astype(wide)
             if (scale != 1).any():
+                if not may_fold(weights, self.filter_axis, scale, dead):
+                    return None
                 shape = [self.filters if axis == self.filter_axis else 1 for axis in range(weights.ndim)]
                 weights = (widen(weights) * scale.astype(wide).reshape(shape)).astype(weights.dtype, copy=False)
                 if not np.isfinite(weights).all():

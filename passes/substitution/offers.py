@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from mlcc.ir import Graph, Node
+from mlcc.passes.common.scaling import may_move, may_store
 from mlcc.passes.search.moves import Move
 from mlcc.passes.substitution.editing import Edit, merging_rules
 from mlcc.passes.substitution.matching import Match, Matcher, shipped_rules
-from mlcc.passes.substitution.operators import Activation
-from mlcc.passes.substitution.terms import Rule, attribute_variables, operators_in
+from mlcc.passes.substitution.operators import Activation, attribute_of
+from mlcc.passes.substitution.terms import Rule, attribute_variables, operators_in, subterms
 
 # Fusion makes these free in any order, so a rule among them alone cannot change a kernel's work.
 _FUSED_ANYWAY = frozenset({"add", "mul", "scale", "bias", "activate", "transpose"})
@@ -20,7 +21,7 @@ def moves(graph: Graph) -> Iterator[Move]:
     """Every substitution that applies to a canonical graph, those that remove the most products first."""
     matcher = Matcher(graph)
     for rule in _offered_rules():
-        for match in matcher.matches(rule):
+        for match in filter(_has_movable_scales, matcher.matches(rule)):
             apply = partial(_applied, matcher, match)
             yield Move("substitution", rule.name, match.origins, _signature(matcher, match), apply)
 
@@ -35,15 +36,24 @@ def _offered_rules() -> list[Rule]:
     return sorted(rules, key=products_added)
 
 
+def _has_movable_scales(match: Match) -> bool:
+    scales = (attribute_of(term, match.bindings) for term in subterms(*match.rule.source) if term.operator == "scale")
+    return all(isinstance(scale, int | float) and may_move(scale) for scale in scales)
+
+
 def _applied(matcher: Matcher, match: Match) -> Graph:
-    """After a merge, the biases and activations of the two parts are merged too, as far as rules allow."""
+    """After a merge, the biases and activations of the two parts are merged too, as far as rules allow.
+
+    The graph stays as it is if the rule computes weights that are out of range.
+    """
     edit, pair = Edit(matcher.bridge), match.roots
     edit.apply(match)
     while match.rule in merging_rules() and all(_has_one_reader(matcher, node) for node in pair):
         pair = [matcher.readers[node][0] for node in pair]
         if not edit.merge(*pair):
             break
-    return edit.finish()
+    result = edit.finish()
+    return result if all(map(may_store, edit.computed_weights)) else matcher.bridge.graph
 
 
 def _has_one_reader(matcher: Matcher, node: Node) -> bool:
