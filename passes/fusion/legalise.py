@@ -8,6 +8,7 @@ import numpy as np
 
 from mlcc.ir import DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
+from mlcc.passes.common.sensitivity import find_sensitivity
 from mlcc.passes.fusion.decoding import has_few_queries
 from mlcc.passes.fusion.operands import is_matrix_work
 
@@ -17,13 +18,15 @@ _TILE_CHANNELS = 64
 
 def legalise(graph: Graph, *, strict_float32: bool) -> Graph:
     """Afterwards every attention has a fused template, and no grouped convolution wastes most of a tile."""
-    return rewrite(graph, partial(_legalise, strict_float32))
+    strict = set(graph.nodes) if strict_float32 else find_sensitivity(graph).strict
+    return rewrite(graph, partial(_legalise, strict))
 
 
-def _legalise(strict_float32: bool, builder: Rewriter, node: Node) -> Node | None:
+def _legalise(strict: set[Node], builder: Rewriter, node: Node) -> Node | None:
     if not isinstance(node.op, ops.Attention | ops.Conv):
         return None
-    on_tensor_cores = is_matrix_work(node) and not (strict_float32 and node.inputs[0].dtype is DType.FLOAT32)
+    is_strict = builder.original in strict and node.inputs[0].dtype is DType.FLOAT32
+    on_tensor_cores = is_matrix_work(node) and not is_strict
     if isinstance(node.op, ops.Conv):
         return _merge_groups(builder, node, node.op) if on_tensor_cores else None
     heads = [one.shape[-1] for one in node.inputs[:3]]

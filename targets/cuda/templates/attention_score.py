@@ -85,7 +85,10 @@ def analyse_score(problem: AttentionProblem) -> Score:
         ceiling = -math.inf
     scale = 1.0
     if outside is None or ceiling == -math.inf:
-        (scale, inside), outside = _split_scale(inside), _MINUS_INFINITY
+        # A mask that is added keeps a hidden key's NaN, which shows unless NaN weights become 0 anyway.
+        keeps_nan = outside is not None and ACCUMULATOR in sc.walk(outside) and not problem.zero_nan_weights
+        scale, inside = _split_scale(inside)
+        outside = ACCUMULATOR + _MINUS_INFINITY if keeps_nan else _MINUS_INFINITY
     parts = _sort_parts((inside, outside), query, key)
     return Score(batch, query, key, scale, inside, outside, lowest, highest, ceiling, *parts)
 

@@ -26,7 +26,7 @@ from mlcc.targets.gpus import KIB, Target
 LAUNCH_US = 0.45  # What a dependent launch adds to the latencies that are counted apart.
 MEMORY_LATENCY_CYCLES = 400  # Of a load under way with many others, some of which miss L2.
 L2_BYTES_PER_CYCLE = 40  # What one multiprocessor can draw.
-_MMA_SHARE_OF_PEAK = {90: 0.74, 100: 0.3}  # These reach their peak only with newer instructions than mma.sync.
+_MMA_SHARE_OF_PEAK = {90: 0.74, 100: 0.3, 103: 0.3}  # These reach their peak only with instructions after mma.sync.
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 248  # Of the 255 there are, since our counts are estimates and a spill is a fault.
 

@@ -123,10 +123,13 @@ struct ExactMath {
   static DEVICE double add(double a, double b) { return a + b; }
   static DEVICE float multiply(float a, float b) { return a * b; }
   static DEVICE double multiply(double a, double b) { return a * b; }
+  static DEVICE float unfused_multiply(float a, float b) { return __fmul_rn(a, b); }
+  static DEVICE double unfused_multiply(double a, double b) { return __dmul_rn(a, b); }
   static DEVICE float negate(float x) { return -x; }
   static DEVICE double negate(double x) { return -x; }
   static DEVICE float divide(float a, float b) { return a / b; }
   static DEVICE double divide(double a, double b) { return a / b; }
+  static DEVICE float divide_by_moderate(float a, float b) { return a / b; }
   static DEVICE float remainder(float a, float b) { return ::fmodf(a, b); }
   static DEVICE double remainder(double a, double b) { return ::fmod(a, b); }
   static DEVICE float power(float a, float b) { return ::powf(a, b); }
@@ -157,12 +160,17 @@ struct ExactMath {
 
 #undef FROM_C_LIBRARY
 
-// One or two instructions each, within a few units in the last place.
+// A few instructions each, within a few units in the last place. The IR lists these and HalfMath's as APPROXIMATED.
 struct FastMath : ExactMath {
   using ExactMath::divide, ExactMath::exp, ExactMath::rsqrt, ExactMath::sigmoid;
   static constexpr float LOG2_E = 1.44269504f;
 
-  static DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+  // For a divisor from 2^-126 to 2^126. The instruction gives 0 for a larger one.
+  static DEVICE float divide_by_moderate(float a, float b) { return __fdividef(a, b); }
+  static DEVICE float divide(float a, float b) {
+    const float scale = abs(b) > 0x1p126f ? 0.25f : abs(b) < 0x1p-126f ? 0x1p24f : 1.f;
+    return divide_by_moderate(a * scale, b * scale);
+  }
   static DEVICE float exp(float x) { return ptx::exp2_approx(x * LOG2_E); }
   static DEVICE float rsqrt(float x) { return ::rsqrtf(x); }
   static DEVICE float sigmoid(float x) { return ptx::reciprocal_approx(1 + exp(-x)); }
