@@ -70,7 +70,14 @@ def test_angles_are_strict_and_the_layer_after_them_is_not(b, angles, precision,
 def test_a_learned_phase_does_not_hide_an_angle(b):
     angles = b.call("add", time_step(b), layer(b, b.relu(layer(b, b.fed(32, 32))), 16))
     plan = planned(b, b.call("cos", b.concat([angles, angles], 1)))
-    assert sorted(formats(plan), key=str) == [HALF, STRICT, TF32]
+    assert sorted(formats(plan), key=str) == [HALF, HALF, STRICT]
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_positions_times_slopes_are_strict_before_a_softmax(b, level):
+    bias = b.matmul(b.weight(32, 1), b.fed(value=[4001 + np.arange(32)]))
+    weights = b.softmax(b.call("add", b.matmul(b.fed(32, 16), b.fed(16, 32)), bias))
+    assert formats(planned(b, b.matmul(weights, b.fed(32, 16)), level=level)).count(STRICT) == 1
 
 
 def test_a_table_of_angles_is_not_narrowed(b):
@@ -133,6 +140,20 @@ def test_an_integer_mask_slows_no_product(b):
     scores = b.matmul(layer(b, x), b.move_axis(x, 0, 1))
     weights = b.softmax(b.map(lambda score, keep: score / 8 + (1 - keep) * -1e4, scores, mask))
     assert set(formats(planned(b, b.matmul(mask, b.matmul(weights, x))))) == {HALF}
+
+
+def test_a_divisor_before_a_step_stays_out_of_the_weights(b):
+    multiples = b.matmul(b.fed(value=41 * np.arange(1, 65)[:, None]), b.constant([np.arange(1, 33)], F32))
+    b.check(b.map(lambda value: sc.call("floor", value / 41), multiples), tolerance=0)
+
+
+def test_interpolation_weights_are_not_positions(b):
+    def weight(position):
+        place = position / 3 - 0.5
+        return sc.call("floor", place) + 1 - place
+
+    blended = b.call("multiply", b.fed(32, 32), b.map(weight, positions(b, 32, 1)))
+    assert formats(planned(b, layer(b, blended))) == [HALF]
 
 
 def test_bytes_are_ordinary_inputs(b):
