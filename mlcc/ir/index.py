@@ -443,12 +443,18 @@ def never_negative(index: Index, splits: int = _MOST_CASE_SPLITS) -> bool:
     """True only if that is proved."""
     if bounds(index)[0] >= 0 or bounds(span(index)[0])[0] >= 0:
         return True
+
     # -min(a, b) is at least -a and at least -b.
-    for atoms, factor in terms_of(index).items():
-        if splits and factor < 0 and len(atoms) == 1 and isinstance(least := atoms[0], Minimum):
-            rest = index - factor * least.expression
-            return any(never_negative(rest + factor * option, splits - 1) for option in (least.left, least.right))
-    return False
+    subtracted = [
+        (atoms[0], factor)
+        for atoms, factor in terms_of(index).items()
+        if factor < 0 and len(atoms) == 1 and isinstance(atoms[0], Minimum)
+    ]
+    if not 0 < len(subtracted) <= splits:
+        return False
+    least, factor = subtracted[0]
+    rest = index - factor * least.expression
+    return any(never_negative(rest + factor * option, splits - 1) for option in (least.left, least.right))
 
 
 def common_factor(index: Index) -> int:
