@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import mlcc
 from benchmarks import variable_shapes
 from benchmarks.peers import MOST_ERROR
 from mlcc.files import replacing
+from mlcc.schedules import database
 
 Row = dict[str, Any]
 
@@ -124,23 +123,22 @@ def _write_expected(model: Path, sample: Path) -> None:
 
 
 def build(zoo_folder: Path, case: Case, target: str) -> None:
-    """Compiles an exported model. An untuned build needs a process that has not yet read the shipped records."""
+    """Compiles an exported model."""
     dims: dict[str, Any] = {}
     if case.shape:
         dims = variable_shapes.RANGES if case.build == "variable" else variable_shapes.sizes(case.shape)
 
     model, output = zoo_folder / case.model / "model.onnx", zoo_folder / case.library
-    with _no_shipped_records() if case.build == "untuned" else nullcontext():
+    with no_shipped_records() if case.build == "untuned" else nullcontext():
         mlcc.compile(model, target=target, output=output, precision=case.precision, dims=dims)
 
     if case.build == "untuned" and any(kernel["time_source"] == "measured" for kernel in _manifest(output)["kernels"]):
         raise RuntimeError(f"{output} was built from records, so it is not untuned")
 
 
-@contextmanager
-def _no_shipped_records() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as empty, mock.patch("mlcc.schedules.records.SHIPPED_FOLDER", Path(empty)):
-        yield
+def no_shipped_records() -> AbstractContextManager[object]:
+    """Hides them even from a process that has already read and cached them."""
+    return mock.patch.object(database, "shipped_records", lambda backend: database.RecordIndex((), backend.target))
 
 
 def measure(zoo_folder: Path, case: Case, card: Row, *, emulate: bool = False, profile: bool = False) -> Row:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.fit_estimates import Space, fit, reference_spaces
-from mlcc.targets.cuda.templates.wgmma_costs import Rates, estimate_us, features_of
+from mlcc.targets.cuda.templates.gemm.wgmma_costs import WgmmaRates, estimate_us, features_of
 from mlcc.targets.gpus import DEFAULT_TARGET
 from mlcc.tuning.cost_model import CostModel, Example, Features
 
@@ -25,18 +25,18 @@ FOLDS = 4
 TEMPLATE = "wgmma"
 
 
-def features(space: Space, rates: Rates) -> list[Features]:
+def features(space: Space, rates: WgmmaRates) -> list[Features]:
     return [
-        {**features_of(load, DEFAULT_TARGET), "estimate_us": estimate_us(load, DEFAULT_TARGET, rates)}
-        for load, _ in space
+        {**features_of(launch, DEFAULT_TARGET), "estimate_us": estimate_us(launch, DEFAULT_TARGET, rates)}
+        for launch, _ in space
     ]
 
 
-def predict_held_out(space: Space, others: Sequence[Space], rates: Rates) -> np.ndarray:
+def predict_held_out(space: Space, others: Sequence[Space], rates: WgmmaRates) -> np.ndarray:
     examples = [
-        Example.of(TEMPLATE, one, time, min(time for _, time in other))
+        Example.of(TEMPLATE, figures, time, min(time for _, time in other))
         for other in others
-        for one, (_, time) in zip(features(other, rates), other, strict=True)
+        for figures, (_, time) in zip(features(other, rates), other, strict=True)
     ]
     return CostModel(examples).predict([TEMPLATE] * len(space), features(space, rates))
 
@@ -60,12 +60,12 @@ def main() -> None:
     options = parser.parse_args()
     spaces = reference_spaces()
     losses: dict[str, list[list[float]]] = {"Random": [], "Estimate": [], "Estimate and trees": []}
-    folds = [[one for number, one in enumerate(spaces) if number % FOLDS != fold] for fold in range(FOLDS)]
-    fitted = [fit(known) if options.refit_estimate else Rates() for known in folds]
+    folds = [[space for number, space in enumerate(spaces) if number % FOLDS != fold] for fold in range(FOLDS)]
+    fitted = [fit(known) if options.refit_estimate else WgmmaRates() for known in folds]
     for number, space in enumerate(spaces):
         others = [other for other in spaces if other is not space]
         rates = fitted[number % FOLDS]
-        estimates = [one["estimate_us"] for one in features(space, rates)]
+        estimates = [figures["estimate_us"] for figures in features(space, rates)]
         predictions = predict_held_out(space, others, rates)
         losses["Random"].append([random_loss(space, tries) for tries in TRIES])
         losses["Estimate"].append([loss(space, estimates, tries) for tries in TRIES])

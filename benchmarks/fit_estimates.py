@@ -23,11 +23,12 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.tune_zoo import measurements
-from mlcc.targets.cuda.catalogue import all_templates
-from mlcc.targets.cuda.templates import nest_costs
-from mlcc.targets.cuda.templates.wgmma_costs import Load, Rates, estimate_us
+from mlcc.targets.backend import find_backend
+from mlcc.targets.cuda.templates.gemm.wgmma_costs import LaunchProfile, WgmmaRates, estimate_us
+from mlcc.targets.cuda.templates.nests import warp_costs as nest_costs
 from mlcc.targets.gpus import DEFAULT_TARGET
 
+BACKEND = find_backend(DEFAULT_TARGET.name)
 DATA = Path(__file__).parent / "data"
 Space = list[tuple[Any, float]]  # The timed schedules of one problem, as inputs of a model.
 Model = Callable[[Any, Any], float]
@@ -37,18 +38,18 @@ def reference_spaces() -> list[Space]:
     spaces: dict[tuple[str, ...], Space] = defaultdict(list)
     with (DATA / "reference_sweep.csv").open() as file:
         for row in csv.DictReader(file):
-            spaces[tuple(row.values())[:8]].append((_reference_load(row), float(row["pdl_us"])))
+            spaces[tuple(row.values())[:8]].append((_reference_profile(row), float(row["pdl_us"])))
     return list(spaces.values())
 
 
-def _reference_load(row: dict[str, str]) -> Load:
+def _reference_profile(row: dict[str, str]) -> LaunchProfile:
     m, n, k, tile_m, tile_n, stages, consumers, split = (
         int(row[name]) for name in ("m", "n", "k", "tile_m", "tile_n", "stages", "consumers", "split_k")
     )
     shared = stages * (tile_m + tile_n) * 128 + (tile_m * tile_n * 4 if split > 1 else 16384 * consumers) + 1200
     persistent = row["schedule"] != "one_tile"
     inputs = int(row["batch"]) * int(row["size"]) ** 2 * k // 9 if row["op"] != "gemm" else m * k
-    return Load(
+    return LaunchProfile(
         tiles=-(-m // tile_m) * -(-n // tile_n),
         steps=-(-k // (64 * split)),
         tile_m=tile_m,
@@ -69,41 +70,42 @@ def _reference_load(row: dict[str, str]) -> Load:
     )
 
 
-def wgmma_model(load: Load, rates: Rates) -> float:
-    return estimate_us(load, DEFAULT_TARGET, rates)
+def wgmma_model(launch: LaunchProfile, rates: WgmmaRates) -> float:
+    return estimate_us(launch, DEFAULT_TARGET, rates)
 
 
-def nest_model(arguments: tuple[Any, ...], rates: nest_costs.Rates) -> float:
+def nest_model(arguments: tuple[Any, ...], rates: nest_costs.NestRates) -> float:
     return nest_costs.time_us(*arguments, rates)
 
 
 def measured_spaces(tuned: Sequence[Any]) -> tuple[list[Space], list[Space]]:
     """The tuner's spaces as inputs of `wgmma_model`, and of `nest_model`."""
-    products, nests = [], []
+    gemms, nests = [], []
     for space in tuned:
-        products.append([]), nests.append([])
+        gemms.append([])
+        nests.append([])
         for schedule, time in space.times.items():
-            template = all_templates()[schedule.template]
-            arguments = space.task.problem, schedule.knobs, DEFAULT_TARGET, space.task.sizes
+            template = BACKEND.templates[schedule.template]
+            arguments = space.task.problem, schedule.knobs, space.task.sizes
             if schedule.template == "wgmma":
-                products[-1].append((template.load(*arguments), time))
+                gemms[-1].append((template.profile(*arguments), time))
             elif schedule.template.endswith("_nest"):
                 with mock.patch.object(nest_costs, "time_us") as model:
                     template.estimate(*arguments)
                 nests[-1].append((model.call_args.args, time))
-    return [one for one in products if one], [one for one in nests if one]
+    return [space for space in gemms if space], [space for space in nests if space]
 
 
 def fit(spaces: Sequence[Space], present: Any = None, model: Model = wgmma_model) -> Any:
     """Least squares on log times. Near-best schedules count most, and each rate is drawn towards its present value."""
-    present = present or Rates()
+    present = present or WgmmaRates()
     start = np.log(astuple(present))
 
     def residuals(logs: np.ndarray) -> list[float]:
         rates, errors = type(present)(*np.exp(logs).tolist()), list(0.1 * (logs - start))
         for space in spaces:
             best = min(time for _, time in space)
-            errors += [math.log(model(load, rates) / time) * best / time for load, time in space]
+            errors += [math.log(model(launch, rates) / time) * best / time for launch, time in space]
         return errors
 
     return type(present)(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=30).x))
@@ -135,10 +137,10 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", default=["fp16"])
     options = parser.parse_args()
     if not options.records:
-        return report(reference_spaces(), Rates(), wgmma_model)
-    products, nests = measured_spaces(measurements(options.records, options.folders, options.precision))
-    report(products, Rates(), wgmma_model)
-    return report(nests, nest_costs.Rates(), nest_model)
+        return report(reference_spaces(), WgmmaRates(), wgmma_model)
+    gemms, nests = measured_spaces(measurements(options.records, options.folders, options.precision, BACKEND))
+    report(gemms, WgmmaRates(), wgmma_model)
+    return report(nests, nest_costs.NestRates(), nest_model)
 
 
 if __name__ == "__main__":

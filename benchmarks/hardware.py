@@ -54,7 +54,7 @@ LEAST_SECONDS_FOR_PEERS = 40
 EXPORT_NICENESS, BUILD_NICENESS = 3, 12
 
 
-class Session:
+class HardwareSession:
     """One run in progress. Each public method is a step, which adds to `run` and saves it."""
 
     def __init__(self, run: Run, chosen: Sequence[Case], options: argparse.Namespace) -> None:
@@ -210,7 +210,7 @@ class Session:
         return min(self.deadline, time.monotonic() + seconds)
 
 
-def steps_of(session: Session, options: argparse.Namespace) -> dict[str, Callable[[], None]]:
+def steps_of(session: HardwareSession, options: argparse.Namespace) -> dict[str, Callable[[], None]]:
     steps: dict[str, Callable[[], None]] = {"starting the builds": session.start_builds}
     if "tests" in options.only:
         steps["tests"] = session.run_tests
@@ -296,7 +296,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.output = output_file(run, options.output)
     write_text(options.log, "")
 
-    session = Session(run, chosen, options)
+    session = HardwareSession(run, chosen, options)
     session.report(f"{run['card']}, at commit {run['commit'] or 'unknown (--commit names it)'}")
     try:
         for title, step in steps_of(session, options).items():

@@ -29,11 +29,12 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import mlcc
-from mlcc.building import analyse, analyse_mutants, choose_target, write_build
+from mlcc.building import analyse, analyse_mutants, describe_build, write_build
 from mlcc.ir import interpret
 from mlcc.options import Options, Precision
 from mlcc.runtime import has_gpu
 from mlcc.runtime.gpu import find_gpu
+from mlcc.targets.backend import find_backend
 
 ZOO = ["csrnet_b1", "bert_b1"]
 MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1}
@@ -65,7 +66,7 @@ class Network:
         name, channels = x
         terms = channels // groups * taps[0] * taps[1]
         operands = self.weight(filters, channels // groups, *taps, terms=terms), self.weight(filters, terms=200)
-        pads = [one // 2 * dilation for one in taps] * 2
+        pads = [extent // 2 * dilation for extent in taps] * 2
         result = self.node("Conv", name, *operands, pads=pads, dilations=[dilation] * 2, group=groups)
         return self.node("Relu", result) if relu else result, filters
 
@@ -147,7 +148,7 @@ BUILT_HERE: dict[str, Callable[[Path], None]] = {
 
 
 @dataclass(frozen=True)
-class Case:
+class RewriteCase:
     name: str
     source: Path  # Has model.onnx and inputs.npz.
     scratch: Path
@@ -171,7 +172,7 @@ class Case:
         return float(np.max([np.linalg.norm(found - wanted) / np.linalg.norm(wanted) for found, wanted in pairs]))
 
 
-def prepare(case: Case) -> Case:
+def prepare(case: RewriteCase) -> RewriteCase:
     """Writes or exports the model unless it is there, and runs onnxruntime on it."""
     if case.name in BUILT_HERE:
         BUILT_HERE[case.name](case.source)
@@ -185,46 +186,46 @@ def prepare(case: Case) -> Case:
     return case
 
 
-def best_mutants(case: Case, count: int) -> list[str]:
+def best_mutants(case: RewriteCase, count: int) -> list[str]:
     """Those of the greatest predicted gain that change a kernel, each of another kind."""
     options = Options(Precision(case.precision), level=1)
-    mutants = analyse_mutants(case.model, options, choose_target(case.target))["mutants"]
+    mutants = analyse_mutants(case.model, options, find_backend(case.target))["mutants"]
     by_kind: dict[str, str] = {}
-    for mutant in sorted((one for one in mutants if one["original_us"]), key=lambda one: -one["gain_us"]):
-        by_kind.setdefault(mutant["name"].partition("@")[0], mutant["name"])
+    for mutant in sorted(mutants, key=lambda mutant: -mutant["gain_us"]):
+        if mutant["original_us"]:
+            by_kind.setdefault(mutant["name"].partition("@")[0], mutant["name"])
     return list(by_kind.values())[:count]
 
 
-def build(case: Case, level: int, mutant: str | None = None) -> Row:
+def build(case: RewriteCase, level: int, mutant: str | None = None) -> Row:
     options = Options(Precision(case.precision), level, force_mutant=mutant)
-    analysis = analyse(case.model, "model", options, choose_target(case.target))
-    manifest, label = analysis.manifest, mutant or f"-O{level}"
+    analysis = analyse(case.model, "model", options, find_backend(case.target))
+    label = mutant or f"-O{level}"
+    manifest = write_build(analysis, case.scratch / label) if case.on_gpu else describe_build(analysis)
     row = {
         "model": case.name,
         "build": label,
         "predicted_us": round(sum(kernel["time_us"] for kernel in manifest["kernels"]), 2),
         "launches": manifest["launches"],
-        "rewrites": [one["name"].partition("@")[0] for one in manifest["rewrites"]],
+        "rewrites": [rewrite["name"].partition("@")[0] for rewrite in manifest["rewrites"]],
     }
-    if case.on_gpu:
-        write_build(analysis, case.scratch / label)
-    else:
+    if not case.on_gpu:
         row["error"] = case.error(list(interpret(analysis.program.graph, case.feeds()).values()))
     return row
 
 
-def measure(case: Case, rows: list[Row]) -> None:
+def measure(case: RewriteCase, rows: list[Row]) -> None:
     """The builds take turns, so that a drifting clock treats all alike."""
     feeds, models = case.feeds(), [mlcc.load(case.scratch / row["build"]) for row in rows]
     turns = [[model.benchmark(feeds, rounds=5, replays=20) for model in models] for _ in range(3)]
     for row, model, times in zip(rows, models, zip(*turns, strict=True), strict=True):
         with model:
             row["error"] = case.error(model.run(None, feeds))
-        row["measured_us"] = round(statistics.median(one for turn in times for one in turn), 2)
+        row["measured_us"] = round(statistics.median(time_us for turn in times for time_us in turn), 2)
 
 
-def build_all(cases: list[Case], mutant_count: int, jobs: int) -> dict[Case, list[Row]]:
-    builds: dict[Case, list[Future[Row]]] = {case: [] for case in cases}
+def build_all(cases: list[RewriteCase], mutant_count: int, jobs: int) -> dict[RewriteCase, list[Row]]:
+    builds: dict[RewriteCase, list[Future[Row]]] = {case: [] for case in cases}
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         listings = {}
         for case in (done.result() for done in as_completed([pool.submit(prepare, case) for case in cases])):
@@ -236,9 +237,16 @@ def build_all(cases: list[Case], mutant_count: int, jobs: int) -> dict[Case, lis
     return {case: [future.result() for future in futures] for case, futures in builds.items()}
 
 
-def print_table(results: dict[Case, list[Row]], on_gpu: bool) -> None:
+def print_table(results: dict[RewriteCase, list[Row]], on_gpu: bool) -> None:
     source = "measured" if on_gpu else "predicted"
-    headings = ["Model", "Build", "Predicted, µs", *["Measured, µs"] * on_gpu, f"Speed-up, {source}", "Launches"]
+    headings = [
+        "Model",
+        "Build",
+        "Predicted, µs",
+        *(["Measured, µs"] if on_gpu else []),
+        f"Speed-up, {source}",
+        "Launches",
+    ]
     print(f"| {' | '.join(headings)} | Error | Rewrites beyond -O1 |\n|---|---|{'--:|' * (len(headings) - 1)}---|")
     for case, rows in results.items():
         for row in rows:
@@ -258,19 +266,20 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/zoo"), help="where the zoo's models are, or go")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--json", type=Path)
-    options, on_gpu = parser.parse_args(), has_gpu()
+    options = parser.parse_args()
+    on_gpu = has_gpu()
 
-    with TemporaryDirectory(prefix="mlcc-") as name:
-        scratch = Path(name)
-        cases = [
-            Case(
-                one, (scratch if one in BUILT_HERE else options.folder) / one, scratch / one, options.precision, on_gpu
-            )
-            for one in dict.fromkeys(options.names)
-        ]
+    with TemporaryDirectory(prefix="mlcc-") as scratch:
+        cases = []
+        for name in dict.fromkeys(options.names):
+            source = Path(scratch if name in BUILT_HERE else options.folder, name)
+            cases.append(RewriteCase(name, source, Path(scratch, name), options.precision, on_gpu))
+
         results = build_all(cases, options.mutants, options.jobs)
-        for case, rows in results.items() if on_gpu else ():
-            measure(case, rows)
+        if on_gpu:
+            for case, rows in results.items():
+                measure(case, rows)
+
     everything = [row for rows in results.values() for row in rows]
     for row in everything:
         row["right"] = row["error"] <= MOST_ERROR[options.precision]

@@ -30,7 +30,7 @@ _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckedRow:
     """A checked row, with PyTorch's times for the same case, fastest first."""
 
     case: Case
@@ -146,14 +146,14 @@ def tests(runs: Sequence[Run]) -> list[str]:
 _UNTUNED_PAIRS = [(case, replace(case, build="default")) for case in GROUPS["untuned"]]
 
 
-def _results(runs: Sequence[Run], card: str, case: Case) -> list[Result]:
+def _results(runs: Sequence[Run], card: str, case: Case) -> list[CheckedRow]:
     """Newest first. A wrong result counts, so that an older time cannot hide it."""
     peers = baselines(runs, card, replace(case, build="default"))
     checked = ((run, row) for run, row in rows_of(runs, card, case) if row["status"] in ("right", "wrong"))
-    return [Result(case, run, row, peers) for run, row in checked]
+    return [CheckedRow(case, run, row, peers) for run, row in checked]
 
 
-def _latest(runs: Sequence[Run], cases: Sequence[Case]) -> list[Result]:
+def _latest(runs: Sequence[Run], cases: Sequence[Case]) -> list[CheckedRow]:
     """A result for each case, beside a peer."""
     tables = []
     for card in {run["card"] for run in runs}:
@@ -163,11 +163,11 @@ def _latest(runs: Sequence[Run], cases: Sequence[Case]) -> list[Result]:
     return _most_recent(runs, tables)
 
 
-def _latest_pairs(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]]) -> list[tuple[Result, Result]]:
+def _latest_pairs(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]]) -> list[tuple[CheckedRow, CheckedRow]]:
     """The two results of a pair are always from one run."""
     tables = []
     for card in {run["card"] for run in runs}:
-        table: list[Result] = []
+        table: list[CheckedRow] = []
         for first, second in pairs:
             partners = {result.run["file"]: result for result in _results(runs, card, second)}
             if result := next((found for found in _results(runs, card, first) if found.run["file"] in partners), None):
@@ -179,13 +179,13 @@ def _latest_pairs(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]]) -> li
     return list(zip(chosen[::2], chosen[1::2], strict=True))
 
 
-def _most_recent(runs: Sequence[Run], tables: list[list[Result]]) -> list[Result]:
+def _most_recent(runs: Sequence[Run], tables: list[list[CheckedRow]]) -> list[CheckedRow]:
     if not tables:
         raise SystemExit("no card has every row of a table: run `make hardware`")
     return min(tables, key=lambda results: runs.index(_newest(runs, results)))
 
 
-def _newest(runs: Sequence[Run], results: Iterable[Result]) -> Run:
+def _newest(runs: Sequence[Run], results: Iterable[CheckedRow]) -> Run:
     return min((result.run for result in results), key=runs.index)
 
 
@@ -197,7 +197,8 @@ def _comparison(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]], heading
     newest, notes, rows = _newest(runs, (first for first, _ in found)), Notes(), []
     for first, second in found:
         title = first.case.shape.replace("x", " by ") or first.case.model
-        title += ", the usual size" * (first.case.shape == USUAL_SHAPE)
+        if first.case.shape == USUAL_SHAPE:
+            title += ", the usual size"
         title += notes.mark([_age_note(first, newest)])
         rows.append([title, _time(first), _time(second)])
 
@@ -219,7 +220,7 @@ def _untuned_range(runs: Sequence[Run]) -> str:
     return text + "."
 
 
-def _means(results: Sequence[Result]) -> list[str]:
+def _means(results: Sequence[CheckedRow]) -> list[str]:
     if not all(result.is_right for result in results):
         return []
 
@@ -238,7 +239,7 @@ def _source(run: Run) -> str:
     return text
 
 
-def _mode_note(result: Result) -> str | None:
+def _mode_note(result: CheckedRow) -> str | None:
     """Says so if the baseline is not PyTorch's default mode, or if a mode that may be faster is missing."""
     times = {peer.mode: peer.us for peer in result.peers}
     if (best := result.peers[0].mode) != "compile":
@@ -249,15 +250,15 @@ def _mode_note(result: Result) -> str | None:
     return None
 
 
-def _age_note(result: Result, newest: Run) -> str | None:
+def _age_note(result: CheckedRow, newest: Run) -> str | None:
     return None if result.run is newest else f"From an earlier run, at {_commit(result.run)}."
 
 
-def _peer_age_note(result: Result) -> str | None:
+def _peer_age_note(result: CheckedRow) -> str | None:
     return None if result.peers[0].run is result.run else "From another run than mlcc's time, on the same kind of card."
 
 
-def _time(result: Result, *, whole: bool = False) -> str:
+def _time(result: CheckedRow, *, whole: bool = False) -> str:
     if not result.is_right:
         return WRONG
     return _whole(result.row["us"]) if whole else str(result.row["us"])

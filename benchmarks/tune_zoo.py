@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import multiprocessing
 import random
 import sys
@@ -25,13 +26,14 @@ from pathlib import Path
 
 from mlcc.importer import import_model
 from mlcc.options import Options, Precision
-from mlcc.schedules.records import SHIPPED_FOLDER, Record, Records, Status
-from mlcc.targets.cuda.template import Schedule
-from mlcc.targets.cuda.toolchain import worker_count
-from mlcc.targets.gpus import DEFAULT_TARGET, Target, find_target
+from mlcc.schedules.database import SHIPPED_FOLDER, Database
+from mlcc.schedules.records import Record, format_line
+from mlcc.targets.backend import Backend, find_backend
+from mlcc.targets.cuda.toolchain.tools import worker_count
+from mlcc.targets.measuring import Status
+from mlcc.targets.template import Schedule
 from mlcc.tuning.cost_model import EXPERIENCE_FOLDER, format_experience
-from mlcc.tuning.measuring.builder import Builder, EmulatedBuilder
-from mlcc.tuning.measuring.rig import LocalRig
+from mlcc.tuning.measuring.runner import LocalRunner
 from mlcc.tuning.search import Limits
 from mlcc.tuning.space import Space, spaces_of
 from mlcc.tuning.tuner import Session, tune
@@ -49,27 +51,26 @@ def named_cases(folders: Sequence[Path], precisions: Sequence[str]) -> Cases:
     return {f"{folder.name} {precision}": (folder, precision) for precision in precisions for folder in folders}
 
 
-def load_workload(name: str, folder: Path, precision: str, target: Target, path: Path | None) -> Workload:
-    options, records = Options(precision=Precision(precision)), Records.load([path] if path else [], warn=False)
-    return workload_of(name, import_model(folder / "model.onnx", options).graph, options, target, records)
+def load_workload(name: str, folder: Path, precision: str, backend: Backend, path: Path | None) -> Workload:
+    options = Options(precision=Precision(precision))
+    database = Database.load(backend, [path] if path else [], warn=False)
+    return workload_of(name, import_model(folder / "model.onnx", options).graph, options, database)
 
 
-def load_workloads(cases: Cases, target: Target, path: Path | None = None) -> list[Workload]:
+def load_workloads(cases: Cases, backend: Backend, path: Path | None = None) -> list[Workload]:
     """In parallel, with the records at `path`. A model that does not compile is reported and left out."""
     with ProcessPoolExecutor(min(worker_count(), len(cases)), multiprocessing.get_context("spawn")) as pool:
-        jobs = {name: pool.submit(load_workload, name, *case, target, path) for name, case in cases.items()}
+        jobs = {name: pool.submit(load_workload, name, *case, backend, path) for name, case in cases.items()}
     for name, job in jobs.items():
         if job.exception():
             print(f"left out {name}: {job.exception()!r}", file=sys.stderr)
     return [job.result() for job in jobs.values() if not job.exception()]
 
 
-def measurements(
-    path: Path, folders: Sequence[Path], precisions: Sequence[str], target: Target = DEFAULT_TARGET
-) -> Sequence[Space]:
+def measurements(path: Path, folders: Sequence[Path], precisions: Sequence[str], backend: Backend) -> Sequence[Space]:
     """A space for each task: `.task.problem`, `.task.sizes`, and `.times` from schedules to measured microseconds."""
-    workloads = load_workloads(named_cases(folders, precisions), target, path)
-    spaces = spaces_of(workloads, target, Records.load([path]))
+    workloads = load_workloads(named_cases(folders, precisions), backend, path)
+    spaces = spaces_of(workloads, Database.load(backend, [path]))
     for space in spaces:
         space.resume(None)
     return spaces
@@ -81,21 +82,27 @@ def travels(choice: Record, space: Space) -> bool:
     return choice.schedule.template == fastest.template or choice.time_us <= MOST_SHIPPED_LOSS * space.times[fastest]
 
 
-def ship(path: Path, spaces: Sequence[Space], target: Target) -> None:
+def worth_shipping(space: Space, database: Database) -> list[Record]:
+    """Each model's latest choice for the task, then its fastest other schedules."""
+    preferred = database.own.preferred(space.task.key)
+    measured = [record for record in preferred if record.schedule in space.times and record.status is Status.MEASURED]
+
+    choices = {record.choice.plan: record for record in reversed(measured) if record.choice and travels(record, space)}
+    chosen = {record.schedule for record in choices.values()}
+    fastest = [record for record in measured if not record.choice][:SHIPPED_PER_TASK]
+    return [*choices.values(), *(record for record in fastest if record.schedule not in chosen)]
+
+
+def ship(path: Path, spaces: Sequence[Space], backend: Backend) -> None:
     """Writes each task's choices and fastest schedules, and examples for the cost model."""
-    shelf, lines = Records.load([path]).own, []
-    for space in spaces:
-        usable = (one for one in shelf.preferred(space.task.key, target) if one.schedule in space.times)
-        preferred = [one for one in usable if one.status is Status.MEASURED]
-        latest = {one.choice.plan: one for one in reversed(preferred) if one.choice and travels(one, space)}
-        fastest = [one for one in preferred if not one.choice][:SHIPPED_PER_TASK]
-        kept = [*latest.values(), *(one for one in fastest if all(one.schedule != c.schedule for c in latest.values()))]
-        lines += [record.line() for record in kept]
+    database = Database.load(backend, [path])
+    lines = [format_line(record) for space in spaces for record in worth_shipping(space, database)]
+
     examples = [example for space in spaces for example in space.examples()]
     examples = random.Random(0).sample(examples, MOST_EXAMPLES) if len(examples) > MOST_EXAMPLES else examples
     files = {
-        SHIPPED_FOLDER / f"{target.name}.jsonl": "".join(sorted(lines)),
-        EXPERIENCE_FOLDER / f"{target.name}.json": format_experience(examples),
+        SHIPPED_FOLDER / f"{backend.target}.jsonl": "".join(sorted(lines)),
+        EXPERIENCE_FOLDER / f"{backend.target}.json": format_experience(examples, backend),
     }
     for file, text in files.items():
         file.parent.mkdir(exist_ok=True)
@@ -107,21 +114,34 @@ def brief(schedule: Schedule) -> str:
     return "/".join(map(str, [schedule.template, *schedule.knobs.values()]))
 
 
+def task_line(space: Space, session: Session) -> str:
+    """The schedule of the least estimate, the fastest, and any others that a model chose."""
+    estimated, times = next(iter(space.estimates)), space.times
+    fastest = next(iter(times), None)
+
+    line = f"{space.task.key[:6]} {space.task.description:44} {len(space.results):3}/{len(space.estimates):<3}"
+    line += f" estimate {space.estimates[estimated]:6.2f} took {times.get(estimated, math.nan):6.2f}"
+    line += f" {brief(estimated):40}"
+    if fastest:
+        line += f" best {space.best_us:6.2f} {brief(fastest)}"
+    for chosen in {result.schedules.get(space.task.key) for result in session.results}:
+        if chosen and chosen != fastest:
+            line += f" chosen {times.get(chosen, math.nan):.2f} {brief(chosen)}"
+    return line
+
+
 def print_report(session: Session) -> None:
     """The models come last, where they survive a log that is cut short."""
     for space in session.spaces.values():
-        first, times = next(iter(space.estimates)), space.times
-        line = f"{space.task.key[:6]} {space.task.description:44} {len(space.results):3}/{len(space.estimates):<3}"
-        line += f" estimate {space.estimates[first]:6.2f} took {times.get(first, float('nan')):6.2f} {brief(first):40}"
-        line += f" best {space.best_us:6.2f} {brief(next(iter(times)))}" if times else ""
-        chosen = {result.schedules.get(space.task.key) for result in session.results} - {None, next(iter(times), None)}
-        print(line + "".join(f" chosen {times.get(one, float('nan')):.2f} {brief(one)}" for one in chosen))
+        print(task_line(space, session))
+
     records = [record for space in session.spaces.values() for record in space.results.values()]
-    for record in sorted((one for one in records if not one.status.has_time), key=lambda one: one.status != "spills"):
-        print(
-            f"{record.status.upper()} {record.task[:6]} {record.description} {brief(record.schedule)}: {record.detail}"
-        )
-    print(", ".join(f"{count} {status}" for status, count in Counter(one.status for one in records).items()))
+    for record in sorted(records, key=lambda record: record.status is not Status.SPILLS):
+        if not record.status.has_time:
+            task = f"{record.task[:6]} {record.description}"
+            print(f"{record.status.upper()} {task} {brief(record.schedule)}: {record.detail}")
+    print(", ".join(f"{count} {status}" for status, count in Counter(record.status for record in records).items()))
+
     for result in session.results:
         times_us = f"untuned {result.untuned_us:8.1f} us, tuned {result.tuned_us:8.1f} us"
         print(f"{result.workload.name:24} {times_us} ({Status.MEASURED if result.measured else Status.PREDICTED})")
@@ -133,7 +153,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--records", type=Path, required=True)
     parser.add_argument("--precision", nargs="+", default=["fp16"], choices=list(Precision))
-    parser.add_argument("--target", type=find_target, default=DEFAULT_TARGET)
+    parser.add_argument("--target", type=find_backend, default="sm_90")
     parser.add_argument("--budget", type=float, default=240, help="seconds in all, loading the models included")
     parser.add_argument("--trials", type=int, help="at most so many for each task, earlier runs included")
     parser.add_argument("--exhaustive", action="store_true", help="also try schedules that are predicted to be slow")
@@ -141,28 +161,30 @@ def main() -> None:
     parser.add_argument("--ship", action="store_true", help="measure nothing, and condense the records")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
-    target = options.target
+    backend = options.target
     if options.ship:
-        return ship(options.records, measurements(options.records, options.folders, options.precision, target), target)
+        spaces = measurements(options.records, options.folders, options.precision, backend)
+        ship(options.records, spaces, backend)
+        return
 
     def show(session: Session) -> None:
         nonlocal last_line
         if time.monotonic() > last_line + SECONDS_BETWEEN_LINES:
             last_line, trials = time.monotonic(), sum(len(space.results) for space in session.spaces.values())
-            progress = f"{trials} trials of {len(session.spaces)} tasks, {len(session.results)} models settled"
+            progress = f"{trials} trials of {len(session.spaces)} tasks, {len(session.results)} models refined"
             print(f"{last_line - start:4.0f} s: {progress}", file=sys.stderr, flush=True)
 
     def replan(names: Sequence[str]) -> list[Workload]:
-        return load_workloads({name: cases[name] for name in names}, target, path)
+        return load_workloads({name: cases[name] for name in names}, backend, path)
 
     cases, path = named_cases(options.folders, options.precision), options.records
-    with closing(LocalRig(target, emulated=options.emulate)) as rig, ThreadPoolExecutor(1) as starter:
-        card = starter.submit(rig.card)
-        workloads = load_workloads(cases, target, path if path.exists() else None)
+    with closing(LocalRunner(backend, emulated=options.emulate)) as runner, ThreadPoolExecutor(1) as starter:
+        card = starter.submit(runner.card)
+        workloads = load_workloads(cases, backend, path if path.exists() else None)
         print(f"{time.monotonic() - start:4.0f} s: {len(workloads)} models, on {card.result()}", file=sys.stderr)
         limits = Limits(start + options.budget, options.trials, options.exhaustive)
-        builder = (EmulatedBuilder if options.emulate else Builder)(target)
-        session = tune(workloads, target, path, limits, rig, builder, show=show, replan=replan)
+        builder = backend.builder(emulated=options.emulate)
+        session = tune(workloads, backend, path, limits, runner, builder, show=show, replan=replan)
     print_report(session)
     print(f"{time.monotonic() - start:.0f} s in all")
 

@@ -36,22 +36,29 @@ def compile(
     `keep_fp32=["pattern"]`, `megakernel=True` and `force_mutant="name"`.
     Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
     """
-    from mlcc.building import analyse, choose_target, write_build
+    from mlcc.building import analyse, write_build
     from mlcc.files import check_distinct, format_depfile, write_text
     from mlcc.flags import library_name, parse_options
+    from mlcc.options import Vetting
+    from mlcc.targets.backend import find_backend
 
     model = Path(path)
-    name, options = library_name(model, name), parse_options(precision, flags)
+    name = library_name(model, name)
+    options = parse_options(precision, flags)
     folder = Path("build", name) if output is None else Path(output)
-    tuned = [records] if isinstance(records, str | os.PathLike) else records or ()
-    paths = [Path(one) for one in tuned]
-    analysis = analyse(model, name, options, choose_target(target), records=paths, with_nvcc=True)
-    rules = None if depfile is None else Path(depfile)
-    check_distinct(rules, *analysis.sources)
-    dependencies = format_depfile(folder / f"lib{name}.so", analysis.sources) if rules else ""
+    record_files = [records] if isinstance(records, str | os.PathLike) else records or ()
+    record_paths = [Path(location) for location in record_files]
+
+    analysis = analyse(model, name, options, find_backend(target), records=record_paths, vet=Vetting.ALL)
+
+    # A dependency file that cannot be made must fail before the earlier build is replaced.
+    rules_file = None if depfile is None else Path(depfile)
+    check_distinct(rules_file, *analysis.sources)
+    rules = format_depfile(folder / f"lib{name}.so", analysis.sources) if rules_file else ""
+
     write_build(analysis, folder)
-    if rules:
-        write_text(rules, dependencies)
+    if rules_file:
+        write_text(rules_file, rules)
     return folder
 
 
@@ -66,9 +73,8 @@ def load(location: Location, emulate: bool = False) -> runtime.Model:
 def _build_emulated(folder: Path, location: Path) -> Path:
     from mlcc.description.integrity import check_weights
     from mlcc.description.stored import read_manifest
-    from mlcc.targets.emulator.build import build_emulated
-    from mlcc.targets.gpus import find_target
+    from mlcc.targets.backend import find_backend
 
     manifest = read_manifest(location)
     check_weights(folder, manifest)
-    return build_emulated(folder / "src", target=find_target(manifest["target"]))
+    return find_backend(manifest["target"]).build_emulated(folder)

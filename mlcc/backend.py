@@ -22,11 +22,11 @@ from mlcc.compiler import lower
 from mlcc.errors import InputError, ModelError
 from mlcc.importer import describe, import_for_feeds
 from mlcc.ir import Array, Graph
+from mlcc.library import write_library
 from mlcc.options import Options, Precision
-from mlcc.runtime import Model, find_library, has_gpu, native_target
-from mlcc.targets.cuda.library import write_library
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import find_target
+from mlcc.runtime import Model, find_library, has_gpu
+from mlcc.schedules.database import Database
+from mlcc.targets.backend import find_backend
 
 __all__ = ["MlccBackend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -66,25 +66,27 @@ class PreparedModel(BackendRep):
 
     def _build_for(self, feeds: Mapping[str, Array]) -> tuple[tuple[str, ...], Model]:
         """The inputs that are compiled in, and the model that takes the others."""
-        for key in self._builds:
-            if key[1] == _signature(feeds, key[0]):
-                self._builds.move_to_end(key)
-                return key[0], self._builds[key]
+        for (bound, key), model in self._builds.items():
+            if key == _feeds_key(feeds, bound):
+                self._builds.move_to_end((bound, key))
+                return bound, model
+
         graph, bound = import_for_feeds(self._source, feeds)
-        model = self._builds[bound, _signature(feeds, bound)] = self._load(graph)
+        model = self._load(graph)
+        self._builds[bound, _feeds_key(feeds, bound)] = model
         if len(self._builds) > _MOST_BUILDS:
             self._builds.popitem(last=False)
         return bound, model
 
     def _load(self, graph: Graph) -> Model:
-        target = find_target(_EMULATED_TARGET if self._emulate else native_target())
-        program = lower(graph, _OPTIONS, target)
+        backend = find_backend(_EMULATED_TARGET if self._emulate else "native")
+        program = lower(graph, _OPTIONS, Database.load(backend))
         with TemporaryDirectory(prefix="mlcc-") as scratch:
             folder = Path(scratch) / "model"
-            write_library(folder, "model", program.plan, program.launches, target, {}, link=not self._emulate)
+            write_library(folder, "model", program, backend, {}, link=not self._emulate)
             if not self._emulate:
                 return Model(find_library(folder))
-            library = build_emulated(folder / "src", strict=self._strict, target=target)
+            library = backend.build_emulated(folder, strict=self._strict)
             return Model(library, folder=folder, strict=self._strict)
 
 
@@ -96,8 +98,11 @@ def _as_array(name: str, value: Any) -> Array:
     return np.asarray(value)
 
 
-def _signature(feeds: Mapping[str, Array], bound: Sequence[str]) -> Hashable:
-    return tuple((name, one.dtype, one.shape, name in bound and one.tobytes()) for name, one in feeds.items())
+def _feeds_key(feeds: Mapping[str, Array], bound: Sequence[str]) -> Hashable:
+    """All that a build depends on: the types and shapes of the inputs, and the values of those compiled in."""
+    return tuple(
+        (name, array.dtype, array.shape, array.tobytes() if name in bound else None) for name, array in feeds.items()
+    )
 
 
 class MlccBackend(Backend):
@@ -144,9 +149,10 @@ class MlccBackend(Backend):
                 raise InputError(f"{len(inputs)} inputs were given", needed=f"{names}")
             inputs = dict(zip(names, inputs, strict=True))
         feeds = {name: _as_array(name, value) for name, value in inputs.items()}
+
         declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(one.dtype), one.shape)
-            for name, one in feeds.items()
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feeds.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opsets = {node.domain: 1, "": kwargs.pop("opset_version", onnx.defs.onnx_opset_version())}

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlcc.costing import Costing
 from mlcc.ir import Graph, Node
-from mlcc.ir.groups import Fusion
-from mlcc.options import Options, Precision
-from mlcc.passes.pipeline import Pass, PassRecord, Runner, apply_precision, group_kernels, prepare
+from mlcc.options import Options, Vetting
+from mlcc.passes.manager import Observer, Pass, PassManager, PassRecord
+from mlcc.passes.pipeline import apply_precision, group_kernels, prepare
 from mlcc.passes.search.levels import improve
 from mlcc.passes.search.moves import Rewrite
 from mlcc.passes.search.rounds import Outcome
+from mlcc.plan.groups import Fusion
 from mlcc.plan.kernels import Plan
-from mlcc.plan.limits import check_limits
 from mlcc.plan.lowering import make_plan
-from mlcc.plan.problems import Access
-from mlcc.schedules.megakernel import megakernel_won, schedule_megakernel
-from mlcc.schedules.records import Records
-from mlcc.schedules.selection import Chooser, schedule_plan
-from mlcc.targets.cuda.megakernel.tasks import Megakernel
-from mlcc.targets.cuda.template import Launch
-from mlcc.targets.gpus import Target
+from mlcc.problems import Access
+from mlcc.schedules.database import Database
+from mlcc.schedules.selection import schedule_plan
+from mlcc.targets.executable import Chooser, Executable
 
 
 @dataclass(frozen=True)
@@ -34,51 +30,57 @@ class Boundary:
     node: Node
 
 
-@dataclass(frozen=True)
-class Program:
+@dataclass(frozen=True, kw_only=True)
+class Program(Executable):
+    """An executable, with an account of how it came about."""
+
     graph: Graph
     passes: tuple[PassRecord, ...]
-    plan: Plan
-    launches: tuple[Launch, ...]
-    rewrites: tuple[Rewrite, ...] = ()
-    alternatives: tuple[Graph, ...] = ()  # Parts of the graph, as they are and as they could be, for the tuner.
-    boundaries: tuple[Boundary, ...] = ()
-    megakernel: Megakernel | None = None  # If there is one, the launches are its parts.
+    rewrites: tuple[Rewrite, ...]
+    alternatives: tuple[Graph, ...]  # Parts of the graph, as they are and as they could be, for the tuner.
+    boundaries: tuple[Boundary, ...]
 
 
 def lower(
     graph: Graph,
     options: Options,
-    target: Target,
+    database: Database,
     *,
-    records: Records | None = None,
     choose: Chooser | None = None,
-    observe: Callable[[str, Graph], None] | None = None,
+    observe: Observer | None = None,
     expose: bool = False,
+    vet: Vetting = Vetting.NONE,
 ) -> Program:
-    """Optimises, searches, fuses, plans and schedules.
+    """Optimises, searches, fuses, plans and schedules, for the database's backend.
 
     `observe` sees the graph after each pass. With `expose`, every tensor between kernels is an output too.
-    With `choose`, which picks schedules whatever they cost, there is nothing to search by.
+    With `choose`, which picks schedules whatever they cost, there is nothing to search by. For `vet`, see
+    `schedule_plan`.
     """
-    records, runner = records or Records.load(), Runner(graph, observe)
-    graph = prepare(graph, options, runner)
-    found = Outcome(graph) if choose else improve(graph, options, Costing(options, target, records))
+    backend, passes = database.backend, PassManager(graph, observe)
+    graph = prepare(graph, options, passes)
+
+    found = Outcome(graph) if choose else improve(graph, options, Costing(options, database), backend)
     if found.rewrites:
-        graph = runner.run(Pass("search", lambda _: found.graph), graph)
-    fusion = group_kernels(apply_precision(graph, options, runner), options)
+        graph = passes.run(Pass("search", lambda _: found.graph), graph)
+
+    fusion = group_kernels(apply_precision(graph, options, passes), options, backend)
     exposed = _between_kernels(fusion) if expose else {}
-    plan = make_plan(fusion, exact=options.precision is Precision.FP32, extra_outputs=exposed)
-    check_limits(plan)
-    passes = (*runner.records, PassRecord("fusion", fusion.graph.operation_count, len(plan.kernels)))
-    boundaries = _boundaries(plan, {**fusion.graph.outputs, **exposed}) if expose else ()
-    is_megakernel = megakernel_won(plan, target, records) if options.megakernel is None else options.megakernel
-    if is_megakernel and plan.kernels:
-        launches, megakernel = schedule_megakernel(plan, target, choose, records)
-    else:
-        launches, megakernel = schedule_plan(plan, target, choose, records, buckets=options.level > 1), None
-    rewrites = (*runner.rewrites, *found.rewrites)
-    return Program(fusion.graph, passes, plan, launches, rewrites, found.alternatives, boundaries, megakernel)
+    plan = make_plan(fusion, backend, extra_outputs=exposed)
+    backend.check_limits(plan)
+
+    buckets = options.level > 1
+    scheduled = schedule_plan(plan, database, megakernel=options.megakernel, buckets=buckets, choose=choose, vet=vet)
+    return Program(
+        plan,
+        scheduled.launches,
+        scheduled.megakernel,
+        graph=fusion.graph,
+        passes=(*passes.records, PassRecord("fusion", fusion.graph.operation_count, len(plan.kernels))),
+        rewrites=(*passes.rewrites, *found.rewrites),
+        alternatives=found.alternatives,
+        boundaries=_boundaries(plan, {**fusion.graph.outputs, **exposed}) if expose else (),
+    )
 
 
 def _between_kernels(fusion: Fusion) -> dict[str, Node]:
@@ -88,7 +90,6 @@ def _between_kernels(fusion: Fusion) -> dict[str, Node]:
 
 def _boundaries(plan: Plan, outputs: dict[str, Node]) -> tuple[Boundary, ...]:
     writer = {buffer: number for number, kernel in enumerate(plan.kernels) for buffer in kernel.accessed(Access.WRITE)}
-    found = [
-        Boundary(writer[port.buffer], port.name, outputs[port.name]) for port in plan.outputs if port.buffer in writer
-    ]
+    written = (port for port in plan.outputs if port.buffer in writer)
+    found = (Boundary(writer[port.buffer], port.name, outputs[port.name]) for port in written)
     return tuple(sorted(found, key=lambda boundary: boundary.launch))

@@ -44,7 +44,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def check_distinct(output: Path | None, *inputs: Path | None) -> None:
     """Refuses to write a result over one of the files that it is made from."""
-    if output and output.is_file() and any(one and one.exists() and output.samefile(one) for one in inputs):
+    if output and output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"writing {output} would overwrite an input", hint="choose another name")
 
 

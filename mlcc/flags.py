@@ -31,16 +31,18 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
     """The options that the flags spell, or an `InputError` that shows the right spelling."""
     if unknown := sorted(set(flags) - set(Flags.__annotations__)):
         raise InputError(f"unknown option {unknown[0]!r}", needed=f"one of {', '.join(Flags.__annotations__)}")
+
     level = flags.get("level", Options.level)
     if level not in range(4):
         raise InputError(f"unknown optimisation level {level!r}", needed="0, 1, 2 or 3")
     if level == 0 and flags.get("force_mutant") is not None:
         raise InputError("--force-mutant cannot be used with -O0, which rewrites nothing", needed="-O1 or above")
+
     return Options(
         precision=_precision(precision),
         level=level,
-        dims=_assignments("--dim", flags.get("dims", ()), _dimension),
-        shapes=_assignments("--shape", flags.get("shapes", ()), _shape),
+        dims=_assignments("--dim", flags.get("dims", ()), ":", _dimension),
+        shapes=_assignments("--shape", flags.get("shapes", ()), "[xX,]", _shape),
         freeze_initializers=flags.get("freeze_initializers", False),
         keep_fp32=tuple(dict.fromkeys(_strings(flags.get("keep_fp32", ())))),
         megakernel=flags.get("megakernel"),
@@ -52,7 +54,7 @@ def flags_of(options: Options) -> Flags:
     """The inverse of `parse_options`, as plain JSON data."""
     return {
         "level": options.level,
-        "dims": {name: [one.low, one.usual, one.high] for name, one in options.dims.items()},
+        "dims": {name: [size.low, size.usual, size.high] for name, size in options.dims.items()},
         "shapes": {name: list(shape) for name, shape in options.shapes.items()},
         "freeze_initializers": options.freeze_initializers,
         "keep_fp32": list(options.keep_fp32),
@@ -87,14 +89,14 @@ def _strings(given: Iterable[str]) -> Iterable[str]:
 
 
 def _assignments(
-    flag: str, given: Mapping[str, Any] | Iterable[str], parse: Callable[[str, list[int] | None], Value]
+    flag: str, given: Mapping[str, Any] | Iterable[str], separator: str, parse: Callable[[str, list[int] | None], Value]
 ) -> dict[str, Value]:
     """Sorted by name, so that the order of the flags does not change the output."""
     pairs = given.items() if isinstance(given, Mapping) else (text.rpartition("=")[::2] for text in _strings(given))
     values: dict[str, Value] = {}
     for name, spelled in pairs:
         what = f"{flag} {name}={spelled}" if name else f"{flag} {spelled}"
-        value = parse(what, _extents(spelled, ":" if flag == "--dim" else "[xX,]") if name else None)
+        value = parse(what, _extents(spelled, separator) if name else None)
         if values.setdefault(name, value) != value:
             raise InputError(f"{flag} gives {name!r} two different values")
     return dict(sorted(values.items()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Precision(StrEnum):
@@ -12,6 +12,14 @@ class Precision(StrEnum):
     TF32 = "tf32"  # The file's own types, with float32 products on tensor cores.
     FP16 = "fp16"  # Mixed precision: half operands and storage, float32 sums.
     BF16 = "bf16"
+
+
+class Vetting(Enum):
+    """Which kernels scheduling compiles, to replace those that spill. A build has to compile them all in any case."""
+
+    NONE = auto()
+    DOUBTFUL = auto()  # Those that their templates expect to come close to the limit on registers.
+    ALL = auto()
 
 
 @dataclass(frozen=True)

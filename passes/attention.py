@@ -15,7 +15,7 @@ from mlcc.ir.scalar import Argument, Call, Literal, Scalar
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in, calls_in, has_step, is_cheap, simplify_scalar
 from mlcc.passes.common.constants import band_formula
-from mlcc.passes.common.formulas import Operands, compact, elementwise, with_least_operands
+from mlcc.passes.common.formulas import OperandTable, compact, elementwise, with_least_operands
 from mlcc.passes.common.scaling import may_move
 
 # A tile of queries and one of results must fit on the chip. Wider heads run faster as two products.
@@ -39,7 +39,7 @@ def fuse_attention(graph: Graph) -> Graph:
 class _Softmax:
     scores: Node
     zero_nan_weights: bool
-    nodes: tuple[Node, ...]
+    nodes: tuple[Node, ...]  # The last is the weights.
     zeroed_rows: Scalar | None  # A condition on the inputs of the weights that is the same along a row.
 
 
@@ -50,36 +50,46 @@ def _fuse(rewriter: Rewriter, node: Node) -> Node | None:
     weights = _before_batch_reshape(second.inputs[0])
     if (softmax := _match_softmax(weights)) is None:
         return None
+
     scores = softmax.scores
-    score, operands = (
-        (scores.op.expression, scores.inputs) if isinstance(scores.op, ops.Elementwise) else (_DOT, (scores,))
-    )
-    for dot in reversed(operands):
+    for dot in reversed(scores.inputs if isinstance(scores.op, ops.Elementwise) else (scores,)):
         first = _before_batch_reshape(dot)
-        inner = dict.fromkeys((first, dot, scores, *softmax.nodes, second.inputs[0]))
-        is_private = all(
-            one not in graph.results and all(user in inner or user is second for user in graph.users[one])
-            for one in inner
-        )
-        if is_private and second.inputs[1] not in inner and _is_fusable(first, dot, weights, second):
-            extras = Operands(first=1)
-            score = sc.apply(score, [_DOT if one is dot else extras[rewriter.copies[one]] for one in operands])
-            left, right = (rewriter.copies[one] for one in first.inputs)
-            queries = _rebatched(rewriter, left, first.shape, dot.shape)
-            keys = _transposed(rewriter, _rebatched(rewriter, right, first.shape, dot.shape))
-            values = _rebatched(rewriter, node.inputs[1], second.inputs[0].shape, weights.shape)
-            rewriter.absorb(*inner)
-            op = ops.Attention(score, softmax.zero_nan_weights)
-            result = rewriter.add(op, queries, keys, values, *extras.nodes, dtype=node.dtype)
-            if softmax.zeroed_rows is not None:
-                result = _with_rows_zeroed(rewriter, result, softmax.zeroed_rows, weights)
+        inner = tuple(dict.fromkeys((first, dot, scores, *softmax.nodes, second.inputs[0])))
+        if _is_private(graph, inner, second) and _is_fusable(first, dot, weights, second):
+            result = _build(rewriter, node, softmax, dot, inner)
             return views.viewed(rewriter, views.reshaping(result.shape, node.shape), result)
     return None
 
 
+def _is_private(graph: Graph, inner: tuple[Node, ...], second: Node) -> bool:
+    """Whether the nodes serve only to make the weights of the second product."""
+    readers = {user for node in inner for user in graph.users[node]}
+    return graph.results.isdisjoint(inner) and readers <= {*inner, second} and second.inputs[1] not in inner
+
+
+def _build(rewriter: Rewriter, second: Node, softmax: _Softmax, dot: Node, inner: tuple[Node, ...]) -> Node:
+    """`dot` is the first product as the scores read it. Only `second` is a copy: the rest are the old graph's."""
+    first, scores, weights = _before_batch_reshape(dot), softmax.scores, softmax.nodes[-1]
+    extras = OperandTable(first=1)
+    score = _DOT
+    if isinstance(scores.op, ops.Elementwise):
+        arguments = [_DOT if operand is dot else extras[rewriter.copies[operand]] for operand in scores.inputs]
+        score = sc.apply(scores.op.expression, arguments)
+
+    left, right = (rewriter.copies[operand] for operand in first.inputs)
+    queries = _rebatched(rewriter, left, first.shape, dot.shape)
+    keys = _transposed(rewriter, _rebatched(rewriter, right, first.shape, dot.shape))
+    values = _rebatched(rewriter, second.inputs[1], second.inputs[0].shape, weights.shape)
+
+    rewriter.absorb(*inner)
+    op = ops.Attention(score, softmax.zero_nan_weights)
+    result = rewriter.add(op, queries, keys, values, *extras.nodes, dtype=second.dtype)
+    return result if softmax.zeroed_rows is None else _with_rows_zeroed(rewriter, result, softmax.zeroed_rows, weights)
+
+
 def _with_rows_zeroed(rewriter: Rewriter, result: Node, condition: Scalar, weights: Node) -> Node:
     """A row of zero weights gives a row of zero results."""
-    inputs = (*(rewriter.copies[one] for one in weights.inputs), result)
+    inputs = (*(rewriter.copies[operand] for operand in weights.inputs), result)
     value = sc.argument(len(weights.inputs), result.dtype)
     return elementwise(rewriter, simplify_scalar(sc.where(condition, 0, value)), inputs, result.type)
 
@@ -88,9 +98,9 @@ def _is_fusable(first: Node, dot: Node, weights: Node, second: Node) -> bool:
     if not isinstance(first.op, ops.MatMul) or dot.shape[-2:] != weights.shape[-2:]:
         return False
     heads = (first.inputs[0].shape[-1], second.shape[-1])
-    dtypes = {one.dtype for one in (*first.inputs, second.inputs[1])}
+    dtypes = {operand.dtype for operand in (*first.inputs, second.inputs[1])}
     values_fit = second.inputs[0] is weights or second.shape[:-2] == second.inputs[0].shape[:-2]
-    return values_fit and len(dtypes) == 1 and all(isinstance(one, int) and 0 < one <= WIDEST_HEAD for one in heads)
+    return values_fit and len(dtypes) == 1 and all(isinstance(head, int) and 0 < head <= WIDEST_HEAD for head in heads)
 
 
 def _before_batch_reshape(node: Node) -> Node:
@@ -124,14 +134,18 @@ def _match_softmax(weights: Node) -> _Softmax | None:
         case Call(name="where", arguments=(Call(name="is_nan", arguments=(tested,)), Literal(value=0), value)):
             if tested is value:
                 quotient, zero_nan_weights = value, True
-    if (division := _operands_of("divide", quotient, weights)) is None or not _reduces_rows("add", *division):
+
+    division = _operands_of("divide", quotient, weights)
+    if division is None or not _reduces_rows("add", *division):
         return None
     powers, total = division
     if not isinstance(powers.op, ops.Elementwise):
         return None
+
     match _without_rounding(powers.op.expression):
         case Call(name="exp", arguments=(exponent,)):
-            if (difference := _operands_of("subtract", exponent, powers)) and _reduces_rows("maximum", *difference):
+            difference = _operands_of("subtract", exponent, powers)
+            if difference and _reduces_rows("maximum", *difference):
                 scores, top = difference
                 return _Softmax(scores, zero_nan_weights, (top, powers, total, weights), zeroed_rows)
     return None
@@ -148,7 +162,7 @@ def _without_row_mask(expression: Scalar, weights: Node) -> tuple[Scalar, Scalar
             return expression, None
     sources = [weights.inputs[position] for position in arguments_in(flag)]
     divided = [weights.inputs[position] for position in arguments_in(value)]
-    is_by_row = all(one.shape[-1] == 1 and one not in divided for one in sources) and not flag.leaves
+    is_by_row = all(source.shape[-1] == 1 and source not in divided for source in sources) and not flag.leaves
     return (value, zeroed) if is_by_row else (expression, None)
 
 
@@ -179,10 +193,11 @@ def _reduces_rows(combine: str, x: Node, reduction: Node) -> bool:
 def _grow_score(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(node.op, ops.Attention):
         return None
-    (queries, query_scale), (keys, key_scale) = (_without_scale(rewriter, one) for one in node.inputs[:2])
-    operands = Operands(first=1)
+    (queries, query_scale), (keys, key_scale) = (_without_scale(rewriter, operand) for operand in node.inputs[:2])
+    operands = OperandTable(first=1)
     dot = _DOT * (query_scale * key_scale)
-    score = sc.apply(node.op.score, [dot, *(operands[one] for one in node.inputs[3:])])
+    score = sc.apply(node.op.score, [dot, *(operands[extra] for extra in node.inputs[3:])])
+
     extras = operands.nodes
     while True:
         score, extras = with_least_operands(rewriter, score, extras, kept=[_DOT])
@@ -190,6 +205,7 @@ def _grow_score(rewriter: Rewriter, node: Node) -> Node | None:
         if (grown := _with_a_mask_inlined(rewriter, score, extras)) is None:
             break
         score, extras = grown
+
     inputs = (queries, keys, node.inputs[2], *extras)
     if score is node.op.score and inputs == node.inputs:
         return None
@@ -221,18 +237,17 @@ def _with_a_mask_inlined(
 ) -> tuple[Scalar, tuple[Node, ...]] | None:
     """Replaces one extra by what it is computed from, though other layers share it: that is cheaper than a kernel."""
     for position, extra in enumerate(extras):
-        operands = Operands(first=1)
-        arguments = [_DOT, *(operands[one] for one in extras)]
+        operands = OperandTable(first=1)
+        arguments = [_DOT, *(operands[tensor] for tensor in extras)]
         view, source = _behind_view(extra)
         if extra.array is not None and (band := band_formula(extra.array)):
             formula = rewriter.add(ops.Generate(extra.shape, simplify_scalar(band)), dtype=extra.dtype)
             arguments[1 + position] = operands[formula]
         elif isinstance(source.op, ops.Elementwise) and _is_worth_inlining(source, source.op.expression, score):
-            parts = [
-                views.viewed(rewriter, views.for_operand(view, one.shape), one) if view else one
-                for one in source.inputs
-            ]
-            arguments[1 + position] = sc.apply(source.op.expression, [operands[one] for one in parts])
+            parts = list(source.inputs)
+            if view:
+                parts = [views.viewed(rewriter, views.for_operand(view, part.shape), part) for part in parts]
+            arguments[1 + position] = sc.apply(source.op.expression, [operands[part] for part in parts])
             rewriter.absorb(source)
         else:
             continue
@@ -242,6 +257,6 @@ def _with_a_mask_inlined(
 
 def _is_worth_inlining(mask: Node, expression: Scalar, score: Scalar) -> bool:
     """It must be short and cheap, and not turn one tensor to load into several as large."""
-    loaded = [one for one in mask.inputs if one.shape == mask.shape and not isinstance(one.op, ops.Generate)]
+    loaded = [node for node in mask.inputs if node.shape == mask.shape and not isinstance(node.op, ops.Generate)]
     is_short = len(calls_in(expression)) + len(calls_in(score)) <= _LONGEST_SCORE
     return is_short and is_cheap(expression) and len(loaded) <= 1

@@ -43,21 +43,24 @@ class _Folder:
             return None
         if 0 in node.shape and node.type.is_static:
             return rewriter.constant(np.zeros([ix.concrete(extent) for extent in node.shape], node.dtype.numpy))
+
         if isinstance(node.op, ops.View):
             node = views.fold_view(rewriter, node.op, node.inputs[0]) or node
         else:
             node = _as_formula(rewriter, node) or _gather_as_view(rewriter, node) or node
+
         if node.array is not None or not self._is_known(node):
             return _with_stored_weights(rewriter, node)
         if self._is_worth_storing(node):
             return rewriter.constant(self._value(node))
-        depth = 1 + max((self._deferred.get(one, 0) for one in node.inputs), default=0)
+
+        depth = 1 + max((self._deferred.get(operand, 0) for operand in node.inputs), default=0)
         if depth <= _LONGEST_DEFERRAL:
             self._deferred[node] = depth
         return node
 
     def _is_known(self, node: Node) -> bool:
-        known = all(one.array is not None or one in self._deferred for one in node.inputs)
+        known = all(operand.array is not None or operand in self._deferred for operand in node.inputs)
         return known and not isinstance(node.op, ops.Input) and _is_static(node)
 
     def _is_worth_storing(self, node: Node) -> bool:
@@ -70,28 +73,29 @@ class _Folder:
                 allowance = _CHEAP_ELEMENTS
             case _:
                 allowance = _COSTLY_ELEMENTS
+
         sources = self._sources(node)
-        stored = _GROWTH * sum(one.array.size for one in sources if one.array is not None)
-        fits_in_memory = all(ix.concrete(one.type.elements) <= max(stored, _PASSING_ELEMENTS) for one in sources)
+        stored = _GROWTH * sum(source.array.size for source in sources if source.array is not None)
+        fits_in_memory = all(ix.concrete(source.type.elements) <= max(stored, _PASSING_ELEMENTS) for source in sources)
         return fits_in_memory and ix.concrete(node.type.elements) <= max(stored, allowance)
 
     def _sources(self, node: Node) -> list[Node]:
         """The node and all that it is computed from, inputs first."""
         found: dict[Node, None] = {}
 
-        def visit(one: Node) -> None:
-            if one not in found:
-                for operand in one.inputs:
+        def visit(source: Node) -> None:
+            if source not in found:
+                for operand in source.inputs:
                     visit(operand)
-                found[one] = None
+                found[source] = None
 
         visit(node)
         return list(found)
 
     def _value(self, node: Node) -> Array:
         values: dict[Node, Array] = {}
-        for one in self._sources(node):
-            values[one] = evaluate_node(one, [values[operand] for operand in one.inputs])
+        for source in self._sources(node):
+            values[source] = evaluate_node(source, [values[operand] for operand in source.inputs])
         return values[node]
 
 
@@ -103,8 +107,12 @@ def _is_static(node: Node) -> bool:
         case ops.Generate(expression=formula) | ops.Elementwise(expression=formula) | ops.Attention(score=formula):
             return node.type.is_static and not any(isinstance(leaf, ix.Size) for leaf in formula.leaves)
         case ops.Conv(windows=windows) | ops.Pool(windows=windows):
-            return all(isinstance(pad, int) for one in windows for pad in (one.before, one.after))
+            return all(isinstance(pad, int) for window in windows for pad in (window.before, window.after))
     return node.type.is_static
+
+
+def _reads_only_constants(node: Node) -> bool:
+    return all(operand.array is not None for operand in node.inputs)
 
 
 def _formula_of(node: Node) -> ops.Generate | None:
@@ -117,9 +125,9 @@ def _formula_of(node: Node) -> ops.Generate | None:
 
 def _as_formula(rewriter: Rewriter, node: Node) -> Node | None:
     """Arithmetic on formulas, or a concatenation of them, is a formula."""
-    if not isinstance(node.op, ops.Elementwise | ops.Concat) or all(one.array is not None for one in node.inputs):
+    if not isinstance(node.op, ops.Elementwise | ops.Concat) or _reads_only_constants(node):
         return None
-    if not all(isinstance(one.op, ops.Generate | ops.Constant) for one in node.inputs):
+    if not all(isinstance(operand.op, ops.Generate | ops.Constant) for operand in node.inputs):
         return None
     tensors = []
     for operand in node.inputs:
@@ -134,9 +142,11 @@ def _as_formula(rewriter: Rewriter, node: Node) -> Node | None:
 
 def _gather_as_view(rewriter: Rewriter, node: Node) -> Node | None:
     """A gather whose indices are a formula of the position needs no index tensor."""
-    if not isinstance(node.op, ops.Gather) or all(one.array is not None for one in node.inputs):
+    if not isinstance(node.op, ops.Gather) or _reads_only_constants(node):
         return None
-    data, given, axes = node.inputs[0], iter(node.inputs[1:]), ix.axes_of(node.shape)
+
+    data, given = node.inputs[0], iter(node.inputs[1:])
+    axes = ix.axes_of(node.shape)
     indices: list[Index] = []
     for axis, extent in zip(node.op.axes, data.shape, strict=True):
         index = _wrapped_index(next(given), extent) if axis is None else axes[axis]
@@ -172,8 +182,10 @@ def _with_stored_weights(rewriter: Rewriter, node: Node) -> Node:
     """Weights are packed at compile time, so a formula does not serve as one."""
     if not isinstance(node.op, ops.Conv | ops.MatMul | ops.BatchNorm):
         return node
-    weights = tuple(
-        rewriter.constant(evaluate_node(one, ())) if isinstance(one.op, ops.Generate) and _is_static(one) else one
-        for one in node.inputs[1:]
-    )
+
+    def stored(operand: Node) -> Node:
+        is_formula = isinstance(operand.op, ops.Generate) and _is_static(operand)
+        return rewriter.constant(evaluate_node(operand, ())) if is_formula else operand
+
+    weights = tuple(map(stored, node.inputs[1:]))
     return node if weights == node.inputs[1:] else rewriter.add(node.op, node.inputs[0], *weights, dtype=node.dtype)

@@ -31,7 +31,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
 
 
 def _folded(rewriter: Rewriter, node: Node, epsilon: float) -> Node | None:
-    statistics = [one.array.astype(np.float64) for one in node.inputs[1:] if one.array is not None]
+    statistics = [operand.array.astype(np.float64) for operand in node.inputs[1:] if operand.array is not None]
     if len(statistics) != 4:
         return None
     gain, shift, mean, variance = statistics
@@ -97,7 +97,7 @@ def _channels_after(view: ops.View, source: ix.Shape) -> Array | None:
 def _spelled_out(rewriter: Rewriter, node: Node, epsilon: float) -> Node:
     x, *statistics = node.inputs
     wide = x.dtype.arithmetic
-    gain, shift, mean, variance = (rewriter.cast(one, wide) for one in statistics)
+    gain, shift, mean, variance = (rewriter.cast(statistic, wide) for statistic in statistics)
     scale = rewriter.map(lambda gain, variance: gain / sc.call("sqrt", variance + epsilon), gain, variance)
     shift = rewriter.map(lambda shift, mean, scale: shift - mean * scale, shift, mean, scale)
     return rewriter.map(lambda x, scale, shift: x * scale + shift, x, scale, shift, dtype=node.dtype)

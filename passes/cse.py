@@ -23,7 +23,7 @@ def share_equal_nodes(graph: Graph) -> Graph:
     first: dict[Node, Node] = {}
     twins: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        key = contents.get(node) or (node.op, node.dtype, *(first[one] for one in node.inputs))
+        key = contents.get(node) or (node.op, node.dtype, *(first[operand] for operand in node.inputs))
         twins[node] = classes.setdefault(key, [])
         twins[node].append(node)
         first[node] = twins[node][0]
@@ -42,7 +42,7 @@ def share_equal_nodes(graph: Graph) -> Graph:
     return rewrite(graph, share)
 
 
-def _glance(array: Array) -> Hashable:
+def _fingerprint(array: Array) -> Hashable:
     return array.dtype, array.shape, sample(array).tobytes()
 
 
@@ -51,7 +51,7 @@ def _constant_keys(graph: Graph) -> dict[Node, Hashable]:
     alike: defaultdict[Hashable, list[tuple[Node, ops.Constant]]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(node.op, ops.Constant):
-            alike[_glance(node.op.array)].append((node, node.op))
+            alike[_fingerprint(node.op.array)].append((node, node.op))
     return {node: op.digest if len(group) > 1 else node for group in alike.values() for node, op in group}
 
 
@@ -62,9 +62,9 @@ def _share_transposes(graph: Graph) -> Graph:
         array = node.array
         if array is None or array.ndim != 2 or array.size < _LARGE_MATRIX:
             return None
-        twin = seen.get(_glance(array.T))
+        twin = seen.get(_fingerprint(array.T))
         if twin is None:
-            seen.setdefault(_glance(array), array)
+            seen.setdefault(_fingerprint(array), array)
             return None
         is_shared = twin.ctypes.data == array.ctypes.data
         return None if is_shared or not same_bits(twin.T, array) else rewriter.constant(twin.T)

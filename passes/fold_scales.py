@@ -28,12 +28,14 @@ def _fold(strict: set[Node], rewriter: Rewriter, node: Node) -> Node | None:
         layer = Layer.of(product)
         if layer is None or rewriter.is_shared(product) or product.shape != node.shape:
             continue
+
         may_scale = not rewriter.is_shared(product.inputs[1]) and rewriter.original.inputs[position] not in strict
-        steps = [step for step in affine_steps(node, position) if may_scale or (step[1].scale == 1).all()]
+        steps = [(reached, affine) for reached, affine in affine_steps(node, position) if may_scale or affine.is_shift]
         if not steps:
             continue
+
         reached, affine = steps[-1]
-        is_plain_bias = isinstance(product.op, ops.MatMul) and len(steps) == 1 and (affine.scale == 1).all()
+        is_plain_bias = isinstance(product.op, ops.MatMul) and len(steps) == 1 and affine.is_shift
         if not is_plain_bias and (folded := layer.followed_by(affine)):
             rewriter.absorb(product)
             result = folded.build(rewriter, product.inputs[0])

@@ -33,7 +33,7 @@ def sink_views(graph: Graph) -> Graph:
 
     Where inputs disagree, the one with the most products behind it wins, as the node may become its epilogue.
     """
-    return rewrite(graph, _Layout().move)
+    return rewrite(graph, _ViewSinker().move)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Frame:
         return _Frame(enter, views.transposition(enter.shape, [order.index(axis) for axis in range(len(order))]))
 
 
-class _Layout:
+class _ViewSinker:
     def __init__(self) -> None:
         self._depths: dict[Node, int] = {}
         self._statistics: dict[Node, bool] = {}
@@ -57,7 +57,8 @@ class _Layout:
     def move(self, rewriter: Rewriter, node: Node) -> Node | None:
         for fact in (self._depth, self._is_statistic):  # Asking in order keeps their recursion shallow.
             fact(node)
-        if 0 in node.shape or not any(isinstance(one.op, View) and 0 not in one.shape for one in node.inputs):
+        reads_view = any(isinstance(operand.op, View) and 0 not in operand.shape for operand in node.inputs)
+        if 0 in node.shape or not reads_view:
             return None
         match node.op:
             case View() as view if isinstance(sunk := node.inputs[0].op, View) and views.composed(view, sunk):
@@ -75,7 +76,8 @@ class _Layout:
     def _depth(self, node: Node) -> int:
         """The most products on any path to the node."""
         if node not in self._depths:
-            self._depths[node] = max(map(self._depth, node.inputs), default=0) + isinstance(node.op, PRODUCTS)
+            deepest = max(map(self._depth, node.inputs), default=0)
+            self._depths[node] = deepest + 1 if isinstance(node.op, PRODUCTS) else deepest
         return self._depths[node]
 
     def _is_statistic(self, node: Node) -> bool:
@@ -93,46 +95,51 @@ class _Layout:
         return [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
 
     def _move_elementwise(self, rewriter: Rewriter, node: Node, op: ops.Elementwise) -> Node | None:
-        whole = [one for one in node.inputs if one.shape == node.shape and not _is_known(one)]
-        statistics = [one for one in node.inputs if one.shape != node.shape and self._is_statistic(one)]
-        # A norm is one kernel only if its statistics broadcast plainly, in the frame that they were taken in.
-        frames = [
-            frame
-            for operand in whole
-            for frame in _frames_of(operand)
-            if not any(views.expands(views.for_operand(frame.enter, one.shape), one.shape) for one in statistics)
-        ]
+        whole = [operand for operand in node.inputs if operand.shape == node.shape and not _is_known(operand)]
+        statistics = [operand for operand in node.inputs if operand.shape != node.shape and self._is_statistic(operand)]
+
+        def expands_statistics(frame: _Frame) -> bool:
+            """A norm is one kernel only if its statistics broadcast plainly, in the frame that they were taken in."""
+            shapes = (statistic.shape for statistic in statistics)
+            return any(views.expands(views.for_operand(frame.enter, shape), shape) for shape in shapes)
+
+        frames = [frame for operand in whole for frame in _frames_of(operand) if not expands_statistics(frame)]
         best = min([None, *frames], key=lambda frame: self._cost(whole, [frame.enter if frame else None] * len(whole)))
         if best is None:
             return None
-        inputs = [_entered(rewriter, best, one) for one in node.inputs]
+
+        inputs = [_entered(rewriter, best, operand) for operand in node.inputs]
         result = elementwise(rewriter, op.expression, inputs, TensorType(node.dtype, best.enter.shape))
         return views.viewed(rewriter, best.leave, result)
 
     def _best_order(self, operands: Sequence[Node]) -> Order | None:
         def cost(order: Order | None) -> list[int]:
-            return self._cost(operands, [views.transposition(one.shape, order) if order else None for one in operands])
+            entries = [views.transposition(operand.shape, order) if order else None for operand in operands]
+            return self._cost(operands, entries)
 
-        orders = [_axis_order(one.op, one.inputs[0].shape) for one in operands if isinstance(one.op, View)]
+        orders = [_axis_order(node.op, node.inputs[0].shape) for node in operands if isinstance(node.op, View)]
         return min([None, *dict.fromkeys(orders)], key=cost)
 
     def _move_concat(self, rewriter: Rewriter, node: Node, axis: int) -> Node | None:
-        if (order := self._best_order([one for one in node.inputs if not _is_known(one)])) is None:
+        order = self._best_order([part for part in node.inputs if not _is_known(part)])
+        if order is None:
             return None
-        result = rewriter.concat([_transposed(rewriter, one, order) for one in node.inputs], order.index(axis))
+        result = rewriter.concat([_transposed(rewriter, part, order) for part in node.inputs], order.index(axis))
         return views.viewed(rewriter, _Frame.transposed(node.shape, order).leave, result)
 
     def _move_gather(self, rewriter: Rewriter, node: Node, op: ops.Gather) -> Node | None:
         """Only a gather that leaves each axis in its place, as those of a resize do."""
         data, *indices = node.inputs
         in_place = data.rank == node.rank and all(followed in (None, axis) for axis, followed in enumerate(op.axes))
-        if not in_place or _is_known(data) or (order := self._best_order([data])) is None:
+        order = self._best_order([data]) if in_place and not _is_known(data) else None
+        if order is None:
             return None
+
         by_axis = dict(zip((axis for axis, followed in enumerate(op.axes) if followed is None), indices, strict=True))
         inputs = [data, *(by_axis[axis] for axis in order if axis in by_axis)]
         frame = _Frame.transposed(node.shape, order)
         axes = tuple(None if old in by_axis else new for new, old in enumerate(order))
-        moved = [_transposed(rewriter, one, order) for one in inputs]
+        moved = [_transposed(rewriter, operand, order) for operand in inputs]
         return views.viewed(rewriter, frame.leave, rewriter.add(ops.Gather(frame.enter.shape, axes), *moved))
 
 
@@ -141,18 +148,19 @@ def _move_reduce(rewriter: Rewriter, node: Node, op: ops.Reduce) -> Node | None:
     (x,) = node.inputs
     variables = ix.axes_of(x.shape)
     reduced = [variables[axis] for axis in op.axes]
-    kept = [one for axis, one in enumerate(variables) if axis not in op.axes]
+    kept = [variable for axis, variable in enumerate(variables) if axis not in op.axes]
     frames = [
         frame
         for frame in _frames_of(x)
-        if not any(ix.depends_on(one, *reduced) and ix.depends_on(one, *kept) for one in frame.leave.indices)
+        if not any(ix.depends_on(index, *reduced) and ix.depends_on(index, *kept) for index in frame.leave.indices)
     ]
     best = min([None, *frames], key=lambda frame: _cost_of_reading(x, frame.enter if frame else None))
     if best is None:
         return None
-    axes = tuple(axis for axis, one in enumerate(best.leave.indices) if ix.depends_on(one, *reduced))
+
+    axes = tuple(axis for axis, index in enumerate(best.leave.indices) if ix.depends_on(index, *reduced))
     result = rewriter.add(ops.Reduce(op.combine, axes), _entered(rewriter, best, x), dtype=node.dtype)
-    indices = tuple(0 if axis in axes else one for axis, one in enumerate(best.leave.indices))
+    indices = tuple(0 if axis in axes else index for axis, index in enumerate(best.leave.indices))
     return views.viewed(rewriter, View(node.shape, indices), result)
 
 
@@ -173,7 +181,8 @@ def _cost_of_reading(x: Node, enter: View | None) -> int:
     """0 for no view at all, 1 for a reshape, 2 for a view that keeps the order of the axes, 3 for any other."""
     view, source = enter, x.shape
     if isinstance(x.op, View):
-        view, source = views.composed(enter, x.op) if enter else x.op, x.inputs[0].shape
+        view = views.composed(enter, x.op) if enter else x.op
+        source = x.inputs[0].shape
         if view is None:
             return _UNUSABLE
     if view is None or views.is_identity(view, source):
@@ -210,11 +219,12 @@ def _digit_frame(view: View, source: Shape) -> _Frame | None:
 def _axis_order(view: View, source: Shape) -> Order:
     """The view's axes in the order in which memory has them, slowest first. Those that move nothing fill the gaps."""
     axes = ix.axes_of(view.shape)
-    feeds = {
-        axis: places[0]
-        for axis, variable in enumerate(axes)
-        if (places := [place for place, one in enumerate(view.indices) if ix.depends_on(one, variable)])
-    }
+    feeds: dict[int, int] = {}  # The first axis of the source that each of the view's moves along.
+    for axis, variable in enumerate(axes):
+        for place, index in enumerate(view.indices):
+            if ix.depends_on(index, variable):
+                feeds.setdefault(axis, place)
+
     if len(source) == len(axes) and len(set(feeds.values())) == len(feeds):
         placed = {place: axis for axis, place in feeds.items()}
     else:

@@ -8,7 +8,7 @@ from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import calls_in, is_cheap
-from mlcc.passes.common.formulas import Operands, elementwise
+from mlcc.passes.common.formulas import OperandTable, elementwise
 from mlcc.passes.common.products import PRODUCTS
 
 _MOST_OPERATIONS = 64
@@ -17,12 +17,16 @@ _MOST_REPEATED_OPERATIONS = 4  # Of an operand that broadcasts, and so is comput
 
 
 @dataclass
-class _Group:
+class _MergeSet:
     """Nodes that become one, last first, with their formulas. Only the last one is read from outside."""
 
     members: dict[Node, sc.Scalar] = field(default_factory=dict)
     inputs: set[Node] = field(default_factory=set)
     operations: int = 0
+
+    @property
+    def last(self) -> Node:
+        return next(iter(self.members))
 
     def add(self, node: Node, expression: sc.Scalar) -> None:
         self.members[node] = expression
@@ -43,11 +47,13 @@ def merge_elementwise(graph: Graph) -> Graph:
 
     def merge(rewriter: Rewriter, node: Node) -> Node | None:
         group = groups.get(rewriter.original)
-        if group is None or len(group.members) == 1 or next(iter(group.members)) is not rewriter.original:
+        if group is None or len(group.members) == 1 or group.last is not rewriter.original:
             return None
-        operands, values = Operands(), dict[Node, sc.Scalar]()
+
+        operands = OperandTable()
+        values: dict[Node, sc.Scalar] = {}
         for member, expression in reversed(group.members.items()):
-            arguments = [values.get(one) or operands[rewriter.copies[one]] for one in member.inputs]
+            arguments = [values.get(operand) or operands[rewriter.copies[operand]] for operand in member.inputs]
             values[member] = sc.apply(expression, arguments)
         rewriter.absorb(*values)
         return elementwise(rewriter, values[rewriter.original], operands.nodes, node.type)
@@ -55,9 +61,9 @@ def merge_elementwise(graph: Graph) -> Graph:
     return rewrite(graph, merge) if any(len(group.members) > 1 for group in groups.values()) else graph
 
 
-def _find_groups(graph: Graph) -> dict[Node, _Group]:
+def _find_groups(graph: Graph) -> dict[Node, _MergeSet]:
     """From the outputs back, a node joins the group that all of its readers are in."""
-    groups: dict[Node, _Group] = {}
+    groups: dict[Node, _MergeSet] = {}
     for node in reversed(graph.nodes):
         if not isinstance(node.op, ops.Elementwise):
             continue
@@ -67,9 +73,9 @@ def _find_groups(graph: Graph) -> dict[Node, _Group]:
             group is None
             or any(groups.get(reader) is not group for reader in readers)
             or not group.has_room_for(node, expression)
-            or (node.shape != next(iter(group.members)).shape and not _may_repeat(node, expression))
+            or (node.shape != group.last.shape and not _may_repeat(node, expression))
         ):
-            group = _Group()
+            group = _MergeSet()
         group.add(node, expression)
         groups[node] = group
     return groups
@@ -77,7 +83,7 @@ def _find_groups(graph: Graph) -> dict[Node, _Group]:
 
 def _may_repeat(node: Node, expression: sc.Scalar) -> bool:
     """Whether it is trivial, and has no better place with what it is computed from."""
-    has_a_place = any(isinstance(one.op, ops.Elementwise) or _is_product(one) for one in node.inputs)
+    has_a_place = any(isinstance(operand.op, ops.Elementwise) or _is_product(operand) for operand in node.inputs)
     return not has_a_place and is_cheap(expression) and len(calls_in(expression)) <= _MOST_REPEATED_OPERATIONS
 
 

@@ -7,6 +7,7 @@ a product reads a value that has to stay wide.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -17,12 +18,20 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.residency import keep
 from mlcc.passes.common import views
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
-from mlcc.passes.common.ranges import huge_nodes, largest_finite
+from mlcc.passes.common.ranges import huge_nodes, largest_constant, largest_finite
 from mlcc.passes.common.sensitivity import find_sensitivity
 
 _LARGEST = {DType.FLOAT16: (2 - 2**-10) * 2.0**15, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
-LARGE_TABLE = 1 << 20
+_LARGE_TABLE = 1 << 20
 _MOVERS = (ops.View, ops.Concat, ops.Gather)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Says that a graph was cut out of a larger one, to be costed. These ports are activations there."""
+
+    inputs: frozenset[Node] = frozenset()
+    outputs: frozenset[Node] = frozenset()
 
 
 def check_patterns(graph: Graph, patterns: Sequence[str]) -> None:
@@ -42,51 +51,59 @@ def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
     return any(pattern in name or fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
-def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = ()) -> Graph:
+def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = (), excerpt: Excerpt | None = None) -> Graph:
     """Afterwards, products multiply `half` operands, and the activations between them are stored as `half`.
 
     These stay float32: the graph's inputs and outputs, small constants, statistics, values that may be huge, and
     whatever has not yet met a product. So do sensitive values, such as positions and angles, and with their operands
     the nodes that match `keep_fp32`. A graph whose products already have half operands is left as it is.
+
+    An `excerpt` gets the types that it has in the whole graph. Its matrices are not converted, but become zeros.
     """
-    if any(one.dtype.is_half for node in graph.nodes for one in matrix_operands(node)):
+    if any(operand.dtype.is_half for node in graph.nodes for operand in matrix_operands(node)):
         return graph
-    return rewrite(graph, _Narrower(graph, half, keep_fp32).retype)
+    return rewrite(graph, _Narrower(graph, half, keep_fp32, excerpt).retype)
 
 
 def _moved(node: Node) -> tuple[Node, ...]:
     """The inputs whose type the node must share."""
-    return node.inputs[: 1 if isinstance(node.op, ops.Gather) else None] if isinstance(node.op, _MOVERS) else ()
+    if isinstance(node.op, ops.Gather):
+        return node.inputs[:1]
+    return node.inputs if isinstance(node.op, _MOVERS) else ()
 
 
-def _find_pinned(graph: Graph, kept: set[Node], sensitive: set[Node]) -> set[Node]:
+def _find_pinned(graph: Graph, kept: set[Node], sensitive: set[Node], excerpt: Excerpt) -> set[Node]:
     """The nodes that must be stored as they are."""
-    pinned = {*graph.results, *sensitive, *kept, *(operand for node in kept for operand in node.inputs)}
+    kept_operands = (operand for node in kept for operand in node.inputs)
+    pinned = {*(graph.results - excerpt.outputs), *sensitive, *kept, *kept_operands}
     for node in reversed(graph.nodes):
         if node in pinned:
             pinned.update(_moved(node))
     return pinned
 
 
-def _find_activations(graph: Graph, products: set[Node]) -> set[Node]:
-    """What descends from the products or from an embedding, other than through statistics alone."""
-    tables = {node: node.inputs[0].array for node in graph.nodes if isinstance(node.op, ops.Gather)}
-    embeddings = [node for node, table in tables.items() if table is not None and _is_narrowed_table(table)]
-    activations = {*products, *embeddings}
+def _find_activations(graph: Graph, seeds: set[Node]) -> set[Node]:
+    """What descends from the seeds or from an embedding, other than through statistics alone."""
+    gathers = (node for node in graph.nodes if isinstance(node.op, ops.Gather))
+    activations = seeds | {node for node in gathers if _is_narrowed_table(node.inputs[0])}
     for node in graph.nodes:
         sources = _moved(node) or node.inputs
-        if not isinstance(node.op, ops.Reduce) and any(one in activations and one.dtype.is_float for one in sources):
+        follows = any(source in activations and source.dtype.is_float for source in sources)
+        if follows and not isinstance(node.op, ops.Reduce):
             activations.add(node)
     return activations
 
 
-def _is_narrowed_table(table: Array) -> bool:
-    return table.size >= LARGE_TABLE and table.dtype == np.float32 and largest_finite(table) <= _LARGEST[DType.FLOAT16]
+def _is_narrowed_table(table: Node) -> bool:
+    is_large = table.array is not None and table.array.size >= _LARGE_TABLE
+    return is_large and table.dtype is DType.FLOAT32 and largest_constant(table) <= _LARGEST[DType.FLOAT16]
 
 
-def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node]) -> set[Node]:
+def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node], excerpt: Excerpt) -> set[Node]:
     """The nodes to store in the half type. One that only moves data will follow its input."""
-    activations, huge = _find_activations(graph, products), huge_nodes(graph)
+    activations = _find_activations(graph, products | excerpt.inputs)
+    huge = huge_nodes(graph)
+
     only_multiplied: set[Node] = set()  # These would be rounded in any case, before anything read them.
     multiplied: set[Node] = set()
     only_joins_activations: set[Node] = set()
@@ -94,16 +111,19 @@ def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node]) -> set[No
     for node in reversed(graph.nodes):
         if node.dtype is not DType.FLOAT32 or node in pinned:
             continue
+
         readers = graph.users[node]
-        movers = [one for one in readers if isinstance(one.op, _MOVERS)]
-        multipliers = [one for one in readers if one in products and node in matrix_operands(one)]
-        others = [one for one in readers if not isinstance(one.op, _MOVERS) and one not in multipliers]
+        movers = [reader for reader in readers if isinstance(reader.op, _MOVERS)]
+        multipliers = [reader for reader in readers if reader in products and node in matrix_operands(reader)]
+        others = [reader for reader in readers if not isinstance(reader.op, _MOVERS) and reader not in multipliers]
+
         if multipliers or not multiplied.isdisjoint(movers):
             multiplied.add(node)
-        if not others and only_multiplied.issuperset(movers):
+        if not others and only_multiplied.issuperset(movers) and node not in excerpt.outputs:
             only_multiplied.add(node)
         if activations.issuperset(others) and only_joins_activations.issuperset(movers):
             only_joins_activations.add(node)
+
         is_activation = node in activations or (node in multiplied and node in only_joins_activations)
         if not _is_sum(node) and (node in only_multiplied or (is_activation and _fits(graph, node, huge))):
             narrow.add(node)
@@ -116,37 +136,45 @@ def _is_sum(node: Node) -> bool:
 
 def _fits(graph: Graph, node: Node, huge: set[Node]) -> bool:
     """What a softmax reads may hold a mask that was fed as an input, whose size cannot be known here."""
-    feeds_maximum = any(isinstance(one.op, ops.Reduce) and one.op.combine == "maximum" for one in graph.users[node])
+    feeds_maximum = any(isinstance(user.op, ops.Reduce) and user.op.combine == "maximum" for user in graph.users[node])
     return node not in huge and not feeds_maximum
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str]) -> None:
+    def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str], excerpt: Excerpt | None) -> None:
+        self._half, self._largest = half, _LARGEST[half]
+        self._keeps_values = excerpt is None
+        self._excerpt = excerpt or Excerpt()
+
         kept = {node for node in graph.nodes if node.inputs and _matches(node.origins, keep_fp32)}
         sensitivity = find_sensitivity(graph)
         wide_products = kept | sensitivity.wide_products
-        self._half, self._largest = half, _LARGEST[half]
         self._products = {
             node
             for node in graph.nodes
             if isinstance(node.op, PRODUCTS) and node.dtype is DType.FLOAT32 and node not in wide_products
         }
-        self._pinned = _find_pinned(graph, kept, sensitivity.wide)
-        self._narrow = _find_narrow(graph, self._products, self._pinned)
+        self._pinned = _find_pinned(graph, kept, sensitivity.wide, self._excerpt)
+        self._narrow = _find_narrow(graph, self._products, self._pinned, self._excerpt)
+
         self._converted: dict[tuple[Node, DType], Node] = {}
         self._arrays: dict[Hashable, Array] = {}
 
     def retype(self, rewriter: Rewriter, node: Node) -> Node | None:
         original, inputs = rewriter.original, list(node.inputs)
-        if original.dtype is not DType.FLOAT32 or not inputs or not self._products:
+        if original in self._excerpt.inputs and original in self._narrow and isinstance(node.op, ops.Input):
+            return rewriter.input(node.op.label, self._half, node.shape)
+        if original.dtype is not DType.FLOAT32 or not inputs or not (self._products or self._excerpt.inputs):
             return None
+
         dtype = self._half if original in self._narrow else original.dtype
         if moved := _moved(node):
             dtype = self._moved_dtype(node, original, dtype)
-            inputs[: len(moved)] = (self._stored_as(rewriter, one, dtype) for one in moved)
+            inputs[: len(moved)] = (self._stored_as(rewriter, source, dtype) for source in moved)
         elif original in self._products:
             operands = matrix_operands(node)
-            inputs[: len(operands)] = (self._operand(rewriter, one) for one in operands)
+            inputs[: len(operands)] = (self._operand(rewriter, operand) for operand in operands)
+
         if dtype is node.dtype and tuple(inputs) == node.inputs:
             return None
         return rewriter.add(node.op, *inputs, dtype=dtype)
@@ -159,18 +187,21 @@ class _Narrower:
             case ops.View(fill=sc.Literal(value=fill)) if self._largest < abs(fill) < np.inf:
                 return DType.FLOAT32
             case ops.Gather() if source.array is not None and original not in self._pinned:
-                pays = wanted is self._half or source.array.size >= LARGE_TABLE
-                return self._half if pays and largest_finite(source.array) <= self._largest else source.dtype
+                pays = wanted is self._half or source.array.size >= _LARGE_TABLE
+                return self._half if pays and largest_constant(source) <= self._largest else source.dtype
         return source.dtype
 
     def _operand(self, rewriter: Rewriter, x: Node) -> Node:
         """`x` as a half. A copy comes before a view if it is then smaller, or made as the source is written."""
         if x.dtype is not self._half and isinstance(x.op, ops.View) and not x.op.conditions:
             (source,) = x.inputs
-            is_computed_whole = not isinstance(source.op, ops.Input) and x.type.elements == source.type.elements
+            is_computed_whole = not self._is_model_input(source) and x.type.elements == source.type.elements
             if is_computed_whole or views.is_reshape(x.op, source.shape) or views.expands(x.op, source.shape):
                 return rewriter.add(x.op, self._operand(rewriter, source))
         return self._stored_as(rewriter, x, self._half)
+
+    def _is_model_input(self, node: Node) -> bool:
+        return isinstance(node.op, ops.Input) and node not in self._excerpt.inputs
 
     def _stored_as(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
         if x.dtype is not dtype and (x, dtype) not in self._converted:
@@ -181,6 +212,8 @@ class _Narrower:
 
     def _narrowed(self, array: Array) -> Array:
         """Finite values stay finite. A matrix and its transpose go on sharing their memory."""
+        if not self._keeps_values and array.ndim >= 2:
+            return np.broadcast_to(np.zeros((), self._half.numpy), array.shape)
         if array.ndim == 2 and array.strides[0] < array.strides[1]:
             return self._narrowed(array.T).T
         key = (array.ctypes.data, array.shape, array.strides)

@@ -1,4 +1,4 @@
-"""Keeps the CUDA compiler and its library from changing a last bit that decides something."""
+"""Keeps a backend's compiler and maths library from changing a last bit that decides something."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from mlcc.passes.common.sensitivity import find_sensitivity
 def round_reproducibly(graph: Graph) -> Graph:
     """Afterwards, arithmetic that leads from inputs to a step or an angle rounds where, and how, the file says.
 
-    A multiplication is not fused with the sum after it. Logarithms and powers, which CUDA does not round correctly,
-    go through float64. No other pass understands the result, so this one comes last.
+    A multiplication is not fused with the sum after it. Logarithms and powers, which maths libraries do not round
+    correctly, go through float64. No other pass understands the result, so this one comes last.
     """
     reproducible = find_sensitivity(graph).reproducible
 

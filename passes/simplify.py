@@ -85,11 +85,9 @@ def _simplify_reduce(rewriter: Rewriter, node: Node, op: ops.Reduce) -> Node | N
     axes = tuple(axis for axis in op.axes if x.shape[axis] != 1)
     if not axes:
         return elementwise(rewriter, sc.argument(0, x.dtype), [x], node.type)
-    return (
-        None
-        if (axes, x) == (op.axes, node.inputs[0])
-        else rewriter.add(ops.Reduce(op.combine, axes), x, dtype=node.dtype)
-    )
+    if axes == op.axes and x is node.inputs[0]:
+        return None
+    return rewriter.add(ops.Reduce(op.combine, axes), x, dtype=node.dtype)
 
 
 # ---- Data movement -------------------------------------------------------------------------------------------
@@ -132,12 +130,14 @@ def _absorb_padding(rewriter: Rewriter, node: Node, op: ops.Conv | ops.Pool) -> 
     x = node.inputs[0]
     if not isinstance(x.op, ops.View) or x.op.fill is not sc.literal(0, x.dtype):
         return None
+
     spatial = zip(ix.axes_of(x.shape)[1:-1], x.shape[1:-1], strict=True)
     margins = [(0, 0), *(_margins(x.op.conditions, variable, extent) for variable, extent in spatial), (0, 0)]
     shape = tuple(extent - before - after for extent, (before, after) in zip(x.shape, margins, strict=True))
     if shape == x.shape or views.may_be_empty(shape[1:-1]):
         return None
-    crop = ops.View(shape, tuple(one + before for one, (before, _) in zip(ix.axes_of(shape), margins, strict=True)))
+
+    crop = ops.View(shape, tuple(axis + before for axis, (before, _) in zip(ix.axes_of(shape), margins, strict=True)))
     windows = tuple(
         replace(window, before=window.before + before, after=window.after + after)
         for window, (before, after) in zip(op.windows, margins[1:-1], strict=True)
@@ -152,8 +152,9 @@ def _margins(conditions: sc.Conditions, variable: Index, extent: Dim) -> tuple[D
     before: Dim = 0
     after: Dim = 0
     for condition in conditions if variable != 0 else ():
-        if ix.is_dim(first := variable - condition) and ix.never_negative(first):
+        first, last = variable - condition, variable + condition
+        if ix.is_dim(first) and ix.never_negative(first):
             before = first
-        elif ix.is_dim(last := variable + condition) and ix.never_negative(extent - 1 - last):
+        elif ix.is_dim(last) and ix.never_negative(extent - 1 - last):
             after = extent - 1 - last
     return before, after

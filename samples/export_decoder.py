@@ -24,7 +24,9 @@ class Step(torch.nn.Module):
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
         result = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True, logits_to_keep=1)
-        return result.logits, *(one for layer in result.past_key_values.layers for one in (layer.keys, layer.values))
+        return result.logits, *(
+            tensor for layer in result.past_key_values.layers for tensor in (layer.keys, layer.values)
+        )
 
 
 def export(model, path):
@@ -37,8 +39,8 @@ def export(model, path):
         Step(model).eval(),
         (ids, torch.ones(1, old + new, dtype=torch.int64), positions, past),
         path,
-        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{one}" for one in slots)],
-        output_names=["logits", *(f"present.{one}" for one in slots)],
+        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{slot}" for slot in slots)],
+        output_names=["logits", *(f"present.{slot}" for slot in slots)],
         dynamic_shapes=[sequence, {1: "total_sequence_length"}, sequence, [{2: "past_sequence_length"} for _ in slots]],
         dynamo=True,
         verbose=False,

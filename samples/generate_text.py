@@ -28,7 +28,7 @@ def compile_decoder(model, output, longest, precision="fp32"):
 
 def generate(session, prompt):
     """Yields the likeliest next token, for ever. `session` is mlcc's model, or onnxruntime's."""
-    inputs = {one.name: one.shape for one in session.get_inputs()}
+    inputs = {tensor.name: tensor.shape for tensor in session.get_inputs()}
     cache = {
         name: np.zeros((1, shape[1], 0, shape[3]), np.float32)
         for name, shape in inputs.items()

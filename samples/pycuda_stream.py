@@ -29,10 +29,12 @@ def main(folder: str) -> None:
     stream = driver.Stream()
     with mlcc.load(folder) as model:
         batches = [made_up_inputs(model, seed) for seed in range(4)]
-        feeds = [{name: gpuarray.to_gpu_async(array, stream=stream) for name, array in one.items()} for one in batches]
+        device_batches = [
+            {name: gpuarray.to_gpu_async(array, stream=stream) for name, array in batch.items()} for batch in batches
+        ]
 
         # Each call returns at once, with new GPUArrays that the stream will fill.
-        results = [model.run(None, one, stream=stream) for one in feeds]
+        results = [model.run(None, feeds, stream=stream) for feeds in device_batches]
         stream.synchronize()
 
         for batch, outputs in zip(batches, results, strict=True):

@@ -1,4 +1,4 @@
-"""Tells a full disk, which the user can cure, from a compiler's own failure."""
+"""Writes files, and tells a full disk, which the user can cure, from a compiler's own failure."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,13 @@ from mlcc.errors import InputError
 _ERROR_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _COMPLAINTS = (*map(os.strerror, _ERROR_NUMBERS), str(signal.strsignal(signal.SIGXFSZ)))
 _LEAST_FREE_BYTES = 1 << 20
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    for relative, content in files.items():
+        path = folder / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def check_space(tool: str, printed: str, *folders: Path) -> None:

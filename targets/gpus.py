@@ -36,6 +36,19 @@ class Target:
         return self.shared_bytes_per_block + KIB  # The driver reserves 1 KiB for each block.
 
     @property
+    def cycles_per_us(self) -> float:
+        return self.clock_ghz * 1e3
+
+    @property
+    def bytes_per_us(self) -> float:
+        return self.memory_gb_per_s * 1e3
+
+    @property
+    def float32_lanes(self) -> int:
+        """Of a multiprocessor."""
+        return 64 if self.capability == 80 else 128
+
+    @property
     def has_wgmma(self) -> bool:
         return self.capability == 90
 

@@ -51,6 +51,9 @@ def pytest_collection_modifyitems(config, items):
 def executes_kernels(module_name):
     """Whether the module imports the execution helpers, itself or through other modules of tests/support."""
     values = vars(sys.modules[module_name]).values()
-    homes = {one.__name__ if isinstance(one, types.ModuleType) else getattr(one, "__module__", None) for one in values}
+    homes = {
+        value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+        for value in values
+    }
     helpers = [home for home in homes - {module_name} if str(home).startswith("tests.support.")]
     return EXECUTION in helpers or any(map(executes_kernels, helpers))

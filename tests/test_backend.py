@@ -45,7 +45,7 @@ def test_an_optional_input_that_a_shape_needs_can_still_be_fed():
 
 
 def test_products_are_strict_float32_and_need_no_nvcc(monkeypatch):
-    monkeypatch.setattr("mlcc.targets.cuda.library.compile_kernels", None)
+    monkeypatch.setattr("mlcc.targets.cuda.toolchain.nvcc.find_toolchain", None)
     left, right = normal(40, 64), normal(64, 48)
     (product,) = backend.run_node(helper.make_node("MatMul", ["a", "b"], ["c"]), [left, right], "CPU")
     np.testing.assert_allclose(product, left.astype(np.float64) @ right, atol=2e-5)
@@ -85,7 +85,7 @@ def test_wrong_inputs_are_explained(inputs, words):
 
 def test_devices_and_compatibility(monkeypatch):
     monkeypatch.setattr(backend, "has_gpu", lambda: False)
-    assert [backend.supports_device(one) for one in ("CPU", "CUDA", "TPU")] == [True, False, False]
+    assert [backend.supports_device(device) for device in ("CPU", "CUDA", "TPU")] == [True, False, False]
     assert backend.is_compatible(parse_model(RESHAPE))
     assert not backend.is_compatible(parse_model("g (float[1] x) => (float[1] y) { y = vendor.Secret(x) }"))
     with pytest.raises(InputError, match="CUDA"):

@@ -12,8 +12,8 @@ from mlcc import backend
 from mlcc.building import analyse
 from mlcc.files import read_arrays, write_arrays
 from mlcc.options import DimensionRange, Options, Precision
-from mlcc.targets.gpus import find_target
 from tests.support import execution
+from tests.support.backends import BACKEND
 from tests.support.commands import mlcc, normal, parse_model
 
 pytestmark = pytest.mark.numerical
@@ -71,7 +71,7 @@ def test_names_and_paths_stay_text_through_every_command(tmp_path):
     x = np.asfortranarray(normal(3, 8))
     write_arrays(folder / "entrée.npz", {source: x})
 
-    flags = ["-t", execution.target_for().name.upper(), "--dim", f"{size}=1:2:4"]
+    flags = ["-t", execution.backend_for().target.upper(), "--dim", f"{size}=1:2:4"]
     results = [
         mlcc("compile", model, "-o", build, "--depfile", folder / "rules.d", *flags),
         mlcc("run", build, "--inputs", folder / "entrée.npz", "--outputs", folder / "out.npz"),
@@ -81,7 +81,7 @@ def test_names_and_paths_stay_text_through_every_command(tmp_path):
         mlcc("compile", model, "-o", build, "--dim", f"{result}=1", status=2),
     ]
     np.testing.assert_array_equal(read_arrays(folder / "out.npz")[result], x + normal(8))
-    assert not any("\x1b" in one.output for one in results)
+    assert not any("\x1b" in outcome.output for outcome in results)
     assert "[bold red]" in results[2].output
     assert node not in (folder / "page.html").read_text(encoding="utf-8")
     assert r"\#1\ $$HOME/poids\ é.data" in (folder / "rules.d").read_text(encoding="utf-8")
@@ -129,4 +129,4 @@ def test_no_chain_is_too_deep(kind, shallow_stack, tmp_path):
     arrays = {name: np.array(values) for name, values in constants.items()}
     onnx.save(parse_model(text, weights=normal(4, 6), **arrays), tmp_path / "m.onnx")
     options = Options(Precision.FP16, dims={"n": DimensionRange(1, 2, 8)})
-    assert analyse(tmp_path / "m.onnx", "m", options, find_target("sm_90")).program.launches
+    assert analyse(tmp_path / "m.onnx", "m", options, BACKEND).program.launches

@@ -51,3 +51,26 @@ def test_every_flag_is_documented(name):
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     flags = [flag for parameter in main.commands[name].params for flag in parameter.opts if flag.startswith("-")]
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+def test_the_walkthrough_shows_real_output(tmp_path, monkeypatch):
+    """A line of three dots stands for any lines. Kernels' names end in a digest, which may differ."""
+
+    def output_of(program, *arguments):
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", list(arguments))
+            runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+            return ""
+        return next(tmp_path.glob(arguments[0])).read_text() if program == "cat" else mlcc(*arguments).stdout
+
+    def without_digests(text):
+        return re.sub(r"_[0-9a-f]{8}\b", "", text)
+
+    monkeypatch.chdir(tmp_path)
+    examples = blocks((ROOT / "docs" / "walkthrough.md").read_text(encoding="utf-8"), "console")
+    assert examples
+    for example in examples:
+        command, _, shown = without_digests(example).partition("\n")
+        printed = without_digests(output_of(*shlex.split(command.removeprefix("$ "))))
+        excerpts = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
+        assert re.fullmatch(".*".join(map(re.escape, excerpts)), printed, re.DOTALL), f"{command}\n{printed}"

@@ -64,8 +64,10 @@ def test_a_cache_that_grows_from_nothing_gives_onnxruntime_s_tokens(tmp_path, mo
 
     with sample["compile_decoder"](model, tmp_path / "build", longest=20) as decoder:
         sessions = Recording(decoder), Recording(onnxruntime.InferenceSession(model))
-        found, expected = (list(itertools.islice(sample["generate"](one, [3, 1, 4, 1, 5]), 15)) for one in sessions)
+        found, expected = (
+            list(itertools.islice(sample["generate"](session, [3, 1, 4, 1, 5]), 15)) for session in sessions
+        )
     assert found == expected
     assert len(set(found)) > 5
-    for ours, theirs in zip(*(one.outputs for one in sessions), strict=True):
+    for ours, theirs in zip(*(session.outputs for session in sessions), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -75,7 +75,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_only_a_mask_makes_a_row_of_attention_zero(spelling):
     op_type, others, attributes = SPELLINGS[spelling]
-    model, feeds = one_node(op_type, *attention_operands(8, 8), *others, fed=7 if op_type == "Attention" else 3, **attributes)
+    fed = 7 if op_type == "Attention" else 3
+    model, feeds = one_node(op_type, *attention_operands(8, 8), *others, fed=fed, **attributes)
 
     graph = canonicalise(imported(model))
 

@@ -11,7 +11,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import interpret
 from mlcc.ir.printer import format_graph
 from mlcc.options import DimensionRange, Options, Precision
-from tests.support.execution import load_launches, relative_error, run_model, target_for
+from tests.support.execution import backend_for, load_executable, relative_error, run_model
 from tests.support.tricky_models import Graph, run_onnxruntime
 
 INT64_MAX = 2**63 - 1
@@ -113,10 +113,10 @@ def test_memory_is_planned_for_the_size_that_same_padding_gives(name, tmp_path):
 )
 def test_a_long_chain_compiles_and_matches(name, depth, tmp_path):
     model, path = chain(name, depth, tmp_path)
-    analysis = analyse(path, name, OPTIONS, target_for())
+    analysis = analyse(path, name, OPTIONS, backend_for())
     assert len(format_graph(analysis.program.graph)) < 2**22
 
-    with load_launches(analysis.program.plan, analysis.program.launches, analysis.target) as loaded:
+    with load_executable(analysis.program, analysis.backend) as loaded:
         for length in (2, 101, 256):
             found = run_model(loaded, feeds_of(length))
             for output, expected in run_onnxruntime(model, feeds_of(length)).items():

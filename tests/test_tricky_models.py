@@ -6,7 +6,7 @@ import pytest
 from mlcc.building import analyse
 from mlcc.options import Options, Precision
 from tests.support import tricky_models
-from tests.support.execution import load_launches, run_model, target_for
+from tests.support.execution import backend_for, load_executable, run_model
 
 
 @pytest.mark.parametrize("level", [0, Options.level], ids=["O0", "default"])
@@ -14,8 +14,8 @@ from tests.support.execution import load_launches, run_model, target_for
 def test_expected_values_at_fp32(name, level, tmp_path):
     model, feeds, expected = tricky_models.build(name)
     onnx.save(model, path := tmp_path / "model.onnx")
-    analysis = analyse(path, name, Options(Precision.FP32, level), target_for())
-    with load_launches(analysis.program.plan, analysis.program.launches, analysis.target) as loaded:
+    analysis = analyse(path, name, Options(Precision.FP32, level), backend_for())
+    with load_executable(analysis.program, analysis.backend) as loaded:
         found = run_model(loaded, feeds)
     assert list(found) == list(expected)
     for output, value in expected.items():

@@ -37,9 +37,10 @@ def command(
 
     check_distinct(html, path, *records)
     options = parse_options(precision, cast(Flags, flags))
-    if not mutants:
-        show(inspect(path, options, target, records), as_json=as_json, html=html, stage=stage)
-    elif html or stage:
+    if mutants and (html or stage):
         raise click.UsageError("--mutants cannot be combined with --html or --ir")
-    else:
+
+    if mutants:
         show_mutants(path, options, target, records, as_json=as_json)
+    else:
+        show(inspect(path, options, target, records), as_json=as_json, html=html, stage=stage)

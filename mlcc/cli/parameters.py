@@ -30,7 +30,7 @@ _COMPILE_FLAGS = (
         help="sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this machine's GPU.",
     ),
     click.option(
-        "--precision", type=click.Choice([one.value for one in Precision], case_sensitive=False),
+        "--precision", type=click.Choice([precision.value for precision in Precision], case_sensitive=False),
         default=Options.precision.value, show_default=True,
         help="fp32 is strict, tf32 puts float32 products on tensor cores, fp16 and bf16 are mixed precision.",
     ),

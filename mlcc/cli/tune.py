@@ -30,11 +30,11 @@ def command(
 
     With no GPU it ranks the schedules by its cost model, and marks its records as predicted.
     """
-    from mlcc.building import choose_target
     from mlcc.flags import Flags, parse_options
+    from mlcc.targets.backend import find_backend
     from mlcc.tuning.command import tune_file
     from mlcc.tuning.display import print_summary
 
     path = records or model.parent / f"{model.stem}.tuning.jsonl"
     options = parse_options(precision, cast(Flags, flags))
-    print_summary(tune_file(model, options, choose_target(target), path, budget, cluster), path)
+    print_summary(tune_file(model, options, find_backend(target), path, budget, cluster), path)

@@ -24,10 +24,10 @@ def command(model: Path, folder: Path, inputs: Path | None, emulate: bool, per_k
     from mlcc.report.checks import conclude, print_kernel_checks, print_outputs
     from mlcc.verify.outputs import verify
 
-    verdict = verify(model, folder, inputs, emulate=emulate)
-    print_outputs(verdict)
+    verification = verify(model, folder, inputs, emulate=emulate)
+    print_outputs(verification)
     if per_kernel:
         from mlcc.verify.kernels import check_kernels
 
-        print_kernel_checks(check_kernels(model, verdict), verdict)
-    conclude(verdict, per_kernel=per_kernel)
+        print_kernel_checks(check_kernels(model, verification), verification)
+    conclude(verification, per_kernel=per_kernel)

@@ -84,14 +84,16 @@ def _integers(dtype: DType, uses: Uses) -> Domain:
     if uses == Uses():
         return Domain(1, 1)  # The file may have a use for it that importing removed.
 
-    limits, ranges = np.iinfo(dtype.numpy), _ranges(uses)
+    limits = np.iinfo(dtype.numpy)
+    ranges = _ranges(uses)
     is_sample = dtype.bytes == 1 and not ranges and not uses.is_divisor  # Pixels, or quantised values.
-    low = int(limits.min) if is_sample else int(uses.is_divisor)
+    low = int(limits.min) if is_sample else 1 if uses.is_divisor else 0
     high = int(limits.max)
 
     for least, most in ranges:
-        if max(low, least) <= min(high, most) and math.ceil(max(low, least)) <= math.floor(min(high, most)):
-            low, high = math.ceil(max(low, least)), math.floor(min(high, most))
+        first, last = max(low, least), min(high, most)
+        if first <= last and math.ceil(first) <= math.floor(last):  # A range that would leave nothing is ignored.
+            low, high = math.ceil(first), math.floor(last)
     if high == limits.max:
         high = min(high, low + _LARGEST_POSITION)
     if _fills_cache(uses):

@@ -10,25 +10,24 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-from mlcc.targets.cuda.template import Launch, Schedule
+from mlcc.problems import Format
+from mlcc.targets.executable import Launch
+from mlcc.targets.template import Schedule
 
 RUN_ON_HARDWARE = Path(__file__).with_name("run_on_hardware.txt")  # Written by `python -m benchmarks.publish`.
 
 # The knobs that select a path: modes by their value, and switches when they differ from the value that means "off".
 _MODES = {"copy", "order"}
-_SWITCHES = {"cluster": 1, "depth_groups": 1, "patch_width": 0, "split": 1, "split_k": 1, "teams": 1}
+_SWITCHES = {"depth_groups": 1, "patch_width": 0, "split_k": 1}
+_SIZES = {("stem", "patch_width")}  # In these templates, the knob of that name has no "off".
 
 
-def form_of(architecture: str, schedule: Schedule, number_format: str | None, *, in_megakernel: bool = False) -> str:
-    """`number_format` is that of a problem that has one, such as a product."""
-    words = [architecture, schedule.template]
-    if number_format:
-        words.append(number_format)
-
+def form_of(architecture: str, schedule: Schedule, number_format: Format, *, in_megakernel: bool = False) -> str:
+    words = [architecture, schedule.template, number_format]
     for knob, value in sorted(schedule.knobs.items()):
         if knob in _MODES:
             words.append(f"{knob}={value}")
-        elif value != _SWITCHES.get(knob, value):
+        elif knob in _SWITCHES and value != _SWITCHES[knob] and (schedule.template, knob) not in _SIZES:
             words.append(knob)
 
     if in_megakernel:
@@ -38,7 +37,7 @@ def form_of(architecture: str, schedule: Schedule, number_format: str | None, *,
 
 def forms_of(architecture: str, launch: Launch, *, in_megakernel: bool) -> list[str]:
     """The distinct forms of a launch's variants. The first is the one that runs at the usual sizes."""
-    number_format = getattr(launch.kernel.problem, "format", None)
+    number_format = launch.kernel.problem.operand_format
     schedules = (variant.schedule for variant in (launch.usual, *launch.variants))
     forms = (form_of(architecture, schedule, number_format, in_megakernel=in_megakernel) for schedule in schedules)
     return list(dict.fromkeys(forms))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from mlcc import __version__
 from mlcc.compiler import Program
-from mlcc.description import FORMAT, Json
+from mlcc.description import Json
 from mlcc.description.domains import find_domains
 from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
 from mlcc.flags import flags_of
@@ -15,44 +16,26 @@ from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.plan.kernels import Home, Port
-from mlcc.plan.problems import AttentionProblem, Format, Problem, Product
-from mlcc.plan.work import Work, work_of
-from mlcc.targets.cuda.megakernel.tasks import Megakernel
-from mlcc.targets.cuda.template import Launch
-from mlcc.targets.gpus import Target
+from mlcc.plan.kernels import Port
+from mlcc.problems import Work
+from mlcc.targets.backend import Backend
+from mlcc.targets.executable import Launch, Megakernel
 
 
-def make_manifest(name: str, imported: Graph, program: Program, options: Options, target: Target) -> Json:
-    """Everything that is known before nvcc runs. Writing the library adds the rest, such as registers."""
+def make_manifest(imported: Graph, program: Program, options: Options, backend: Backend) -> Json:
+    """What is known once the model is scheduled. Emitting adds the rest, such as memory, and linking the registers."""
     plan = program.plan
-    works = {problem: work_of(problem) for problem in dict.fromkeys(kernel.problem for kernel in plan.kernels)}
     in_megakernel = program.megakernel is not None
-    kernels = [_kernel(launch, works[launch.kernel.problem], target, in_megakernel) for launch in program.launches]
-    weights = {buffer for kernel in plan.kernels for buffer in kernel.buffers if buffer.home is Home.WEIGHT}
-    limits, halves, domains = _index_limits(imported), _half_types(imported), find_domains(imported)
+    works = {problem: problem.work() for problem in {kernel.problem for kernel in plan.kernels}}
+    kernels = [_kernel(launch, works[launch.kernel.problem], backend, in_megakernel) for launch in program.launches]
+
     return {
-        "format": FORMAT,
         "mlcc": __version__,
-        "name": name,
-        "target": target.name,
-        "gpu": {"card": target.card, "memory_gb_per_s": target.memory_gb_per_s},
+        "gpu": {"card": backend.card, "memory_gb_per_s": backend.memory_gb_per_s},
         "precision": options.precision.value,
         "flags": flags_of(options),
-        "sizes": [{"name": one.name, "low": one.low, "usual": one.usual, "high": one.high} for one in plan.sizes],
-        "inputs": [
-            _port(
-                port,
-                optional=port.default is not None,
-                index_limit=limits.get(imported.inputs[port.name]),
-                domain=asdict(domains[port.name]),
-            )
-            for port in plan.inputs
-        ],
-        "outputs": [
-            _port(port, half_types=sorted(map(str, halves.get(imported.outputs.get(port.name), ()))))
-            for port in plan.outputs
-        ],
+        "inputs": _inputs(plan.inputs, imported),
+        "outputs": _outputs(plan.outputs, imported),
         "passes": [asdict(record) for record in program.passes],
         "rewrites": [asdict(rewrite) for rewrite in program.rewrites],
         "kernels": kernels,
@@ -60,12 +43,26 @@ def make_manifest(name: str, imported: Graph, program: Program, options: Options
         "megakernel": program.megakernel and _megakernel(program.megakernel),
         "flops": sum(kernel["flops"] for kernel in kernels),
         "bytes": sum(kernel["bytes"] for kernel in kernels),
-        "memory": {
-            "weights_bytes": sum(buffer.most_bytes for buffer in weights),
-            "arena_bytes": plan.arena.bytes,
-            "peak_live_bytes": plan.arena.peak_live_bytes,
-        },
     }
+
+
+def _inputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
+    limits, domains = _index_limits(imported), find_domains(imported)
+    return [
+        _port(
+            port,
+            optional=port.default is not None,
+            index_limit=limits.get(imported.inputs[port.name]),
+            domain=asdict(domains[port.name]),
+        )
+        for port in ports
+    ]
+
+
+def _outputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
+    halves = _half_types(imported)
+    half_types = {name: sorted(map(str, halves[node])) for name, node in imported.outputs.items()}
+    return [_port(port, half_types=half_types.get(port.name, [])) for port in ports]  # Exposed tensors have none.
 
 
 def _port(port: Port, **more: Any) -> Json:
@@ -78,10 +75,13 @@ def _port(port: Port, **more: Any) -> Json:
     }
 
 
-def _kernel(launch: Launch, work: Work, target: Target, in_megakernel: bool) -> Json:
-    variant, peak = launch.usual, _peak_tflops(launch.kernel.problem, target)
-    least_us = max(2 * work.multiply_adds / (peak * 1e6), work.bytes / (target.memory_gb_per_s * 1e3))
-    forms = forms_of(target.name, launch, in_megakernel=in_megakernel)
+def _kernel(launch: Launch, work: Work, backend: Backend, in_megakernel: bool) -> Json:
+    peak = backend.peak_tflops(launch.kernel.problem.operand_format)
+    compute_us = 2 * work.multiply_adds / (peak * 1e6)
+    memory_us = work.bytes / (backend.memory_gb_per_s * 1e3)
+
+    variant = launch.usual
+    forms = forms_of(backend.target, launch, in_megakernel=in_megakernel)
     return {
         "name": launch.kernel.name,
         "template": variant.schedule.template,
@@ -91,13 +91,10 @@ def _kernel(launch: Launch, work: Work, target: Target, in_megakernel: bool) -> 
         "run_on_hardware": forms_run_on_hardware().issuperset(forms),
         "time_us": round(variant.time_us, 3),
         "time_source": "measured" if variant.measured else "predicted",
-        "blocks": ix.concrete(variant.code.blocks),
-        "threads": variant.code.threads,
-        "shared_bytes": variant.code.shared_bytes,
         "flops": 2 * work.multiply_adds,
         "bytes": work.bytes,
         "peak_tflops": peak,
-        "roofline_us": round(least_us, 4),
+        "roofline_us": round(max(compute_us, memory_us), 4),
     }
 
 
@@ -106,19 +103,11 @@ def _megakernel(megakernel: Megakernel) -> Json:
     return {
         "blocks": megakernel.queues,
         "tasks": len(megakernel.tasks),
-        "counters": len({task.signal for task in megakernel.tasks} - {None}),
+        "counters": megakernel.counters,
         "waits": sum(len(task.waits) for task in megakernel.tasks),
         "time_us": round(megakernel.time_us, 3),
         "time_source": "predicted",
     }
-
-
-def _peak_tflops(problem: Problem, target: Target) -> float:
-    """The best rate of the units that the problem's number format may use."""
-    if isinstance(problem, Product | AttentionProblem) and problem.format is not Format.FLOAT32:
-        return target.tensor_tflops / (2 if problem.format is Format.TFLOAT32 else 1)
-    lanes = 64 if target.capability == 80 else 128
-    return round(2 * lanes * target.multiprocessors * target.clock_ghz / 1e3, 1)
 
 
 def _index_limits(graph: Graph) -> dict[Node, int]:
@@ -148,10 +137,11 @@ def _copied(node: Node) -> tuple[Node, ...]:
     return ()
 
 
-def _half_types(graph: Graph) -> dict[Node | None, frozenset[DType]]:
+def _half_types(graph: Graph) -> dict[Node, frozenset[DType]]:
     """The 16-bit float types that the file itself rounds to on the way to each tensor."""
-    halves: dict[Node | None, frozenset[DType]] = {}
+    halves: dict[Node, frozenset[DType]] = {}
     for node in graph.nodes:
-        rounds = node.dtype.is_half and not node.op.only_moves_data
-        halves[node] = frozenset([node.dtype] if rounds else []).union(*(halves[one] for one in node.inputs))
+        halves[node] = frozenset().union(*(halves[operand] for operand in node.inputs))
+        if node.dtype.is_half and not node.op.only_moves_data:
+            halves[node] |= {node.dtype}
     return halves

@@ -5,24 +5,26 @@ from __future__ import annotations
 from mlcc.costing import Costing
 from mlcc.description import FORMAT, Json
 from mlcc.ir import Graph
-from mlcc.passes.pipeline import Runner, prepare
+from mlcc.passes.manager import PassManager
+from mlcc.passes.pipeline import prepare
 from mlcc.passes.search.levels import list_mutants
 
 
 def describe_mutants(imported: Graph, costing: Costing) -> Json:
     """Each mutant with its corrected regions, and the time of the kernels that it changes, before and after."""
-    options = costing.options
+    options, backend = costing.options, costing.database.backend
+    graph = prepare(imported, options, PassManager(imported))
     mutants = [
         {
-            "name": one.move.name,
-            "nodes": list(one.move.origins),
-            "corrected_fraction": one.move.corrected_fraction,
-            "regions": [[list(span) for span in region] for region in one.move.regions],
-            "original_us": round(one.replaced_us, 3),
-            "cost_us": round(one.replaced_us - one.gain.us, 3),
-            "gain_us": round(one.gain.us, 3),
-            "gain_source": one.gain.source,
+            "name": mutant.move.name,
+            "nodes": list(mutant.move.origins),
+            "corrected_fraction": mutant.move.corrected_fraction,
+            "regions": [[list(span) for span in region] for region in mutant.move.regions],
+            "original_us": round(mutant.replaced_us, 3),
+            "cost_us": round(mutant.replaced_us - mutant.gain.us, 3),
+            "gain_us": round(mutant.gain.us, 3),
+            "gain_source": mutant.gain.source,
         }
-        for one in list_mutants(prepare(imported, options, Runner(imported)), options, costing)
+        for mutant in list_mutants(graph, options, costing, backend)
     ]
-    return {"format": FORMAT, "target": costing.target.name, "precision": options.precision.value, "mutants": mutants}
+    return {"format": FORMAT, "target": backend.target, "precision": options.precision.value, "mutants": mutants}

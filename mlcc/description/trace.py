@@ -13,7 +13,8 @@ from mlcc.description import Json
 from mlcc.ir import Graph, Node
 from mlcc.ir.printer import format_graph
 from mlcc.plan.kernels import Buffer, Home, Kernel, Plan
-from mlcc.plan.problems import Access
+from mlcc.problems import Access
+from mlcc.targets.executable import Launch, TileTask
 
 _WINDOW_BYTES = 1 << 22  # Wide enough for each stage's text to refer back to the one before.
 
@@ -37,21 +38,20 @@ class Tracer:
         listing = "".join(
             f"kernel {kernel.name}  # {', '.join(map(json.dumps, kernel.origins))}\n" for kernel in kernels
         )
-        sources: dict[str, int] = {}
+
+        sources: dict[str, int] = {}  # Each distinct text, with its number.
         wiring = [
-            {"inputs": inputs, "source": sources.setdefault(launch.usual.code.named(kernel.name)[1], len(sources))}
-            for launch, kernel, inputs in zip(program.launches, kernels, _producers(kernels), strict=True)
+            {"inputs": inputs, "source": sources.setdefault(_source_of(launch), len(sources))}
+            for launch, inputs in zip(program.launches, _producers(kernels), strict=True)
         ]
+
         return {
             "stages": [*self._stages, {"name": "fusion", "text": format_graph(program.graph) + listing}],
             "nodes": _onnx_nodes(self._imported, self._operators, kernels),
             "kernels": wiring,
             "sources": list(sources),
             "buffers": _arena_buffers(program.plan),
-            "tasks": [
-                [task.queue, task.launch, *(round(time, 2) for time in (task.start_us, task.ready_us, task.end_us))]
-                for task in (program.megakernel.tasks if program.megakernel else ())
-            ],
+            "tasks": list(map(_task_row, program.megakernel.tasks)) if program.megakernel else [],
         }
 
 
@@ -61,12 +61,23 @@ def pack_trace(trace: Json) -> bytes:
     return lzma.compress(json.dumps(trace, separators=(",", ":")).encode(), filters=filters)
 
 
+def _task_row(task: TileTask) -> list[float]:
+    return [task.queue, task.launch, round(task.start_us, 2), round(task.ready_us, 2), round(task.end_us, 2)]
+
+
+def _source_of(launch: Launch) -> str:
+    code = launch.usual.code
+    source: str = code.source(code.symbol(launch.kernel.name))
+    return source
+
+
 def _onnx_nodes(graph: Graph, operators: Mapping[str, str], kernels: Sequence[Kernel]) -> list[Json]:
     """The file's graph, without its weights. Each input comes just before its first reader, to keep edges short."""
-    homes = defaultdict(list)
+    kernels_of = defaultdict(list)
     for number, kernel in enumerate(kernels):
         for origin in kernel.origins:
-            homes[origin].append(number)
+            kernels_of[origin].append(number)
+
     input_names = {node: name for name, node in graph.inputs.items()}
     rows: list[Json] = []
     row_of: dict[Node, int] = {}
@@ -75,9 +86,10 @@ def _onnx_nodes(graph: Graph, operators: Mapping[str, str], kernels: Sequence[Ke
         for operand in operands:
             if operand in input_names and operand not in row_of:
                 add(input_names[operand], "Input", [operand], [], port=True)
+
         inputs = sorted({row_of[operand] for operand in operands if operand in row_of})
         row_of.update({node: len(rows) for node in members if node not in row_of})
-        place = {"port": port, "inputs": inputs, "kernels": [] if port else homes[name]}
+        place = {"port": port, "inputs": inputs, "kernels": [] if port else kernels_of[name]}
         rows.append({"name": name, "operator": operator, "type": str(members[-1].type), **place})
 
     for origin, members in _runs_by_origin(graph):

@@ -88,7 +88,7 @@ def _follows_input(value: Value) -> bool:
 def find_uses(graph: Graph, sizes: Sizes) -> dict[str, Uses]:
     """The uses of each input, at the given sizes."""
     known, scores = _KnownRanges(sizes), _attention_scores(graph)
-    return {name: _Tracer(graph, sizes, known, scores).trace(node) for name, node in graph.inputs.items()}
+    return {name: _UseFinder(graph, sizes, known, scores).follow(node) for name, node in graph.inputs.items()}
 
 
 def _attention_scores(graph: Graph) -> set[Node]:
@@ -136,21 +136,21 @@ class _KnownRanges:
         return self._arrays[node]
 
 
-class _Tracer:
+class _UseFinder:
     def __init__(self, graph: Graph, sizes: Sizes, known: _KnownRanges, scores: set[Node]) -> None:
         self._graph, self._sizes, self._known, self._scores = graph, sizes, known, scores
-        self._traced: dict[Node, _Linear] = {}
+        self._followed: dict[Node, _Linear] = {}
         self._uses = Uses()
 
-    def trace(self, source: Node) -> Uses:
-        self._traced[source] = _Linear(1, 0, 0)
+    def follow(self, source: Node) -> Uses:
+        self._followed[source] = _Linear(1, 0, 0)
         for node in self._graph.nodes:
-            if any(operand in self._traced for operand in node.inputs):
+            if any(operand in self._followed for operand in node.inputs):
                 value = self._node(node)
                 if value and value.scale and math.isfinite(value.scale + value.low + value.high):
-                    self._traced[node] = value
+                    self._followed[node] = value
 
-        self._note_numbers([self._traced.get(node) for node in self._graph.results])
+        self._note_numbers([self._followed.get(node) for node in self._graph.results])
         return self._uses
 
     def _note_numbers(self, values: Sequence[Value]) -> None:
@@ -163,18 +163,18 @@ class _Tracer:
     # ---- Operators ----
 
     def _node(self, node: Node) -> Value:
-        traced = [self._traced.get(operand) for operand in node.inputs]
-        first = traced[0]
+        followed = [self._followed.get(operand) for operand in node.inputs]
+        first = followed[0]
         match node.op:
             case ops.View() | ops.Concat():
-                return next(filter(None, traced))
+                return next(filter(None, followed))
             case ops.Gather(axes=axes):
-                self._note_indices(node.inputs[0], axes, traced[1:])
+                self._note_indices(node.inputs[0], axes, followed[1:])
                 return first
             case ops.Scatter(axes=axes, combine=combine):
-                self._note_indices(node.inputs[0], axes, traced[2:])
-                self._uses.places_updates |= combine is None and any(map(_follows_input, traced[2:]))
-                return first or traced[1]
+                self._note_indices(node.inputs[0], axes, followed[2:])
+                self._uses.places_updates |= combine is None and any(map(_follows_input, followed[2:]))
+                return first or followed[1]
             case ops.Reduce(combine="maximum" | "minimum"):
                 return first
             case ops.Reduce(combine="add", axes=axes) if first:
@@ -184,14 +184,14 @@ class _Tracer:
             case ops.Elementwise(expression=expression):
                 return self._expression(expression, self._operands(node.inputs), node in self._scores)
             case ops.Attention(score=score):
-                self._note_numbers(traced[:3])
+                self._note_numbers(followed[:3])
                 self._expression(score, [None, *self._operands(node.inputs[3:])], is_score=True)
             case _:
-                self._note_numbers(traced)
+                self._note_numbers(followed)
         return None
 
     def _operands(self, nodes: Sequence[Node]) -> list[Value]:
-        return [self._traced.get(node) or self._known.of(node) for node in nodes]
+        return [self._followed.get(node) or self._known.of(node) for node in nodes]
 
     def _note_indices(self, data: Node, axes: Sequence[int | None], indices: Sequence[Value]) -> None:
         extents = [dim for dim, axis in zip(data.shape, axes, strict=True) if axis is None]
@@ -224,7 +224,7 @@ class _Tracer:
 
     def _call(self, call: sc.Call, operands: list[Value], is_score: bool) -> Value:
         first, last = operands[0], operands[-1]
-        traced = next((value for value in reversed(operands) if value and value.scale), None)
+        followed = next((value for value in reversed(operands) if value and value.scale), None)
         match call.name:
             case "cast" if call.dtype is DType.BOOL:
                 is_zero = self._compare("equal", first, _Linear(0, 0, 0))
@@ -234,7 +234,7 @@ class _Tracer:
             case "bit_not" if call.dtype is DType.BOOL:
                 return first and first.times(-1).plus(_Linear(0, 1, 1))
             case "bit_and" | "bit_or" if call.dtype is DType.BOOL:
-                return traced
+                return followed
             case "negate":
                 return first and first.times(-1)
             case "add":
@@ -246,8 +246,8 @@ class _Tracer:
             case "divide" if last and last.is_constant and last.low:
                 return first and first.times(1 / last.low)
             case "maximum" | "minimum":
-                self._uses.is_clamped |= _follows_input(traced)
-                return traced
+                self._uses.is_clamped |= _follows_input(followed)
+                return followed
             case "equal" | "less" | "less_equal":
                 return self._compare(call.name, first, last)
             case "where":
@@ -313,7 +313,7 @@ class _Tracer:
         if not difference.test and math.isfinite(least + most):
             # `position < length` first holds, and `length <= position` first fails, one past the position.
             is_exclusive = name != "equal" and (name == "less") == (difference.scale < 0)
-            step = is_exclusive / abs(difference.scale)
+            step = 1 / abs(difference.scale) if is_exclusive else 0.0
             if least < most:
                 self._uses.crossings.append((least + step, most + step))
             else:

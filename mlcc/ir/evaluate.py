@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,6 +36,11 @@ class Evaluator:
     arguments: Sequence[Array] = ()
     buffers: Sequence[Array] = ()
     known: dict[sc.Scalar, Array] = field(default_factory=dict)
+
+    def over(self, variables: Mapping[Index, Array]) -> Evaluator:
+        """An evaluator in which these variables take these values."""
+        unaffected = {node: value for node, value in self.known.items() if not node.depends_on(*variables)}
+        return replace(self, variables={**self.variables, **variables}, known=unaffected)
 
     def index(self, index: Index) -> Array:
         result: Any = np.int64(0)
@@ -98,17 +103,17 @@ class Evaluator:
         raise TypeError(node)
 
     def _reduce(self, node: sc.Reduction) -> Array:
-        result = np.asarray(identity_of(node.combine, node.dtype), node.dtype.numpy)
-        for inner in sc.walk(node.body):  # What does not change in the loop is computed once.
-            free = (leaf.expression for leaf in inner.leaves if isinstance(leaf, ix.Variable))
-            if isinstance(inner, sc.Reduction) and all(one in self.variables for one in free):
-                self.scalar(inner)
-        invariant = {known: value for known, value in self.known.items() if not known.depends_on(*node.variables)}
-        for position in itertools.product(*map(range, concrete_shape(node.extents, self.sizes))):
-            bound = dict(zip(node.variables, map(np.asarray, position), strict=True))
-            step = replace(self, variables={**self.variables, **bound}, known=dict(invariant))
-            result = REFERENCES[node.combine](result, step.scalar(node.body))
-        return result
+        """All the terms at once, along a new first axis."""
+        extents = concrete_shape(node.extents, self.sizes)
+        rank = max((np.ndim(values) for values in (*self.variables.values(), *self.arguments)), default=0)
+        shape = (math.prod(extents), *(1,) * rank)
+        positions = (axis.reshape(shape) for axis in np.indices(extents))
+
+        terms = self.over(dict(zip(node.variables, positions, strict=True))).scalar(node.body)
+        terms = np.broadcast_to(terms, np.broadcast_shapes(terms.shape, shape))
+        combine = cast(np.ufunc, REFERENCES[node.combine])
+        wide = np.float64 if node.dtype.is_float else terms.dtype
+        return np.asarray(combine.reduce(terms, 0, wide, initial=identity_of(node.combine, node.dtype)))
 
 
 def wrap_and_clamp(indices: Array, extent: int) -> Array:

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from mlcc.ir.polynomials import Monomial, Terms, accumulate, divide, in_reading_order, infix, multiply, subtract
 
@@ -115,6 +115,7 @@ class Variable(Atom):
 class Binary(Atom):
     """An operation on two indices that did not simplify away."""
 
+    tag: ClassVar[str]  # Tuning records are keyed by it, so it outlasts any renaming.
     left: Index
     right: Index
 
@@ -124,7 +125,7 @@ class Binary(Atom):
         # Only sizes are abridged. Passes limit the growth of other indices, which they measure by their keys.
         if len(operands) > _LONGEST_KEY and is_dim(self.left) and is_dim(self.right):
             operands = hashlib.blake2b(operands.encode(), digest_size=16).hexdigest()
-        return f"~{type(self).__name__}({operands})"
+        return f"~{self.tag}({operands})"
 
     def leaves(self) -> tuple[Atom, ...]:
         return tuple(dict.fromkeys((*leaves(self.left), *leaves(self.right))))
@@ -151,6 +152,8 @@ class Binary(Atom):
 class Quotient(Binary):
     """`left // right`, rounded down, for a positive divisor."""
 
+    tag = "Quotient"
+
     def rebuild(self, change: Callable[[Index], Index]) -> Index:
         return floor_divide(change(self.left), change(self.right))
 
@@ -169,6 +172,8 @@ class Quotient(Binary):
 class Remainder(Binary):
     """`left % right`, never negative, for a positive divisor."""
 
+    tag = "Remainder"
+
     def rebuild(self, change: Callable[[Index], Index]) -> Index:
         return modulo(change(self.left), change(self.right))
 
@@ -183,6 +188,8 @@ class Remainder(Binary):
 
 
 class Minimum(Binary):
+    tag = "Minimum"
+
     def rebuild(self, change: Callable[[Index], Index]) -> Index:
         return minimum(change(self.left), change(self.right))
 

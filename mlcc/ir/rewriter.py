@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from mlcc.ir.builder import Builder
 from mlcc.ir.graph import Graph, Node, merged_origins
-from mlcc.ir.ops import Input
 
 
 class Rewriter(Builder):
@@ -64,7 +63,8 @@ class Rewriter(Builder):
     def _finish(self) -> Graph:
         inputs = {name: self.copies[node] for name, node in self.graph.inputs.items()}
         outputs = {name: self.copies[node] for name, node in self.graph.outputs.items()}
-        live = tuple(node for node in self.nodes if self._readers[node] or isinstance(node.op, Input))
+        declared = set(inputs.values())
+        live = tuple(node for node in self.nodes if self._readers[node] or node in declared)
         return Graph(inputs, outputs, live)
 
 

@@ -42,6 +42,7 @@ class _Interned(type):
 class Scalar(metaclass=_Interned):
     """A value of an arithmetic type (never a half type). Fields are passed by position."""
 
+    tag: ClassVar[str]  # Tuning records are keyed by it and by the values of the fields, in order.
     dtype: DType
 
     @property
@@ -79,7 +80,7 @@ class Scalar(metaclass=_Interned):
                 return value.digest
             return value.key if isinstance(value, ix.Expression) else repr(value)
 
-        parts = type(self).__name__ + text(tuple(getattr(self, field.name) for field in fields(self)))
+        parts = self.tag + text(tuple(getattr(self, field.name) for field in fields(self)))
         return hashlib.blake2b(parts.encode(), digest_size=12).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,6 +137,7 @@ class Scalar(metaclass=_Interned):
 
 @dataclass(frozen=True, eq=False)
 class Literal(Scalar):
+    tag = "Literal"
     value: Number
 
 
@@ -143,6 +145,7 @@ class Literal(Scalar):
 class Argument(Scalar):
     """A value supplied from outside: an elementwise operator's input, or a matrix kernel's accumulator."""
 
+    tag = "Argument"
     position: int
 
 
@@ -150,6 +153,7 @@ class Argument(Scalar):
 class IndexValue(Scalar):
     """An index as a number."""
 
+    tag = "IndexValue"
     index: Index
 
     @property
@@ -164,6 +168,7 @@ class IndexValue(Scalar):
 class Holds(Scalar):
     """Whether the conditions hold."""
 
+    tag = "Holds"
     conditions: Conditions
 
     @property
@@ -178,6 +183,7 @@ class Holds(Scalar):
 class Load(Scalar):
     """Element `offset` of buffer number `buffer`. Where `mask` fails, memory is not touched and the value is 0."""
 
+    tag = "Load"
     buffer: int
     offset: Index
     mask: Conditions
@@ -194,6 +200,7 @@ class Load(Scalar):
 class Call(Scalar):
     """A primitive applied to arguments."""
 
+    tag = "Call"
     name: str
     arguments: tuple[Scalar, ...]
 
@@ -209,6 +216,7 @@ class Call(Scalar):
 class Reduction(Scalar):
     """`body` combined over all values of `variables`, in any order."""
 
+    tag = "Reduction"
     combine: str
     variables: tuple[Index, ...]
     body: Scalar

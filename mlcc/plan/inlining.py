@@ -9,11 +9,11 @@ from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.fallbacks import with_fallback
-from mlcc.ir.groups import Fusion, Group, Kind
 from mlcc.ir.index import Index
+from mlcc.plan.groups import Fusion, Group, Piece
 from mlcc.plan.kernels import Buffer, Home
-from mlcc.plan.problems import ACCUMULATOR, SIBLING_ACCUMULATOR, Access, Slot, Store
 from mlcc.plan.storage import Memory, Storage, weight_storage
+from mlcc.problems import ACCUMULATOR, Access, Slot, Store, accumulator
 
 
 class Inliner:
@@ -24,6 +24,15 @@ class Inliner:
         self.buffers: dict[Buffer, Slot] = {}
         self.computed: dict[Node, None] = {}
         self._elements: dict[tuple[Node, tuple[Index, ...]], sc.Scalar] = {}
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(self.buffers.values())
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether anything that has been inlined so far forbids approximations."""
+        return any(node in self.fusion.exact for node in (*self.group.places, *self.computed))
 
     def slot(self, buffer: Buffer, access: Access = Access.READ) -> int:
         self.buffers.setdefault(buffer, Slot(buffer.dtype, Access.WEIGHT if buffer.home is Home.WEIGHT else access))
@@ -42,20 +51,20 @@ class Inliner:
 
     def provide(self, node: Node, index: tuple[Index, ...], element: sc.Scalar) -> None:
         """Uses `element` in place of the node's own formula."""
-        self.computed[node], self._elements[node, index] = None, element
+        self.computed[node] = None
+        self._elements[node, index] = element
 
     def _compute(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
         if 0 in node.shape:
             return sc.literal(0, node.dtype)
         if self.fusion.is_loaded(node, self.group):
             return self.load(self.memory.source(node), index)
+
         self.computed[node] = None
-        inputs = [self.tensor(one) for one in node.inputs]
-        if node is self.group.sibling:
-            return SIBLING_ACCUMULATOR
-        if node is self.group.anchor and self.group.kind is Kind.MATRIX:
+        inputs = [self.tensor(operand) for operand in node.inputs]
+        if node in self.group.products:
             if not isinstance(node.op, ops.Conv):
-                return ACCUMULATOR
+                return accumulator(self.group.products.index(node))
             total = self._sparse_sum(node.op, index) if node.op.sparse else ACCUMULATOR
             return total + inputs[2][index[-1:]] if inputs[2:] else total
         if isinstance(node.op, ops.Conv):
@@ -77,17 +86,14 @@ class Inliner:
     def stores(self, position: Sequence[Index]) -> tuple[Store, ...]:
         """What the group writes in the step at `position` of its shape."""
         bindings = ix.bind(ix.axes_of(self.group.shape), position)
-        places = {
-            node: tuple(ix.substitute(one, bindings) for one in place) for node, place in self.group.places.items()
-        }
-        writes: list[tuple[Node, Node, ix.Shape]]
-        writes = [(node, node, (0,) * node.rank) for node in places if self._writes_whole(node)]
-        writes += [(piece.node, piece.whole, piece.corner) for piece in self.group.pieces]
+        wholes = [Piece(node, node, (0,) * node.rank) for node in self.group.places if self._writes_whole(node)]
+
         stores = []
-        for node, whole, corner in writes:
-            value = self.element(node, places[node])
-            index = [start + one for start, one in zip(corner, places[node], strict=True)]
-            for storage in self.memory.destinations(whole):
+        for piece in (*wholes, *self.group.pieces):
+            place = tuple(ix.substitute(index, bindings) for index in self.group.places[piece.node])
+            value = self.element(piece.node, place)
+            index = [start + offset for start, offset in zip(piece.corner, place, strict=True)]
+            for storage in self.memory.destinations(piece.whole):
                 stores.append(Store(self.slot(storage.buffer, Access.WRITE), storage.offset(index), value))
         return tuple(stores)
 

@@ -8,7 +8,7 @@ from enum import Enum
 
 from mlcc.ir import index as ix
 from mlcc.ir.types import Array, DType, TensorType
-from mlcc.plan.problems import Access, Problem
+from mlcc.problems import Access, Problem
 
 
 class Home(Enum):
@@ -53,6 +53,11 @@ class Kernel:
     origins: tuple[str, ...]
     overlaps_previous: bool = False  # It shares no data with the launch before it, so it need not wait for it.
 
+    def shares_data_with(self, other: Kernel) -> bool:
+        """Whether either writes what the other uses."""
+        pairs = (self, other), (other, self)
+        return any(not set(writer.accessed(Access.WRITE)).isdisjoint(user.buffers) for writer, user in pairs)
+
     def accessed(self, access: Access) -> list[Buffer]:
         return [buffer for buffer, slot in zip(self.buffers, self.problem.slots, strict=True) if slot.access is access]
 
@@ -73,3 +78,7 @@ class Plan:
     sizes: tuple[ix.Size, ...]
     kernels: tuple[Kernel, ...]
     arena: Arena
+
+    @property
+    def weights(self) -> set[Buffer]:
+        return {buffer for kernel in self.kernels for buffer in kernel.buffers if buffer.home is Home.WEIGHT}

@@ -11,30 +11,32 @@ from mlcc.ir.index import Index
 from mlcc.ir.ops.base import replaced
 from mlcc.ir.ops.indexing import addressed
 from mlcc.plan.inlining import Inliner
-from mlcc.plan.problems import Problem, ScanProblem, ScatterProblem, SortProblem, Store
+from mlcc.problems import Problem, ScanProblem, ScatterProblem, SortProblem, Store
 
 _MOST_SEARCHED = 16  # Elements that the operator's own formula may look through, for each one that it computes.
 
 
-def sequence_problem(inliner: Inliner, exact: bool) -> Problem | None:
+def sequence_problem(inliner: Inliner) -> Problem | None:
     """The group's problem, if its anchor is such an operator."""
     group = inliner.group
     anchor, op = group.anchor, group.anchor.op
     if not isinstance(op, ops.Scan | ops.Sort | ops.Scatter) or inliner.fusion.is_loaded(anchor, group):
         return None
     if isinstance(op, ops.Scatter):
-        return _scatter(inliner, op, exact)
+        return _scatter(inliner, op)
+
     x = inliner.tensor(anchor.inputs[0])
     if ix.upper(x.shape[op.axis]) <= _MOST_SEARCHED:
         return None
+
     row, column, index = _rows_and_columns(anchor.shape, [op.axis])
     source = ix.variable("source", x.shape[op.axis])
     term = x[replaced(index, op.axis, source)]
     if isinstance(op, ops.Scan):
         stores = _stores(inliner, index, sc.argument(0, term.dtype))
-        return ScanProblem(tuple(inliner.buffers.values()), stores, exact, row, column, source, term, op.combine)
+        return ScanProblem(inliner.slots, stores, inliner.is_exact, row, column, source, term, op.combine)
     stores = _stores(inliner, index, sc.cast(sc.argument(0, DType.INT32), DType.INT64))
-    return SortProblem(tuple(inliner.buffers.values()), stores, exact, row, column, source, term, op.descending)
+    return SortProblem(inliner.slots, stores, inliner.is_exact, row, column, source, term, op.descending)
 
 
 def _rows_and_columns(shape: ix.Shape, along: Sequence[int]) -> tuple[Index, Index, tuple[Index, ...]]:
@@ -52,19 +54,20 @@ def _stores(inliner: Inliner, index: tuple[Index, ...], element: sc.Scalar) -> t
     return inliner.stores(index)
 
 
-def _scatter(inliner: Inliner, op: ops.Scatter, exact: bool) -> Problem | None:
+def _scatter(inliner: Inliner, op: ops.Scatter) -> Problem | None:
     data, updates, *indices = map(inliner.tensor, inliner.group.anchor.inputs)
     searched = [1 if axis in op.axes else extent for axis, extent in enumerate(updates.shape)]
     if ix.upper(ix.product(searched)) <= _MOST_SEARCHED or 0 in updates.shape:
         return None
+
     indexed = [axis for axis, followed in enumerate(op.axes) if followed is None]
     row, column, index = _rows_and_columns(data.shape, indexed)
     source = ix.variable("source", ix.product(searched))
-    followed = {axis: one for axis, one in zip(op.axes, index, strict=True) if axis is not None}
-    covered = [updates.shape[axis] - 1 - one for axis, one in followed.items()]
+    followed = {axis: coordinate for axis, coordinate in zip(op.axes, index, strict=True) if axis is not None}
+    covered = [updates.shape[axis] - 1 - coordinate for axis, coordinate in followed.items()]
 
     def position(number: Index) -> list[Index]:
-        return [followed.get(axis, one) for axis, one in enumerate(ix.unflatten(number, searched))]
+        return [followed.get(axis, coordinate) for axis, coordinate in enumerate(ix.unflatten(number, searched))]
 
     def target() -> sc.Scalar:
         place = addressed(op.axes, data.shape, indices, position(source))
@@ -75,11 +78,14 @@ def _scatter(inliner: Inliner, op: ops.Scatter, exact: bool) -> Problem | None:
         term = updates[position(source)]
         element = sc.call(op.combine, data[index], sc.argument(0, term.dtype))
     else:  # The last update wins, so the kernel finds its number.
-        term, last = sc.index_value(source, DType.INT32), sc.argument(0, DType.INT32)
+        term = sc.index_value(source, DType.INT32)
+        last = sc.argument(0, DType.INT32)
         chosen = position(sc.lookup(sc.call("maximum", last, 0), ix.product(searched)))
         update = sc.guard([*covered, ix.product(searched) - 1], lambda: updates[chosen], data[index])
         element = sc.where(last < 0, data[index], update)
+
     targets = sc.guard(covered, target, sc.literal(-1, DType.INT32))
     stores = _stores(inliner, index, element)
-    slots = tuple(inliner.buffers.values())
-    return ScatterProblem(slots, stores, exact, row, column, source, term, op.combine or "maximum", targets)
+    return ScatterProblem(
+        inliner.slots, stores, inliner.is_exact, row, column, source, term, op.combine or "maximum", targets
+    )

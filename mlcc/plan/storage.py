@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from mlcc.ir import Array, DType, Node, ops
 from mlcc.ir import index as ix
-from mlcc.ir.groups import Fusion, storage_shape
 from mlcc.ir.index import Index
 from mlcc.ir.residency import keep
+from mlcc.plan.groups import Fusion
 from mlcc.plan.kernels import Buffer, Home, Port
 
 
@@ -50,7 +50,7 @@ class Memory:
     def source(self, node: Node) -> Storage:
         """Where the node is read from."""
         if node not in self._storage:
-            shape = storage_shape(node, node in self._fusion.padded)
+            shape = self._fusion.storage_shape(node)
             arena = Storage(Buffer(Home.ARENA, node.dtype, ix.product(shape)), shape)
             self._storage[node] = [arena if node.array is None else weight_storage(node.array)]
         return self._storage[node][0]
@@ -58,4 +58,4 @@ class Memory:
     def destinations(self, node: Node) -> list[Storage]:
         """Where the node is written: several places, if it is several outputs."""
         self.source(node)
-        return [one for one in self._storage[node] if one.buffer.home in (Home.ARENA, Home.OUTPUT)]
+        return [storage for storage in self._storage[node] if storage.buffer.home in (Home.ARENA, Home.OUTPUT)]

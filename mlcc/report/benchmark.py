@@ -26,15 +26,19 @@ MODES = {"on_device": "on the GPU", "with_host_copies": "with host copies"}
 
 def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bool) -> Json:
     """The measurements, as `--json` prints them. With `profile`, each kernel's time is also stored in the build."""
-    manifest, feeds = read_manifest(location), feeds_for(location, inputs)
+    manifest = read_manifest(location)
+    feeds = feeds_for(location, inputs)
     if profile and manifest.get("megakernel"):
         raise InputError(
             "a megakernel is one launch, so its kernels have no times of their own",
             hint="leave out --profile, or compile with --no-megakernel",
         )
+
     gpu = _required_gpu()
+    shapes = {name: array.shape for name, array in feeds.items()}
     result = {key: manifest[key] for key in ("name", "target", "precision", "launches")}
-    result |= {"device": gpu.name, "iterations": iterations, "shapes": {name: one.shape for name, one in feeds.items()}}
+    result |= {"device": gpu.name, "iterations": iterations, "shapes": shapes}
+
     with load(location) as model:
         for mode, words in MODES.items():
             log.info("timing runs %s", words)
@@ -52,12 +56,14 @@ def print_benchmark(result: Json, *, as_json: bool) -> None:
     if as_json:
         print_json(result)
         return
+
     say(f"{result['name']}: {result['precision']}, {result['iterations']} runs measured on {result['device']}", "bold")
-    rows = [
-        (words, *(f"{time:.1f}" for time in (*result[mode]["latency_us"].values(), result[mode]["back_to_back_us"])),
-         f"{result[mode]['runs_per_second']:.1f}")
-        for mode, words in MODES.items()
-    ]  # fmt: skip
+    rows = []
+    for mode, words in MODES.items():
+        timings = result[mode]
+        figures = (*timings["latency_us"].values(), timings["back_to_back_us"], timings["runs_per_second"])
+        rows.append([words, *(f"{figure:.1f}" for figure in figures)])
+
     print_table(["tensors", *(f">{name} us" for name in PERCENTILES), ">back to back us", ">runs/s"], rows)
     if "kernels" in result:
         print_kernels(result)

@@ -6,16 +6,20 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mlcc.description import FORMAT, Json
 from mlcc.description.stored import build_folder, read_manifest, read_trace, with_profile
-from mlcc.errors import InputError, ModelError
+from mlcc.errors import InputError, ModelError, ToolchainError
 from mlcc.files import write_text
 from mlcc.flags import library_name
-from mlcc.options import Options
+from mlcc.options import Options, Vetting
 from mlcc.report.page import render_page
 from mlcc.report.tables import print_description
 from mlcc.report.terminal import print_json, print_verbatim
+
+if TYPE_CHECKING:
+    from mlcc.targets.backend import Backend
 
 log = logging.getLogger("mlcc")
 
@@ -29,7 +33,7 @@ class Inspection:
 
 
 def inspect(path: Path, options: Options, target: str, records: Sequence[Path] = ()) -> Inspection:
-    """Reads a build's folder, or takes an ONNX file through the compiler as far as it goes, short of nvcc."""
+    """Reads a build's folder, or takes an ONNX file through the stages of `compile`, short of linking."""
     folder = build_folder(path)
     if not folder.is_dir():
         return _inspect_file(path, options, target, records)
@@ -54,17 +58,18 @@ def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str
 
 
 def _inspect_file(path: Path, options: Options, target_name: str, records: Sequence[Path]) -> Inspection:
-    from mlcc.building import analyse, choose_target
+    from mlcc.building import analyse, describe_build
     from mlcc.importer import describe
+    from mlcc.targets.backend import find_backend
 
-    target, summary, name = choose_target(target_name), describe(path), library_name(path, None)
+    backend, summary, name = find_backend(target_name), describe(path), library_name(path, None)
     contents = {
         "file": {"producer": summary.producer, "ir_version": summary.ir_version, "opsets": dict(summary.opsets)},
         "operators": dict(summary.operators),
         "unsupported": [{"operator": operator, "node": node} for operator, node in summary.unsupported],
     }
     try:
-        analysis = analyse(path, name, options, target, records=records)
+        analysis = analyse(path, name, options, backend, records=records, vet=_vetting(backend))
     except ModelError as error:
         obstacle = error
 
@@ -75,9 +80,18 @@ def _inspect_file(path: Path, options: Options, target_name: str, records: Seque
             key: [{"name": name, "declared": declared} for name, declared in declarations.items()]
             for key, declarations in (("inputs", summary.inputs), ("outputs", summary.outputs))
         }
-        heading = {"format": FORMAT, "name": name, "target": target.name, "precision": options.precision.value}
+        heading = {"format": FORMAT, "name": name, "target": backend.target, "precision": options.precision.value}
         return Inspection({**heading, **ports, **contents, "problems": [str(error)]}, no_trace)
-    return Inspection({**analysis.manifest, **contents, "problems": []}, lambda: analysis.trace)
+    return Inspection({**describe_build(analysis), **contents, "problems": []}, lambda: analysis.trace)
+
+
+def _vetting(backend: Backend) -> Vetting:
+    try:
+        backend.check_toolchain()
+    except ToolchainError as error:
+        log.warning("%s, so a schedule that a build would replace for spilling is shown as it is", error.message)
+        return Vetting.NONE
+    return Vetting.DOUBTFUL
 
 
 def _stage_text(inspection: Inspection, wanted: str) -> str:

@@ -7,18 +7,22 @@ import numpy as np
 from mlcc.ir import Array
 from mlcc.report.terminal import print_json, print_table, say
 from mlcc.report.units import counted, format_type
-from mlcc.verify.running import Run
+from mlcc.verify.running import RunResult
 
 
-def print_run(run: Run, *, as_json: bool) -> None:
+def print_run(run: RunResult, *, as_json: bool) -> None:
     """A row for each output, and what the emulator executed. As JSON, that alone; or from a GPU, the outputs' types."""
     if as_json and run.counters:
         print_json({key: run.counters[key] for key in ("launches", "tensor_core_macs")}, indent=None)
     elif as_json:
-        outputs = [{"name": name, "dtype": one.dtype.name, "shape": one.shape} for name, one in run.outputs.items()]
+        outputs = [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in run.outputs.items()
+        ]
         print_json({"outputs": outputs})
     else:
-        rows = [(name, format_type(one.dtype, one.shape), *_statistics(one)) for name, one in run.outputs.items()]
+        rows = [
+            (name, format_type(array.dtype, array.shape), *_statistics(array)) for name, array in run.outputs.items()
+        ]
         print_table(["output", "type", ">min", ">mean", ">max"], rows)
         if run.counters:
             launches = counted(run.counters["launches"], "launch", "launches")

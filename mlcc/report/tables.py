@@ -25,11 +25,14 @@ def print_description(description: Json) -> None:
     if file := description.get("file"):
         opsets = ", ".join(f"{domain} {version}" for domain, version in file["opsets"].items())
         say(f"from {file['producer'] or 'an unnamed producer'}; IR version {file['ir_version']}; opsets {opsets}")
+
     _print_ports(description)
     if operators := description.get("operators"):
         print_table(["operator", ">nodes"], operators.items(), "Operators")
     if unsupported := description.get("unsupported"):
-        print_table(["operator", "node"], ([one["operator"], one["node"]] for one in unsupported), "Unsupported")
+        rows = [(entry["operator"], entry["node"]) for entry in unsupported]
+        print_table(["operator", "node"], rows, "Unsupported")
+
     for problem in description.get("problems", ()):
         say()
         say("What stops it compiling", "bold red")
@@ -47,7 +50,7 @@ def print_kernels(manifest: Json) -> None:
     rows = [
         (
             number,
-            kernel["name"] + " *" * _is_untried(kernel),
+            kernel["name"] + (" *" if _is_untried(kernel) else ""),
             f"{kernel['time_us']:.1f}",
             _percent(kernel["time_us"], total),
             _percent(kernel["roofline_us"], kernel["time_us"]),
@@ -73,13 +76,13 @@ def _is_untried(kernel: Json) -> bool:
 
 def _print_ports(description: Json) -> None:
     rows = [
-        (kind + " (optional)" * port.get("optional", False), port["name"], _type_of(port))
+        (f"{kind} (optional)" if port.get("optional") else kind, port["name"], _type_of(port))
         for kind in ("input", "output")
         for port in description[kind + "s"]
     ]
     rows += [
-        ("dimension", one["name"], f"{one['low']} to {one['high']}, usually {one['usual']}")
-        for one in description.get("sizes", ())
+        ("dimension", size["name"], f"{size['low']} to {size['high']}, usually {size['usual']}")
+        for size in description.get("sizes", ())
     ]
     print_table(["kind", "name", "type"], rows, "Interface")
 
@@ -89,22 +92,22 @@ def _type_of(port: Json) -> str:
 
 
 def _print_passes(manifest: Json) -> None:
-    rows = [
-        (one["name"], one["nodes_before"], one["nodes_after"], f"{one['nodes_after'] - one['nodes_before']:+}")
-        for one in manifest["passes"]
-    ]
+    rows = []
+    for record in manifest["passes"]:
+        before, after = record["nodes_before"], record["nodes_after"]
+        rows.append((record["name"], before, after, f"{after - before:+}"))
     print_table(["pass", ">nodes before", ">after", ">change"], rows, "Passes")
-    if rewrites := manifest["rewrites"]:
-        changes = [
-            (one["kind"], one["name"], *_gain(one), f"{one['corrected_fraction']:.1%}", format_names(one["nodes"]))
-            for one in rewrites
-        ]
-        print_table(["kind", "name", ">gain, us", "gain is", ">corrected", "ONNX nodes"], changes, "Rewrites")
+
+    if manifest["rewrites"]:
+        headings = ["kind", "name", ">gain, us", "gain is", ">corrected", "ONNX nodes"]
+        print_table(headings, map(_rewrite_row, manifest["rewrites"]), "Rewrites")
 
 
-def _gain(rewrite: Json) -> tuple[str, str]:
-    gain = rewrite.get("gain_us")
-    return ("-", "not costed") if gain is None else (f"{gain:.2f}", rewrite["gain_source"])
+def _rewrite_row(rewrite: Json) -> tuple[str, ...]:
+    gain_us = rewrite.get("gain_us")
+    gain = ("-", "not costed") if gain_us is None else (f"{gain_us:.2f}", rewrite["gain_source"])
+    corrected = f"{rewrite['corrected_fraction']:.1%}"
+    return rewrite["kind"], rewrite["name"], *gain, corrected, format_names(rewrite["nodes"])
 
 
 def _print_totals(manifest: Json) -> None:
@@ -120,9 +123,9 @@ def _print_totals(manifest: Json) -> None:
         ("arena", format_bytes(memory["arena_bytes"])),
         ("live at the peak", format_bytes(memory["peak_live_bytes"])),
     ]
-    if one := manifest.get("megakernel"):
-        tasks = f"{counted(one['tasks'], 'task')} on {counted(one['blocks'], 'block')}"
-        rows.insert(2, ("as a megakernel", f"{one['time_us']:.1f} us, {one['time_source']}: {tasks}"))
+    if megakernel := manifest.get("megakernel"):
+        tasks = f"{counted(megakernel['tasks'], 'task')} on {counted(megakernel['blocks'], 'block')}"
+        rows.insert(2, ("as a megakernel", f"{megakernel['time_us']:.1f} us, {megakernel['time_source']}: {tasks}"))
     print_table(["total", "for one run"], rows, "Totals")
 
 

@@ -21,7 +21,9 @@ log = logging.getLogger("mlcc")
 
 def printable(text: str) -> str:
     """The text with its control characters spelled out, so that it cannot drive the terminal."""
-    return text if text.isprintable() else "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -55,7 +57,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
 def show_live_table(headings: Sequence[str], rows: Iterable[Sequence[object]], caption: str) -> bool:
     """Puts a table in the spinner's place until the next message, and returns whether there is a terminal for it."""
     for handler in log.handlers:
-        if isinstance(handler, _Progress) and handler.console.is_interactive:
+        if isinstance(handler, _ProgressHandler) and handler.console.is_interactive:
             handler.spinner.update(Text("\n", no_wrap=True).join([_literal(caption), *_table_lines(headings, rows, 0)]))
             handler.spinner.start()
             return True
@@ -64,11 +66,16 @@ def show_live_table(headings: Sequence[str], rows: Iterable[Sequence[object]], c
 
 def _table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], wordy: int) -> list[Text]:
     columns = len(headings) - wordy
-    table = [[_literal(str(cell)) for cell in row] for row in ([one.lstrip(">") for one in headings], *rows)]
-    for column, heading in enumerate(headings[: columns - (not headings[columns - 1].startswith(">"))]):
-        width = max(row[column].cell_len for row in table)
-        for row in table:
-            row[column].align("right" if heading.startswith(">") else "left", width)
+    titles = [heading.lstrip(">") for heading in headings]
+    table = [[_literal(str(cell)) for cell in row] for row in (titles, *rows)]
+
+    for column, heading in enumerate(headings[:columns]):
+        on_the_right = heading.startswith(">")
+        if on_the_right or column < columns - 1:  # No line ends in padding.
+            width = max(row[column].cell_len for row in table)
+            for row in table:
+                row[column].align("right" if on_the_right else "left", width)
+
     lines = [Text("  ", "underline").join(table[0][:columns])]
     for row in table[1:]:
         lines.append(Text("  ").join(row[:columns]))
@@ -79,7 +86,8 @@ def _table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], word
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """Shows the `mlcc` logger on stderr: warnings as notes, and each step as a spinner or else as a line."""
-    handler, level, propagate = _Progress(), log.level, log.propagate
+    level, propagate = log.level, log.propagate
+    handler = _ProgressHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -94,7 +102,7 @@ def showing_progress() -> Iterator[None]:
         log.propagate = propagate
 
 
-class _Progress(logging.Handler):
+class _ProgressHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.console = Console(stderr=True, force_terminal=sys.stderr.isatty())
@@ -114,7 +122,7 @@ class _Progress(logging.Handler):
 def _stop_spinner() -> None:
     """While a spinner runs, it diverts stdout to its own stream."""
     for handler in log.handlers:
-        if isinstance(handler, _Progress):
+        if isinstance(handler, _ProgressHandler):
             handler.spinner.stop()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 VERSION = 1
 
 
-class Status(IntEnum):
+class StatusCode(IntEnum):
     OK = 0
     INVALID_ARGUMENT = 1
     NO_DEVICE = 2

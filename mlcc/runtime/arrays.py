@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mlcc.errors import InputError
 from mlcc.runtime.library import Library
-from mlcc.runtime.memory import Block, Lease
+from mlcc.runtime.memory import Allocation, Lease
 from mlcc.runtime.tensors import Tensor
 
 Array: TypeAlias = NDArray[Any]
@@ -21,7 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 LEGACY_STREAM = 1  # The array interface has no 0: it calls the default stream by CUDA's other name for it.
 
 
-class View(NamedTuple):
+class ArrayView(NamedTuple):
     """An array of the right type whose elements are dense and row-major. `owner` keeps its memory alive."""
 
     owner: Any
@@ -36,21 +36,21 @@ class DeviceArray:
     """GPU memory, released with this object. `torch.as_tensor(array, device="cuda")` and `cupy.asarray` share it."""
 
     def __init__(
-        self, library: Library, memory: Block | Lease, shape: Shape, dtype: np.dtype[Any], stream: Any = None
+        self, library: Library, memory: Allocation | Lease, shape: Shape, dtype: np.dtype[Any], stream: Any = None
     ) -> None:
-        self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
+        self.shape, self.dtype = shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
         self._library, self._memory, self._stream = library, memory, stream
         self.pointer = memory.pointer
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         stream = None if self._stream is None else stream_handle(self._stream)
-        data = (self.pointer, False)
         return {
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": data,
+            "data": (self.pointer, False),
             "strides": None,
             "stream": stream,
         }
@@ -99,22 +99,27 @@ def empty_like_pycuda(example: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
     return sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, allocator=example.allocator)
 
 
-def view_of(value: Any, tensor: Tensor) -> View:
+def view_of(value: Any, tensor: Tensor) -> ArrayView:
     """Checks that the value has the tensor's type and rank. Only a host array is ever copied."""
     if is_pycuda(value):
         pointer = int(value.gpudata) if value.size else 0
         return _device_view(value, tensor, pointer, value.dtype, tuple(value.shape), value.strides, None)
-    if not isinstance(value, np.ndarray) and (interface := getattr(value, "__cuda_array_interface__", None)):
-        if interface.get("mask") is not None:
-            raise InputError(f"{tensor.name!r} is a masked array")
-        dtype = np.dtype(interface["typestr"])
-        if dtype == np.dtype("V2") and tensor.dtype.name == "bfloat16":  # The interface has no name for it.
-            dtype = tensor.dtype
-        shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
-        pointer, read_only = interface["data"]
-        return _device_view(value, tensor, pointer or 0, dtype, shape, strides, stream)._replace(read_only=read_only)
-    array = _host_array(value, tensor)
-    return View(array, array.ctypes.data, array.shape, on_device=False)
+
+    interface = None if isinstance(value, np.ndarray) else getattr(value, "__cuda_array_interface__", None)
+    if not interface:
+        array = _host_array(value, tensor)
+        return ArrayView(array, array.ctypes.data, array.shape, on_device=False)
+
+    if interface.get("mask") is not None:
+        raise InputError(f"{tensor.name!r} is a masked array")
+    dtype = np.dtype(interface["typestr"])
+    if dtype == np.dtype("V2") and tensor.dtype.name == "bfloat16":  # The interface has no name for it.
+        dtype = tensor.dtype
+
+    shape, strides = tuple(interface["shape"]), interface.get("strides")
+    pointer, read_only = interface["data"]
+    view = _device_view(value, tensor, pointer or 0, dtype, shape, strides, interface.get("stream"))
+    return view._replace(read_only=read_only)
 
 
 def _host_array(value: Any, tensor: Tensor) -> Array:
@@ -134,7 +139,7 @@ def _device_view(
     shape: Shape,
     strides: Sequence[int] | None,
     stream: int | None,
-) -> View:
+) -> ArrayView:
     _check(tensor, dtype, shape)
     if strides is not None and 0 not in shape:
         dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -145,7 +150,7 @@ def _device_view(
                 needed=f"strides of {dense} bytes",
                 hint="pass a contiguous copy, such as tensor.contiguous()",
             )
-    return View(owner, pointer, shape, True, None if stream is None else stream_handle(stream))
+    return ArrayView(owner, pointer, shape, True, None if stream is None else stream_handle(stream))
 
 
 def _check(tensor: Tensor, dtype: np.dtype[Any], shape: Shape) -> None:

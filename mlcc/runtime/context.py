@@ -13,10 +13,19 @@ import numpy as np
 
 from mlcc.errors import InputError
 from mlcc.runtime import abi
-from mlcc.runtime.arrays import Array, DeviceArray, Shape, View, empty_like_pycuda, is_pycuda, stream_handle, view_of
+from mlcc.runtime.arrays import (
+    Array,
+    ArrayView,
+    DeviceArray,
+    Shape,
+    empty_like_pycuda,
+    is_pycuda,
+    stream_handle,
+    view_of,
+)
 from mlcc.runtime.gpu import is_capturing
 from mlcc.runtime.library import Library
-from mlcc.runtime.memory import Block, Pool
+from mlcc.runtime.memory import Allocation, MemoryPool
 from mlcc.runtime.tensors import Tensor
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -30,11 +39,12 @@ class Context:
 
     def __init__(self, library: Library, model: int, *, exact_memory: bool = False) -> None:
         """With `exact_memory`, each run's host arrays go to fresh device memory of just their size."""
-        self._library, self._signature, self._exact_memory = library, library.signature, exact_memory
+        self._library, self._interface = library, library.interface
+        self._exact_memory = exact_memory
         self._handle = library.create("context_create", model)
         self._destroy = library.release_with(self, library.call, "context_destroy", self._handle)
         self._lock = threading.RLock()
-        self._pool = Pool(library, self._handle)
+        self._pool = MemoryPool(library, self._handle)
         self._sizes: dict[str, int] | None = None
         self._input_shapes: dict[str, Shape] = {}
         self._output_shapes: dict[str, Shape] = {}
@@ -42,7 +52,7 @@ class Context:
 
     def run(self, output_names: Sequence[str] | None, feeds: Feeds, *, stream: Any = None) -> list[Any]:
         """As `Model.run`."""
-        names = self._signature.select_outputs(output_names)
+        names = self._interface.select_outputs(output_names)
         with self._lock:
             inputs = self._prepare(feeds)
             if any(view.on_device for view in inputs.values()):
@@ -61,7 +71,7 @@ class Context:
         Outside a capture, the run is ordered with any other stream that an array names. The caller keeps the arrays
         alive, and this context's runs apart.
         """
-        tensors = self._signature.outputs
+        tensors = self._interface.outputs
         if set(outputs) != set(tensors):
             raise InputError(
                 "enqueue needs an array for each output", found=str(list(outputs)), needed=str(list(tensors))
@@ -105,17 +115,18 @@ class Context:
         if replays is None:
             (once,) = self.benchmark(feeds, rounds=1, replays=1, copies=copies)
             replays = max(1, min(round(_ROUND_MICROSECONDS / max(once, 1)), _MOST_REPLAYS))
+
         times = (ctypes.c_double * max(rounds, 1))()
         with self._lock:
             inputs = self._prepare_from_host(feeds)
-            outputs = self._host_outputs(self._signature.outputs if copies else ())
-            pointers = self._input_pointers(inputs), self._host_pointers(outputs) if copies else None
-            self._call_when_idle("benchmark", *pointers, rounds, replays, times)
+            outputs = self._host_outputs(self._interface.outputs if copies else ())
+            output_pointers = self._host_pointers(outputs) if copies else None
+            self._call_when_idle("benchmark", self._input_pointers(inputs), output_pointers, rounds, replays, times)
         return list(times)
 
     def profile(self, feeds: Feeds, *, seconds: float = 3.0) -> list[float]:
         """As `Model.profile`."""
-        times = (ctypes.c_double * self._signature.launch_count)()
+        times = (ctypes.c_double * self._interface.launch_count)()
         with self._lock:
             inputs = self._prepare_from_host(feeds)
             self._call_when_idle("profile", self._input_pointers(inputs), seconds, times)
@@ -143,20 +154,20 @@ class Context:
         if not self._destroy.alive:
             raise InputError("the model, or this context of it, has been closed")
 
-    def _prepare(self, feeds: Feeds) -> dict[str, View]:
+    def _prepare(self, feeds: Feeds) -> dict[str, ArrayView]:
         """Checks the inputs, and sets the dimensions from their shapes."""
         self._check_open()
-        self._signature.check_feed_names(feeds)
+        self._interface.check_feed_names(feeds)
         inputs = {
-            name: view_of(feeds[name], tensor) for name, tensor in self._signature.inputs.items() if name in feeds
+            name: view_of(feeds[name], tensor) for name, tensor in self._interface.inputs.items() if name in feeds
         }
-        sizes = self._signature.sizes_for({name: view.shape for name, view in inputs.items()})
+        sizes = self._interface.sizes_for({name: view.shape for name, view in inputs.items()})
         if sizes != self._sizes:
             self._set_sizes(sizes)
-        self._check_shapes(inputs, self._signature.inputs, self._input_shapes)
+        self._check_shapes(inputs, self._interface.inputs, self._input_shapes)
         return inputs
 
-    def _prepare_from_host(self, feeds: Feeds) -> dict[str, View]:
+    def _prepare_from_host(self, feeds: Feeds) -> dict[str, ArrayView]:
         inputs = self._prepare(feeds)
         if any(view.on_device for view in inputs.values()):
             raise InputError("measuring takes its inputs from the host", needed="NumPy arrays")
@@ -166,8 +177,8 @@ class Context:
         self._sizes = None
         for name, value in sizes.items():
             self._library.call("set_dimension", self._handle, abi.c_text(name), value)
-        self._input_shapes = self._read_shapes("input_shape", self._signature.inputs)
-        self._output_shapes = self._read_shapes("output_shape", self._signature.outputs)
+        self._input_shapes = self._read_shapes("input_shape", self._interface.inputs)
+        self._output_shapes = self._read_shapes("output_shape", self._interface.outputs)
         self._sizes = sizes
 
     def _read_shapes(self, function: str, tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
@@ -179,25 +190,24 @@ class Context:
         return shapes
 
     def _check_shapes(
-        self, views: Mapping[str, View], tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]
+        self, views: Mapping[str, ArrayView], tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]
     ) -> None:
         for name, view in views.items():
             if view.shape != shapes[name]:
                 sizes = ", ".join(f"{dimension} = {value}" for dimension, value in (self._sizes or {}).items())
-                raise tensors[name].mismatch(
-                    "shape", tensors[name].dtype, view.shape, f" with {sizes}" if sizes else ""
-                )
+                note = f" with {sizes}" if sizes else ""
+                raise tensors[name].mismatch("shape", tensors[name].dtype, view.shape, note)
 
     # ---- Running ----
 
-    def _input_pointers(self, inputs: Mapping[str, View]) -> Any:
-        return _pointers([inputs[name].pointer if name in inputs else None for name in self._signature.inputs])
+    def _input_pointers(self, inputs: Mapping[str, ArrayView]) -> Any:
+        return _pointers([inputs[name].pointer if name in inputs else None for name in self._interface.inputs])
 
     def _host_outputs(self, names: Iterable[str]) -> dict[str, Any]:
-        return {name: np.empty(self._output_shapes[name], self._signature.outputs[name].dtype) for name in names}
+        return {name: np.empty(self._output_shapes[name], self._interface.outputs[name].dtype) for name in names}
 
     def _host_pointers(self, outputs: Mapping[str, Array]) -> Any:
-        return _pointers([outputs[name].ctypes.data if name in outputs else None for name in self._signature.outputs])
+        return _pointers([outputs[name].ctypes.data if name in outputs else None for name in self._interface.outputs])
 
     def _wait(self) -> None:
         if self._is_running:
@@ -208,16 +218,16 @@ class Context:
         self._wait()
         self._library.call(function, self._handle, *arguments)
 
-    def _enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+    def _enqueue(self, inputs: Mapping[str, ArrayView], outputs: Mapping[str, ArrayView], stream: int) -> None:
         output_pointers = _pointers([view.pointer for view in outputs.values()])
         self._library.call("enqueue", self._handle, self._input_pointers(inputs), output_pointers, stream)
 
-    def _run_on_device(self, given: Mapping[str, View], stream: Any) -> dict[str, Any]:
+    def _run_on_device(self, given: Mapping[str, ArrayView], stream: Any) -> dict[str, Any]:
         producers = _streams_of(given.values())
         handle = stream_handle(producers[0] if stream is None and producers else stream)
 
         inputs = {
-            name: view if view.on_device else self._upload(view, self._signature.inputs[name], stream)
+            name: view if view.on_device else self._upload(view, self._interface.inputs[name], stream)
             for name, view in given.items()
         }
         outputs = self._device_outputs(inputs, stream)
@@ -257,28 +267,28 @@ class Context:
         """With no stream to order its reuse by, an array has memory of its own, which is freed when the GPU is idle."""
         size = math.prod(shape) * dtype.itemsize
         if stream is None:
-            return DeviceArray(self._library, Block(self._library, self._handle, size), shape, dtype)
+            return DeviceArray(self._library, Allocation(self._library, self._handle, size), shape, dtype)
         return DeviceArray(self._library, self._pool.lease(size, stream_handle(stream)), shape, dtype, stream)
 
-    def _upload(self, view: View, tensor: Tensor, stream: Any) -> View:
+    def _upload(self, view: ArrayView, tensor: Tensor, stream: Any) -> ArrayView:
         array = self._new_array(view.shape, tensor.dtype, stream)
         array.set(view.owner)
-        return View(array, array.pointer, view.shape, on_device=True)
+        return ArrayView(array, array.pointer, view.shape, on_device=True)
 
-    def _device_outputs(self, inputs: Mapping[str, View], stream: Any) -> dict[str, View]:
+    def _device_outputs(self, inputs: Mapping[str, ArrayView], stream: Any) -> dict[str, ArrayView]:
         example = next((view.owner for view in inputs.values() if is_pycuda(view.owner)), None)
 
-        def allocate(tensor: Tensor) -> View:
+        def allocate(tensor: Tensor) -> ArrayView:
             shape = self._output_shapes[tensor.name]
             if example is not None:
                 return view_of(empty_like_pycuda(example, shape, tensor.dtype), tensor)
             array = self._new_array(shape, tensor.dtype, stream)
-            return View(array, array.pointer, shape, on_device=True)
+            return ArrayView(array, array.pointer, shape, on_device=True)
 
-        return {name: allocate(tensor) for name, tensor in self._signature.outputs.items()}
+        return {name: allocate(tensor) for name, tensor in self._interface.outputs.items()}
 
 
-def _streams_of(views: Iterable[View]) -> list[int]:
+def _streams_of(views: Iterable[ArrayView]) -> list[int]:
     """The distinct streams that the arrays name."""
     return list(dict.fromkeys(view.stream for view in views if view.stream is not None))
 

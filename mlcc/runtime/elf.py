@@ -41,11 +41,14 @@ def _not_a_library(path: Path, evidence: str) -> InputError:
 
 def _stated_length(content: mmap.mmap) -> int:
     """Where the last segment or the table of sections ends, by the file's own headers."""
-    segments, sections, segment_bytes, segment_count, section_bytes, section_count = struct.unpack_from(
-        "<32xQQ6xHHHH", content
-    )
-    extents = [struct.unpack_from("<8xQ16xQ", content, segments + i * segment_bytes) for i in range(segment_count)]
-    return int(max([sections + section_count * section_bytes, *map(sum, extents)]))
+    header = struct.unpack_from("<32xQQ6xHHHH", content)
+    segments, sections, segment_bytes, segment_count, section_bytes, section_count = header
+
+    ends = [sections + section_count * section_bytes]
+    for index in range(segment_count):
+        offset, size = struct.unpack_from("<8xQ16xQ", content, segments + index * segment_bytes)
+        ends.append(offset + size)
+    return int(max(ends))
 
 
 def _dynamic_names(content: mmap.mmap) -> bytes:

@@ -48,8 +48,10 @@ def find_gpu() -> Gpu:
     if version.value < _OLDEST_CUDA * 1000:
         found = f"one for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
         raise DeviceError("the NVIDIA driver is too old", found=found, needed=f"one for CUDA {_OLDEST_CUDA}")
-    if driver.cuCtxGetDevice(ctypes.byref(device)):
+
+    if driver.cuCtxGetDevice(ctypes.byref(device)):  # It fails if no context is current.
         check(driver.cuDeviceGet(ctypes.byref(device), 0))
+
     name = ctypes.create_string_buffer(256)
     check(driver.cuDeviceGetName(name, len(name), device))
     check(driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device))

@@ -14,7 +14,7 @@ from typing import Any
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
 from mlcc.runtime.elf import symbol_prefix
-from mlcc.runtime.tensors import Signature
+from mlcc.runtime.tensors import ModelInterface
 
 _NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
 
@@ -23,24 +23,28 @@ class Library:
     """One loaded file. Whatever holds a handle from it must hold this too, as it is unloaded once nothing does."""
 
     def __init__(self, path: Path, spelling: str) -> None:
-        self._prefix, self.file_bytes = symbol_prefix(path), path.stat().st_size
+        self._prefix = symbol_prefix(path)
+        self.file_bytes = path.stat().st_size
         try:
             self._native = ctypes.CDLL(spelling)
         except OSError as error:
             raise InputError(f"cannot load {path}", found=str(error).removeprefix(f"{spelling}: ")) from error
         self.release_with(self, _unload, self._native._handle)
-        if (version := self._native[f"{self._prefix}_abi_version"]()) != abi.VERSION:
+
+        version = self._native[f"{self._prefix}_abi_version"]()
+        if version != abi.VERSION:
             raise InputError(
                 f"{path} was compiled by another version of mlcc",
                 found=f"interface version {version}",
                 needed=f"version {abi.VERSION}",
                 hint="compile the model again",
             )
+
         self._functions = {name: self._function(name, *types) for name, types in abi.PLAIN_FUNCTIONS.items()}
-        self._functions |= {
-            name: self._function(name, ctypes.c_int, one) for name, one in abi.CHECKED_FUNCTIONS.items()
-        }
-        self.signature = Signature.read(self._functions["info"]().contents)
+        for name, parameters in abi.CHECKED_FUNCTIONS.items():
+            self._functions[name] = self._function(name, ctypes.c_int, parameters)
+
+        self.interface = ModelInterface.read(self._functions["info"]().contents)
         self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
 
     def _function(self, name: str, result: Any, parameters: tuple[Any, ...]) -> Any:
@@ -54,9 +58,9 @@ class Library:
         if not status:
             return
         message = self._functions["last_error"]().decode(errors="replace")
-        if status in (abi.Status.INVALID_ARGUMENT, abi.Status.FILE_ERROR):
+        if status in (abi.StatusCode.INVALID_ARGUMENT, abi.StatusCode.FILE_ERROR):
             raise InputError(message)
-        raise DeviceError(message, hint=_NO_GPU_HINT if status == abi.Status.NO_DEVICE else "")
+        raise DeviceError(message, hint=_NO_GPU_HINT if status == abi.StatusCode.NO_DEVICE else "")
 
     def create(self, name: str, *arguments: Any) -> int:
         """Calls a function whose last parameter receives a pointer, and returns that."""
@@ -100,7 +104,8 @@ def open_library(path: Path) -> Library:
         library = _loaded.get(identity)
         if library is None:
             library = _loaded[identity] = Library(path, _unused_spelling(path))
-            (_recent if _first or library.is_emulated else _first).append(library)
+            kept = _recent if _first or library.is_emulated else _first
+            kept.append(library)
         elif library.file_bytes != status.st_size:  # Touching its pages would now be a bus error.
             raise InputError(
                 f"{path} was cut short or overwritten after this process loaded it",

@@ -11,12 +11,12 @@ from collections import deque
 from mlcc.errors import DeviceError
 from mlcc.runtime.library import Library
 
-_SMALLEST_BLOCK_BYTES = 512
-_MOST_SHELVES = 256
+_SMALLEST_BYTES = 512
+_MOST_FREE_LISTS = 256
 
 
-class Block:
-    """One allocation, freed with this object."""
+class Allocation:
+    """Device memory that is freed with this object."""
 
     def __init__(self, library: Library, context: int, size: int) -> None:
         self.pointer = library.create("device_allocate", context, size) if size else 0
@@ -25,42 +25,44 @@ class Block:
 
 
 class Lease:
-    """A block of a pool, which goes back to its shelf with this object. If the shelf is gone, the block is freed."""
+    """An allocation that goes back to a pool's free list with this object. If the list is gone, it is freed."""
 
-    def __init__(self, block: Block, shelf: deque[Block]) -> None:
-        self.pointer = block.pointer
-        Library.release_with(self, _put_back, block, weakref.ref(shelf))
+    def __init__(self, allocation: Allocation, free_list: deque[Allocation]) -> None:
+        self.pointer = allocation.pointer
+        Library.release_with(self, _put_back, allocation, weakref.ref(free_list))
 
 
-def _put_back(block: Block, shelf: weakref.ref[deque[Block]]) -> None:
+def _put_back(allocation: Allocation, free_list: weakref.ref[deque[Allocation]]) -> None:
     """The garbage collector may call this in any thread at any time, so it takes no lock."""
-    if (blocks := shelf()) is not None:
-        blocks.append(block)
+    if (allocations := free_list()) is not None:
+        allocations.append(allocation)
 
 
-class Pool:
-    """Idle blocks, by stream and size. One is reused only on its own stream, so after all that was enqueued for it."""
+class MemoryPool:
+    """Free lists, by stream and size. Memory is reused only on its own stream, so after the work enqueued on it."""
 
     def __init__(self, library: Library, context: int) -> None:
         self._library, self._context = library, context
-        self._shelves: dict[tuple[int, int], deque[Block]] = {}  # The most recently used last.
+        self._free_lists: dict[tuple[int, int], deque[Allocation]] = {}  # The most recently used last.
 
-    def lease(self, size: int, stream: int) -> Lease | Block:
+    def lease(self, size: int, stream: int) -> Lease | Allocation:
         """At least `size` bytes. Sizes are rounded to powers of two, so that a growing tensor seldom allocates."""
         if not size:
-            return Block(self._library, self._context, 0)
+            return Allocation(self._library, self._context, 0)
 
-        rounded = max(1 << (size - 1).bit_length(), _SMALLEST_BLOCK_BYTES)
-        shelf = self._shelves[stream, rounded] = self._shelves.pop((stream, rounded), deque())
-        if len(self._shelves) > _MOST_SHELVES:
-            del self._shelves[next(iter(self._shelves))]
+        rounded = max(1 << (size - 1).bit_length(), _SMALLEST_BYTES)
+        free_list = self._free_lists.pop((stream, rounded), deque())
+        self._free_lists[stream, rounded] = free_list
+        if len(self._free_lists) > _MOST_FREE_LISTS:
+            del self._free_lists[next(iter(self._free_lists))]
 
         try:
-            return Lease(shelf.pop() if shelf else Block(self._library, self._context, rounded), shelf)
+            allocation = free_list.pop() if free_list else Allocation(self._library, self._context, rounded)
         except DeviceError:  # Memory is short, so none may stay idle or be rounded up.
             self.clear()
-            return Block(self._library, self._context, size)
+            return Allocation(self._library, self._context, size)
+        return Lease(allocation, free_list)
 
     def clear(self) -> None:
-        """Frees the idle blocks now, and the leased ones when they come back."""
-        self._shelves.clear()
+        """Frees the idle allocations now, and the leased ones when they come back."""
+        self._free_lists.clear()

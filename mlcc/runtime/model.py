@@ -30,9 +30,11 @@ class Model:
         emulator: each run gets fresh memory of just the right size, so that a stray or missing store shows.
         """
         self._library = open_library(Path(library))
-        self._signature, self._strict = self._library.signature, strict
+        self._interface = self._library.interface
+        self._strict = strict
         if self.is_emulated:
             self._library.emulator_function("clear_fault")()
+
         self._handle = self._library.create("model_create_from", os.fsencode(folder) if folder else None)
         self._destroy = self._library.release_with(self, self._library.call, "model_destroy", self._handle)
         self._lock = threading.Lock()
@@ -44,11 +46,11 @@ class Model:
 
     @property
     def name(self) -> str:
-        return self._signature.name
+        return self._interface.name
 
     @property
     def target(self) -> str:
-        return self._signature.target
+        return self._interface.target
 
     @property
     def is_emulated(self) -> bool:
@@ -56,18 +58,18 @@ class Model:
 
     def get_inputs(self) -> list[Tensor]:
         """The inputs that every run must give."""
-        return [tensor for tensor in self._signature.inputs.values() if not tensor.optional]
+        return [tensor for tensor in self._interface.inputs.values() if not tensor.optional]
 
     def get_overridable_initializers(self) -> list[Tensor]:
         """The inputs that have a default value."""
-        return [tensor for tensor in self._signature.inputs.values() if tensor.optional]
+        return [tensor for tensor in self._interface.inputs.values() if tensor.optional]
 
     def get_outputs(self) -> list[Tensor]:
-        return list(self._signature.outputs.values())
+        return list(self._interface.outputs.values())
 
     def get_dimensions(self) -> list[Dimension]:
         """The sizes that may vary between runs. Each run takes them from its inputs' shapes."""
-        return list(self._signature.dimensions.values())
+        return list(self._interface.dimensions.values())
 
     # ---- Running ----
 

@@ -32,7 +32,7 @@ class Tensor:
 
     def mismatch(self, what: str, dtype: object, shape: Sequence[int], note: str = "") -> InputError:
         """The error for an array whose type or shape is not this tensor's."""
-        found, needed = (f"[{', '.join(map(str, one))}]" for one in (shape, self.shape))
+        found, needed = (f"[{', '.join(map(str, extents))}]" for extents in (shape, self.shape))
         hint = f"convert it with .astype({self.dtype.name!r})" if what == "type" else ""
         message = f"{self.name!r} has the wrong {what}"
         return InputError(message, found=f"{dtype}{found}", needed=f"{self.dtype}{needed}{note}", hint=hint)
@@ -47,9 +47,13 @@ class Dimension:
     usual: int
     high: int
 
+    @staticmethod
+    def read(info: abi.DimensionInfo) -> Dimension:
+        return Dimension(abi.text(info.name), info.low, info.usual, info.high)
+
 
 @dataclass(frozen=True)
-class Signature:
+class ModelInterface:
     """Inputs, outputs and dimensions by name, in the library's order."""
 
     name: str
@@ -60,15 +64,15 @@ class Signature:
     launch_count: int
 
     @staticmethod
-    def read(info: abi.ModelInfo) -> Signature:
+    def read(info: abi.ModelInfo) -> ModelInterface:
         inputs, outputs = info.inputs[: info.input_count], info.outputs[: info.output_count]
-        dimensions = {abi.text(one.name): one for one in info.dimensions[: info.dimension_count]}
-        return Signature(
+        dimensions = info.dimensions[: info.dimension_count]
+        return ModelInterface(
             abi.text(info.name),
             abi.text(info.target),
             {tensor.name: tensor for tensor in map(Tensor.read, inputs)},
             {tensor.name: tensor for tensor in map(Tensor.read, outputs)},
-            {name: Dimension(name, one.low, one.usual, one.high) for name, one in dimensions.items()},
+            {dimension.name: dimension for dimension in map(Dimension.read, dimensions)},
             info.launch_count,
         )
 

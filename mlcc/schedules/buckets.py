@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlcc.ir import index as ix
-from mlcc.plan.problems import Problem, extent_of
-from mlcc.schedules.ranking import Candidate, estimate, generate, ranked
-from mlcc.schedules.records import Records
-from mlcc.schedules.tasks import Task, loop_variables
-from mlcc.targets.cuda.template import KernelCode, Schedule, Variant
-from mlcc.targets.gpus import Target
+from mlcc.problems import Problem, extent_of
+from mlcc.schedules.database import Database
+from mlcc.schedules.ranking import estimate, ranked
+from mlcc.schedules.tasks import Task
+from mlcc.targets.backend import Backend
+from mlcc.targets.executable import Candidate, Variant
+from mlcc.targets.template import KernelCode, Schedule
 
-MOST_VARIANTS = 4  # Each costs a run of nvcc.
+MOST_VARIANTS = 4  # Each costs a run of the compiler.
 
 _TOLERATED_LOSS = 1.04  # Buckets share a schedule that is within this of the best in each.
 _MOST_SEARCHED = 5  # Buckets whose whole space is ranked. The others choose among the winners of these.
@@ -30,34 +31,38 @@ class _Bucket:
 
 def work_dimension(problem: Problem) -> ix.Dim:
     """A number in proportion to the kernel's work: the product of its variable extents."""
-    extents = [extent_of(variable) for variable in loop_variables(problem)]
-    work = ix.product(one for one in extents if not isinstance(one, int))
+    extents = map(extent_of, (*problem.variables(), *problem.inner_variables()))
+    work = ix.product(extent for extent in extents if not isinstance(extent, int))
     return work // ix.common_factor(work)
 
 
-def bucket_variants(usual: Task, best: Candidate, target: Target, records: Records) -> tuple[Variant, ...]:
+def bucket_variants(usual: Task, best: Candidate, database: Database) -> tuple[Variant, ...]:
     """Variants by rising limit that share their packed weights. At the usual sizes, the schedule is `best`."""
-    problem, work = usual.problem, work_dimension(usual.problem)
-    codes = {best.schedule: generate(problem, best.schedule, target)}
+    backend, work = database.backend, work_dimension(usual.problem)
     tasks = _representatives(usual, work)
-    others = [task for task in tasks.values() if task != usual]
-    shares_weights = _packing_filter(problem, target, codes, best.schedule)
+    compatible = _SamePacking(usual.problem, best.schedule, backend)
+
     winners = {usual: best}
-    for task in _spread(others, _MOST_SEARCHED):
-        if winner := next((one for one in ranked(task, target, records) if shares_weights(one.schedule)), None):
-            winners[task] = winner
-    shortlist = list(dict.fromkeys(one.schedule for one in winners.values()))
+    for task in _spread([task for task in tasks.values() if task != usual], _MOST_SEARCHED):
+        for candidate in ranked(task, database):
+            if compatible.admits(candidate.schedule):
+                winners[task] = candidate
+                break
+    shortlist = list(dict.fromkeys(winner.schedule for winner in winners.values()))
+
     buckets = [
-        _Bucket(limit, task, _losses(task, shortlist, winners.get(task), task == usual, target))
+        _Bucket(limit, task, _losses(task, shortlist, winners.get(task), task == usual, backend))
         for limit, task in tasks.items()
     ]
     groups = _merged(buckets)
+
     variants = []
     for group in groups:
-        schedule, tasks_here = _best_for(group)[1], [bucket.task for bucket in group]
-        shown = best if usual in tasks_here else Candidate(schedule, estimate(tasks_here[-1], schedule, target))
+        _, schedule = _best_for(group)
+        has_usual = any(bucket.task == usual for bucket in group)
+        shown = best if has_usual else Candidate(schedule, estimate(group[-1].task, schedule, backend))
         limit = max(group[-1].limit, ix.upper(work)) if group is groups[-1] else group[-1].limit
-        variants.append(Variant(limit, schedule, codes[schedule], shown.time_us, shown.measured))
+        variants.append(Variant(limit, schedule, compatible.codes[schedule], shown.time_us, shown.measured))
     return tuple(variants)
 
 
@@ -72,8 +77,8 @@ def _representatives(usual: Task, work: ix.Dim) -> dict[int, Task]:
         return round(start * math.pow(end / start, abs(step) / _STEPS))
 
     sizes, steps = usual.problem.sizes, range(-_STEPS, _STEPS + 1)
-    points = dict.fromkeys(tuple((one.name, value(one, step)) for one in sizes) for step in steps)
-    path = [task for point in points if ix.concrete(work, (task := Task(usual.problem, point)).sizes) > 0]
+    points = dict.fromkeys(tuple((size.name, value(size, step)) for size in sizes) for step in steps)
+    path = [Task(usual.problem, point) for point in points if ix.concrete(work, dict(point)) > 0]
     return dict(sorted({limit_of(task): task for task in (*path, usual)}.items()))
 
 
@@ -83,30 +88,33 @@ def _spread(tasks: Sequence[Task], count: int) -> Sequence[Task]:
     return [tasks[round(number * (len(tasks) - 1) / (count - 1))] for number in range(count)]
 
 
-def _packing_filter(
-    problem: Problem, target: Target, codes: dict[Schedule, KernelCode], usual: Schedule
-) -> Callable[[Schedule], bool]:
-    """Tells whether a schedule packs weights as the usual one does. It adds to `codes` those that do."""
-    other_templates: set[str] = set()
+class _SamePacking:
+    """Finds the schedules that pack weights as the usual one does, and keeps their code."""
 
-    def shares_weights(schedule: Schedule) -> bool:
-        if schedule not in codes and schedule.template not in other_templates:
-            code = generate(problem, schedule, target)
-            if code.packing == codes[usual].packing:
-                codes[schedule] = code
-            elif schedule.template != usual.template:
-                other_templates.add(schedule.template)
-        return schedule in codes
+    def __init__(self, problem: Problem, usual: Schedule, backend: Backend) -> None:
+        self._problem, self._usual, self._backend = problem, usual, backend
+        self._other_templates: set[str] = set()
+        self.codes: dict[Schedule, KernelCode] = {usual: backend.generate(problem, usual)}
 
-    return shares_weights
+    def admits(self, schedule: Schedule) -> bool:
+        if schedule not in self.codes and schedule.template not in self._other_templates:
+            code = self._backend.generate(self._problem, schedule)
+            if code.packing == self.codes[self._usual].packing:
+                self.codes[schedule] = code
+            elif schedule.template != self._usual.template:
+                self._other_templates.add(schedule.template)
+        return schedule in self.codes
 
 
 def _losses(
-    task: Task, shortlist: Sequence[Schedule], winner: Candidate | None, is_usual: bool, target: Target
+    task: Task, shortlist: Sequence[Schedule], winner: Candidate | None, is_usual: bool, backend: Backend
 ) -> dict[Schedule, float]:
-    times = {schedule: math.inf if is_usual else estimate(task, schedule, target) for schedule in shortlist}
+    if winner and is_usual:  # The usual sizes accept no loss at all.
+        return {schedule: 1.0 if schedule == winner.schedule else math.inf for schedule in shortlist}
+
+    times = {schedule: estimate(task, schedule, backend) for schedule in shortlist}
     if winner:  # A record may know better than the estimates.
-        times[winner.schedule] = 1.0 if is_usual else min(times.values())
+        times[winner.schedule] = min(times.values())
     return {schedule: time / min(times.values()) for schedule, time in times.items()}
 
 
@@ -117,12 +125,15 @@ def _best_for(group: Sequence[_Bucket]) -> tuple[float, Schedule]:
 
 
 def _merged(buckets: Sequence[_Bucket]) -> list[list[_Bucket]]:
-    """Joins neighbours, the cheapest join first, while that loses little or there are too many."""
+    """Joins neighbours, the cheapest join first, while that loses little, there are too many, or two agree."""
     groups = [[bucket] for bucket in buckets]
     while len(groups) > 1:
-        loss, first = min((_best_for(groups[i] + groups[i + 1])[0], i) for i in range(len(groups) - 1))
-        repeats = (i for i in range(len(groups) - 1) if _best_for(groups[i])[1] == _best_for(groups[i + 1])[1])
-        if loss > _TOLERATED_LOSS and len(groups) <= MOST_VARIANTS and (first := next(repeats, -1)) < 0:
-            break
-        groups[first : first + 2] = [groups[first] + groups[first + 1]]
+        seams = range(len(groups) - 1)
+        loss, seam = min((_best_for(groups[seam] + groups[seam + 1])[0], seam) for seam in seams)
+        if loss > _TOLERATED_LOSS and len(groups) <= MOST_VARIANTS:
+            agreeing = [seam for seam in seams if _best_for(groups[seam])[1] == _best_for(groups[seam + 1])[1]]
+            if not agreeing:
+                break
+            seam = agreeing[0]
+        groups[seam : seam + 2] = [groups[seam] + groups[seam + 1]]
     return groups

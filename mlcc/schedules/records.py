@@ -9,36 +9,24 @@ import fcntl
 import json
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from enum import StrEnum
-from functools import cache
+import os
+from codecs import BOM_UTF8
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlcc.errors import InputError
-from mlcc.schedules.forms import FORMAT, Race
+from mlcc.schedules.races import Race
 from mlcc.schedules.tasks import Task
-from mlcc.targets.cuda.catalogue import all_templates
-from mlcc.targets.cuda.template import Schedule
-from mlcc.targets.gpus import Target
+from mlcc.targets.backend import Backend
+from mlcc.targets.measuring import Status
+from mlcc.targets.template import Schedule
 
-SHIPPED_FOLDER = Path(__file__).parent / "shipped"
+FORMAT = 1  # It also covers the text that keys and signatures are digests of.
 
 log = logging.getLogger("mlcc")
-
-
-class Status(StrEnum):
-    MEASURED = "measured"  # Right, and timed on a GPU.
-    PREDICTED = "predicted"
-    WRONG = "wrong"
-    FAILED = "failed"  # It did not compile, crashed or hung.
-    SPILLS = "spills"  # Or ptxas undid its pipelining.
-
-    @property
-    def has_time(self) -> bool:
-        return self in (Status.MEASURED, Status.PREDICTED)
 
 
 @dataclass(frozen=True)
@@ -57,6 +45,7 @@ class Record:
     signature: str
     description: str
     schedule: Schedule
+    version: int  # Of the template.
     status: Status
     time_us: float = 0.0  # Of the kernel on its own.
     card: str = ""
@@ -64,74 +53,101 @@ class Record:
     choice: Choice | None = None
 
     @staticmethod
-    def of(task: Task, target: Target, schedule: Schedule, status: Status, time_us: float = 0.0, **more: Any) -> Record:
-        return Record(target.name, task.key, task.signature, task.description, schedule, status, time_us, **more)
+    def of(
+        task: Task, backend: Backend, schedule: Schedule, status: Status, time_us: float = 0.0, **more: Any
+    ) -> Record:
+        names = backend.target, task.key, task.signature, task.description
+        return Record(*names, schedule, backend.templates[schedule.template].version, status, time_us, **more)
 
-    def line(self) -> str:
+    @staticmethod
+    def parse(content: dict[str, Any], backend: Backend) -> Record:
+        """With the template and its knobs under today's names."""
+        named = content["template"]
+        templates = backend.templates.values()
+        template = next((known for known in templates if named in (known.name, *known.former_names)), None)
+        if template is None or content["version"] != template.version:
+            raise _Stale
+
+        knobs = {template.former_knobs.get(name, name): value for name, value in content.get("knobs", {}).items()}
+        status, time_us = Status(content["status"]), float(content.get("time_us", 0))
+        if (status.has_time and not 0 < time_us < math.inf) or not {*map(type, knobs.values())} <= {int, str}:
+            raise ValueError(content)
+
+        chosen = content.get("choice")
+        return Record(
+            target=str(content["target"]),
+            task=str(content["task"]),
+            signature=str(content["signature"]),
+            description=str(content["description"]),
+            schedule=Schedule(template.name, knobs),
+            version=template.version,
+            status=status,
+            time_us=time_us,
+            card=str(content.get("card", "")),
+            detail=str(content.get("detail", "")),
+            choice=Choice(str(chosen["plan"]), int(chosen["generation"]), float(chosen["plan_us"])) if chosen else None,
+        )
+
+    def content(self) -> dict[str, Any]:
+        choice = self.choice
         content = {
-            "format": FORMAT,
             "target": self.target,
             "task": self.task,
             "signature": self.signature,
             "description": self.description,
             "template": self.schedule.template,
-            "version": all_templates()[self.schedule.template].version,
+            "version": self.version,
             "knobs": dict(self.schedule.knobs),
             "status": self.status,
             "time_us": self.time_us,
             "card": self.card,
             "detail": self.detail,
-            "choice": self.choice and asdict(self.choice),
+            "choice": choice and {"plan": choice.plan, "generation": choice.generation, "plan_us": choice.plan_us},
         }
-        return json.dumps({key: value for key, value in content.items() if value}, separators=(",", ":")) + "\n"
+        return {key: value for key, value in content.items() if value}
 
 
 class _Stale(Exception):
     """A well-formed line from another version of mlcc."""
 
 
-def _parse(line: bytes) -> Record | Race:
+def format_line(record: Record | Race) -> str:
+    return json.dumps({"format": FORMAT, **record.content()}, separators=(",", ":")) + "\n"
+
+
+def _parse_line(line: bytes, backend: Backend) -> Record | Race:
     content = json.loads(line)
-    if "race" in content:
-        if content["format"] != FORMAT:
-            raise _Stale
-        return Race.parse(content["race"])
-    template = all_templates().get(content["template"])
-    if content["format"] != FORMAT or template is None or content["version"] != template.version:
+    if content["format"] != FORMAT:
         raise _Stale
-    names = (str(content[key]) for key in ("target", "task", "signature", "description"))
-    target, task, signature, description = names
-    status, time_us, knobs = Status(content["status"]), float(content.get("time_us", 0)), content.get("knobs", {})
-    if (status.has_time and not 0 < time_us < math.inf) or not all(type(one) in (int, str) for one in knobs.values()):
-        raise ValueError(line)
-    chosen = content.get("choice")
-    choice = Choice(str(chosen["plan"]), int(chosen["generation"]), float(chosen["plan_us"])) if chosen else None
-    card, detail, schedule = (
-        str(content.get("card", "")),
-        str(content.get("detail", "")),
-        Schedule(template.name, knobs),
-    )
-    return Record(target, task, signature, description, schedule, status, time_us, card, detail, choice)
+    return Race.parse(content["race"]) if "race" in content else Record.parse(content, backend)
 
 
-def read_records(path: Path, *, warn: bool = True) -> list[Record | Race]:
+def read_records(path: Path, backend: Backend, *, warn: bool = True) -> list[Record | Race]:
     """The file's usable records. Torn and stale lines are skipped, with one warning for each kind."""
     try:
-        lines = path.read_bytes().splitlines()
+        text = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the tuning records {path}: {error.strerror}", hint="run mlcc tune") from error
+
+    # Editors add byte order marks, and concatenating puts them at the start of any line.
+    lines = [line.removeprefix(BOM_UTF8).strip() for line in text.splitlines()]
+
     records, skipped = [], defaultdict(list)
     for number, line in enumerate(lines, start=1):
+        if not line:
+            continue
         try:
-            records += [_parse(line)] if line.strip() else []
+            records.append(_parse_line(line, backend))
         except _Stale:
             skipped["stale"].append(number)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             skipped["torn"].append(number)
+
     if skipped and not records and "stale" not in skipped and not all(map(_may_be_torn, lines)):
         raise InputError(f"{path} is not a file of tuning records", needed="the JSON Lines that mlcc tune writes")
-    for kind, numbers in skipped.items() if warn else ():
-        log.warning("%s: skipped %d %s line(s), first line %d", path, len(numbers), kind, numbers[0])
+    if warn:
+        for kind, numbers in skipped.items():
+            log.warning("%s: skipped %d %s line(s), first line %d", path, len(numbers), kind, numbers[0])
     return records
 
 
@@ -142,68 +158,14 @@ def _may_be_torn(line: bytes) -> bool:
 
 def append_records(path: Path, records: Iterable[Record | Race]) -> None:
     """Adds whole lines, whoever else is writing. Once it returns, killing the process loses none of them."""
-    text = "".join(record.line() for record in records).encode()
+    text = "".join(map(format_line, records)).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.seek(max(file.seek(0, 2) - 1, 0))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + text)
+            length = file.seek(0, os.SEEK_END)
+            file.seek(max(length - 1, 0))
+            ends_mid_line = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" + text if ends_mid_line else text)
     except OSError as error:
         raise InputError(f"cannot write the tuning records {path}: {error.strerror or error}") from error
-
-
-class Shelf:
-    """The records of one source, indexed."""
-
-    def __init__(self, lines: Iterable[Record | Race]) -> None:
-        lines = list(lines)
-        self.records = tuple(one for one in lines if isinstance(one, Record))
-        self.races = tuple(one for one in lines if isinstance(one, Race))
-        self._by_task: dict[tuple[str, str], list[Record]] = defaultdict(list)
-        self._by_signature: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for record in self.records:
-            self._by_task[record.target, record.task].append(record)
-            self._by_signature[record.target, record.signature].add(record.task)
-
-    def about(self, key: str, target: Target) -> Sequence[Record]:
-        """Every record of the task with this key."""
-        return self._by_task.get((target.name, key), ())
-
-    def lookalikes(self, task: Task, target: Target) -> list[str]:
-        """The keys of the other tasks that have its signature."""
-        return sorted(self._by_signature.get((target.name, task.signature), set()) - {task.key})
-
-    def preferred(self, key: str, target: Target, plan: str = "") -> list[Record]:
-        """What the GPU showed, best first: choices made in this model, then in others, then the fastest alone."""
-        records = self.about(key, target)
-        choices = [
-            ((choice.plan != plan, -choice.generation, choice.plan_us, str(one.schedule), one.time_us, one.status), one)
-            for one in records
-            if (choice := one.choice)
-        ]
-        timed = [one for one in records if one.status is Status.MEASURED]
-        # Times from different cards do not compare, so the card that tried most schedules goes first.
-        tried = Counter(card for card, _ in {(one.card, one.schedule) for one in timed})
-        timed.sort(key=lambda one: (-tried[one.card], one.card, one.time_us, str(one.schedule)))
-        return [record for _, record in sorted(choices, key=lambda choice: choice[0])] + timed
-
-
-@dataclass(frozen=True, eq=False)
-class Records:
-    """The user's records and, consulted after them, those that mlcc ships."""
-
-    own: Shelf
-    shipped: Shelf
-
-    @staticmethod
-    def load(paths: Iterable[Path] = (), *, warn: bool = True) -> Records:
-        own = [record for path in paths for record in read_records(path, warn=warn)]
-        return Records(Shelf(own), _shipped().shipped) if own else _shipped()
-
-
-@cache
-def _shipped() -> Records:
-    paths = sorted(SHIPPED_FOLDER.glob("*.jsonl"))
-    return Records(Shelf(()), Shelf(record for path in paths for record in read_records(path, warn=False)))

@@ -1,57 +1,113 @@
-"""Turns a plan's kernels into launches, and says how long a plan would take."""
+"""Gives each of a plan's kernels a schedule and its code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import logging
+from collections.abc import Mapping
+from functools import partial
+from itertools import islice
 from typing import TypeAlias
 
 from mlcc.ir import index as ix
-from mlcc.ir.evaluate import Sizes
+from mlcc.options import Vetting
 from mlcc.plan.kernels import Plan
-from mlcc.plan.problems import Problem
+from mlcc.problems import Problem
 from mlcc.schedules.buckets import bucket_variants, work_dimension
-from mlcc.schedules.ranking import Candidate, estimates, generate, ranked
-from mlcc.schedules.records import Records
-from mlcc.schedules.tasks import Task, plan_key
-from mlcc.targets.cuda.template import Launch, Schedule, Variant
-from mlcc.targets.gpus import Target
+from mlcc.schedules.database import Database
+from mlcc.schedules.ranking import bad_schedules, ranked
+from mlcc.schedules.tasks import Task, plan_key, tasks_of
+from mlcc.targets.executable import Candidate, Chooser, Executable, Launch, Variant
+from mlcc.targets.template import KernelCode
 
-__all__ = ["Candidate", "Chooser", "estimate_plan", "generate", "rank", "schedule_plan"]
+log = logging.getLogger("mlcc")
 
-Chooser: TypeAlias = Callable[[Problem, Sequence[Schedule]], Schedule]
+Variants: TypeAlias = tuple[Variant, ...]
 
-
-def rank(problem: Problem, target: Target, sizes: Sizes) -> list[Candidate]:
-    """Every legal schedule, the fastest first by its template's estimate alone."""
-    return [Candidate(*pair) for pair in estimates(Task.of(problem, sizes), target).items()]
+_MOST_REPLACEMENTS = 8  # That are compiled for a schedule that spills.
+_KERNELS_PER_MESSAGE = 4
 
 
 def schedule_plan(
-    plan: Plan, target: Target, choose: Chooser | None = None, records: Records | None = None, *, buckets: bool = True
-) -> tuple[Launch, ...]:
-    """A launch for each kernel. With `choose`, which overrides the ranking, or no `buckets`, it has one variant."""
-    records = records or Records.load()
-    tasks = {problem: Task.of(problem) for problem in dict.fromkeys(kernel.problem for kernel in plan.kernels)}
-    key = plan_key(tasks[kernel.problem] for kernel in plan.kernels)
-    chosen: dict[Problem, tuple[ix.Dim, tuple[Variant, ...]]] = {}
-    for problem, task in tasks.items():
-        candidates, work = ranked(task, target, records, key), work_dimension(problem)
-        schedules = [candidate.schedule for candidate in candidates]
-        best = candidates[schedules.index(choose(problem, schedules))] if choose else candidates[0]
-        if buckets and not choose and not isinstance(work, int):
-            chosen[problem] = work, bucket_variants(task, best, target, records)
-        else:
-            code = generate(problem, best.schedule, target)
-            chosen[problem] = work, (Variant(ix.upper(work), best.schedule, code, best.time_us, best.measured),)
-    return tuple(Launch(kernel, *chosen[kernel.problem]) for kernel in plan.kernels)
+    plan: Plan,
+    database: Database,
+    *,
+    megakernel: bool | None = False,
+    buckets: bool = True,
+    choose: Chooser | None = None,
+    vet: Vetting = Vetting.NONE,
+) -> Executable:
+    """A launch for each kernel, or one `megakernel`; None leaves that to the records.
+
+    With `choose`, which overrides the ranking, or no `buckets`, a launch has one variant. Of those that are
+    vetted, one that spills gives way to another: templates estimate their registers, but only the compiler knows.
+    """
+    tasks = tasks_of(plan)
+    key = plan_key(tasks)
+    if megakernel is None:
+        megakernel = database.megakernel_won(key)
+    if megakernel and plan.kernels:
+        return database.backend.schedule_megakernel(plan, partial(_usable, database), choose)
+
+    chosen = {task.problem: _variants(task, database, key, buckets, choose) for task in dict.fromkeys(tasks)}
+    if vet is not Vetting.NONE:
+        chosen = _without_spills(plan, chosen, database, vet)
+    launches = (Launch(kernel, work_dimension(kernel.problem), chosen[kernel.problem]) for kernel in plan.kernels)
+    return Executable(plan, tuple(launches))
 
 
-def estimate_plan(plan: Plan, target: Target, records: Records | None = None) -> float:
-    """The microseconds that the plan would take at its usual sizes. Problems that were seen before cost a lookup."""
-    return sum(_best_time(kernel.problem, target, records or Records.load()) for kernel in plan.kernels)
+def _usable(database: Database, problem: Problem) -> list[Candidate]:
+    task = Task.of(problem)
+    candidates, bad = ranked(task, database), bad_schedules(task, database)
+    return [candidate for candidate in candidates if candidate.schedule not in bad] or candidates
 
 
-@lru_cache(1 << 14)
-def _best_time(problem: Problem, target: Target, records: Records) -> float:
-    return ranked(Task.of(problem), target, records)[0].time_us
+def _variants(task: Task, database: Database, plan: str, buckets: bool, choose: Chooser | None) -> Variants:
+    candidates = {candidate.schedule: candidate for candidate in ranked(task, database, plan)}
+    best = candidates[choose(task.problem, list(candidates)) if choose else next(iter(candidates))]
+
+    work = work_dimension(task.problem)
+    if buckets and not choose and not isinstance(work, int):
+        return bucket_variants(task, best, database)
+    return (_generated(task.problem, best, ix.upper(work), database),)
+
+
+def _generated(problem: Problem, candidate: Candidate, limit: int, database: Database) -> Variant:
+    code = database.backend.generate(problem, candidate.schedule)
+    return Variant(limit, candidate.schedule, code, candidate.time_us, candidate.measured)
+
+
+def _without_spills(
+    plan: Plan, chosen: Mapping[Problem, Variants], database: Database, vet: Vetting
+) -> dict[Problem, Variants]:
+    # Kernels are compiled under the symbols that the library will have, so that it finds them in the cache.
+    stems = {kernel.problem: kernel.name for kernel in reversed(plan.kernels)}
+    symbols: dict[str, str] = {}
+    codes: dict[str, KernelCode] = {}
+    for problem, variants in chosen.items():
+        for variant in variants:
+            symbol = symbols.setdefault(variant.code.digest, variant.code.symbol(stems[problem]))
+            codes[symbol] = variant.code
+
+    codes = {symbol: code for symbol, code in codes.items() if vet is Vetting.ALL or code.may_spill}
+    log.info("compiling %d kernels", len(codes))
+    slow = database.backend.find_slow(codes, _log_progress)
+
+    def vetted(problem: Problem, variant: Variant) -> Variant:
+        if symbols[variant.code.digest] not in slow:
+            return variant
+
+        others = (other for other in ranked(Task.of(problem), database) if other.schedule != variant.schedule)
+        options = (_generated(problem, other, variant.limit, database) for other in others)
+        if len(chosen[problem]) > 1:  # A kernel's variants share one copy of its weights.
+            options = (option for option in options if option.code.packing == variant.code.packing)
+        for option in islice(options, _MOST_REPLACEMENTS):
+            if not database.backend.find_slow({option.code.symbol(stems[problem]): option.code}):
+                return option
+        return variant
+
+    return {problem: tuple(vetted(problem, variant) for variant in variants) for problem, variants in chosen.items()}
+
+
+def _log_progress(done: int, total: int) -> None:
+    if done % _KERNELS_PER_MESSAGE == 0 and done < total:
+        log.info("compiled %d of %d distinct kernels", done, total)

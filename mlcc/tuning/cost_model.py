@@ -14,11 +14,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlcc.ir import Array
-from mlcc.plan.work import Work
+from mlcc.problems import Work
 from mlcc.schedules.tasks import Task
-from mlcc.targets.cuda.catalogue import all_templates
-from mlcc.targets.cuda.template import Schedule
-from mlcc.targets.gpus import Target
+from mlcc.targets.backend import Backend
+from mlcc.targets.template import Schedule
 
 Features: TypeAlias = Mapping[str, float]
 
@@ -42,13 +41,13 @@ class Example:
         return Example(template, features, math.log(time_us / features["estimate_us"]), (best_us / time_us) ** 2)
 
 
-def features_of(task: Task, work: Work, schedule: Schedule, estimate_us: float, target: Target) -> Features:
+def features_of(task: Task, work: Work, schedule: Schedule, estimate_us: float, backend: Backend) -> Features:
     """The knobs, the estimate against the roofline, and whatever the template adds."""
-    knobs = {
-        name if isinstance(value, int) else f"{name}={value}": value if isinstance(value, int) else 1
-        for name, value in schedule.knobs.items()
-    }
-    own = all_templates()[schedule.template].features(task.problem, schedule.knobs, target, task.sizes)
+    knobs: dict[str, float] = {}
+    for name, value in schedule.knobs.items():
+        knobs |= {name: value} if isinstance(value, int) else {f"{name}={value}": 1}
+
+    own = backend.templates[schedule.template].features(task.problem, schedule.knobs, task.sizes)
     rates = {"bytes_per_us": work.bytes / estimate_us, "multiply_adds_per_us": work.multiply_adds / estimate_us}
     return {**(own or knobs), **rates, "estimate_us": estimate_us}
 
@@ -60,11 +59,11 @@ class CostModel:
         by_template = defaultdict(list)
         for example in examples:
             by_template[example.template].append(example)
-        self._trees = {name: _Trees(some) for name, some in by_template.items() if len(some) >= _FEWEST_EXAMPLES}
+        self._trees = {name: _Trees(own) for name, own in by_template.items() if len(own) >= _FEWEST_EXAMPLES}
 
     def predict(self, templates: Sequence[str], features: Sequence[Features]) -> Array:
         """The microseconds of each schedule, given its template and its features."""
-        times = np.array([one["estimate_us"] for one in features], np.float64)
+        times = np.array([row["estimate_us"] for row in features], np.float64)
         for name, trees in self._trees.items():
             if rows := [row for row, template in enumerate(templates) if template == name]:
                 times[rows] *= np.exp(trees.residuals([features[row] for row in rows]))
@@ -79,24 +78,25 @@ class _Trees:
         self._regressor = HistGradientBoostingRegressor(
             max_iter=100, learning_rate=0.1, max_leaf_nodes=16, min_samples_leaf=8, early_stopping=False, random_state=0
         )
-        matrix = self._matrix([one.features for one in examples])
+        matrix = self._matrix([example.features for example in examples])
+        residuals = [example.residual for example in examples]
         with _one_thread():
-            self._regressor.fit(matrix, [one.residual for one in examples], [one.weight for one in examples])
+            self._regressor.fit(matrix, residuals, [example.weight for example in examples])
 
     def residuals(self, features: Sequence[Features]) -> Array:
         with _one_thread():
             return np.asarray(self._regressor.predict(self._matrix(features)))
 
     def _matrix(self, features: Sequence[Features]) -> Array:
-        return np.array([[one.get(name, 0.0) for name in self._names] for one in features])
+        return np.array([[row.get(name, 0.0) for name in self._names] for row in features])
 
 
 def _names(examples: Iterable[Example]) -> list[str]:
-    return sorted({name for one in examples for name in one.features})
+    return sorted({name for example in examples for name in example.features})
 
 
 def _one_thread() -> Any:
-    """OpenMP's spinning threads crawl while nvcc has every core."""
+    """OpenMP's spinning threads crawl while compilers have every core."""
     return _thread_pools().limit(limits=1, user_api="openmp")
 
 
@@ -107,25 +107,27 @@ def _thread_pools() -> Any:
     return ThreadpoolController()
 
 
-def read_experience(target: Target) -> list[Example]:
+def read_experience(backend: Backend) -> list[Example]:
     """The examples that mlcc ships, less those of templates that have changed since."""
-    path = EXPERIENCE_FOLDER / f"{target.name}.json"
+    path = EXPERIENCE_FOLDER / f"{backend.target}.json"
     tables = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     return [
         Example(name, dict(zip(table["features"], values, strict=True)), residual, weight)
         for name, table in tables.items()
-        if name in all_templates() and table["version"] == all_templates()[name].version
+        if name in backend.templates and table["version"] == backend.templates[name].version
         for residual, weight, *values in table["rows"]
     ]
 
 
-def format_experience(examples: Sequence[Example]) -> str:
+def format_experience(examples: Sequence[Example], backend: Backend) -> str:
     """What `read_experience` reads."""
     tables = {}
-    for template in sorted({one.template for one in examples}):
-        own = [one for one in examples if one.template == template]
+    for template in sorted({example.template for example in examples}):
+        own = [example for example in examples if example.template == template]
         names = _names(own)
-        rows = [[one.residual, one.weight, *(one.features.get(name, 0) for name in names)] for one in own]
-        rounded = [[json.loads(f"{value:.3g}") for value in row] for row in rows]
-        tables[template] = {"version": all_templates()[template].version, "features": names, "rows": rounded}
+        rows = []
+        for example in own:
+            values = example.residual, example.weight, *(example.features.get(name, 0) for name in names)
+            rows.append([json.loads(f"{value:.3g}") for value in values])
+        tables[template] = {"version": backend.templates[template].version, "features": names, "rows": rows}
     return json.dumps(tables, separators=(",", ":")).replace("],[", "],\n[") + "\n"

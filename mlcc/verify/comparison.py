@@ -29,15 +29,17 @@ class Comparison:
 def compare(found: Array, expected: Array, bound: float) -> Comparison:
     """Floats must be within `bound`, with NaN and infinity in the same places. Everything else must be equal."""
     if found.shape != expected.shape or found.dtype != expected.dtype:
-        types = [f"{one.dtype}{list(one.shape)}" for one in (found, expected)]
+        types = [f"{array.dtype}{list(array.shape)}" for array in (found, expected)]
         return Comparison(None, bound, f"is {types[0]} and should be {types[1]}")
     if not DType.of(expected.dtype).is_float:
         return Comparison(None, 0, _differences(found != expected, found, expected, "values differ"))
+
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(found) & np.isfinite(expected)
     misplaced = ~finite & (found != expected) & ~(np.isnan(found) & np.isnan(expected))
     if fault := _differences(misplaced, found, expected, "values differ in being NaN or infinite"):
         return Comparison(None, bound, fault)
+
     error = relative_error(found[finite], expected[finite])
     return Comparison(error, bound, "" if error <= bound else f"its error is {error:.2e}, and the bound is {bound:.0e}")
 

@@ -15,15 +15,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from mlcc.building import analyse, write_build
+from mlcc.description import Json
 from mlcc.flags import parse_options
 from mlcc.ir import Array, Graph, Node, ops
 from mlcc.ir.interpreter import sizes_of
 from mlcc.ir.types import widen
 from mlcc.passes.common.products import matrix_operands
 from mlcc.plan.kernels import Kernel
-from mlcc.targets.gpus import find_target
+from mlcc.targets.backend import find_backend
 from mlcc.verify.comparison import Comparison, compare
-from mlcc.verify.outputs import Verdict, bound_of
+from mlcc.verify.outputs import Verification, bound_of
 from mlcc.verify.running import run_build
 
 log = logging.getLogger("mlcc")
@@ -55,28 +56,34 @@ class KernelCheck:
         return self.comparison.passed and not self.overflows
 
 
-def check_kernels(model: Path, verdict: Verdict) -> list[KernelCheck]:
-    """A check for each tensor between kernels, in launch order, on the inputs that `verdict` was reached with."""
-    manifest = verdict.manifest
-    options, target = parse_options(manifest["precision"], manifest["flags"]), find_target(manifest["target"])
-    analysis = analyse(model, manifest["name"], options, target, expose=True)
-    program = analysis.program
-    if [one["nodes"] for one in analysis.manifest["kernels"]] != [one["nodes"] for one in manifest["kernels"]]:
+def check_kernels(model: Path, verification: Verification) -> list[KernelCheck]:
+    """A check for each tensor between kernels, in launch order, on the inputs that were verified."""
+    manifest, feeds = verification.manifest, verification.feeds
+    options = parse_options(manifest["precision"], manifest["flags"])
+    analysis = analyse(model, manifest["name"], options, find_backend(manifest["target"]), expose=True)
+    if _fused_nodes(analysis.manifest) != _fused_nodes(manifest):
         log.warning("%s now compiles to other kernels than the build has; the numbers below are the new ones'", model)
+
     with TemporaryDirectory(prefix="mlcc-") as scratch:
-        write_build(analysis, Path(scratch), link=not verdict.emulated)
-        found = run_build(Path(scratch), verdict.feeds, emulate=verdict.emulated).outputs
+        write_build(analysis, Path(scratch), link=not verification.emulated)
+        found = run_build(Path(scratch), feeds, emulate=verification.emulated).outputs
+
     log.info("interpreting the optimised graph in float32")
+    program = analysis.program
     bound = max(bound_of(port, manifest) for port in manifest["outputs"])
     boundaries = {boundary.node: boundary for boundary in program.boundaries}
     checks = []
-    for node, expected in _unrounded_values(program.graph, verdict.feeds):
+    for node, expected in _unrounded_values(program.graph, feeds):
         if boundary := boundaries.get(node):
+            kernel = program.plan.kernels[boundary.launch]
             comparison = compare(widen(found.pop(boundary.name)), expected, bound)
             largest = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
-            kernel, remedy = program.plan.kernels[boundary.launch], _remedy(program.graph, node)
-            checks.append(KernelCheck(boundary.launch, kernel, node, comparison, largest, remedy))
+            checks.append(KernelCheck(boundary.launch, kernel, node, comparison, largest, _remedy(program.graph, node)))
     return sorted(checks, key=lambda check: check.launch)
+
+
+def _fused_nodes(manifest: Json) -> list[list[str]]:
+    return [kernel["nodes"] for kernel in manifest["kernels"]]
 
 
 def _remedy(graph: Graph, node: Node) -> tuple[str, ...]:
@@ -87,7 +94,7 @@ def _remedy(graph: Graph, node: Node) -> tuple[str, ...]:
     for holder in holders:
         products += [reader for reader in graph.users[holder] if holder in matrix_operands(reader)]
         holders += [reader for reader in graph.users[holder] if reader.op.only_moves_data and reader not in holders]
-    return tuple(one.origins[-1] for one in (node, *products) if one.origins)
+    return tuple(culprit.origins[-1] for culprit in (node, *products) if culprit.origins)
 
 
 def _unrounded_values(graph: Graph, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
@@ -99,7 +106,7 @@ def _unrounded_values(graph: Graph, feeds: Mapping[str, Array]) -> Iterator[tupl
             if isinstance(node.op, ops.Input) and node.op.label in feeds:
                 value = feeds[node.op.label]
             else:
-                value = node.op.reference([values[one] for one in node.inputs], sizes)
+                value = node.op.reference([values[operand] for operand in node.inputs], sizes)
             values[node] = np.asarray(value).astype(node.dtype.arithmetic.numpy, copy=False)
         yield node, values[node]
         for operand in dict.fromkeys(node.inputs):

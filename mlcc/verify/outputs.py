@@ -17,14 +17,14 @@ from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
 from mlcc.verify.inputs import feeds_for
 from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
 from mlcc.verify.reference import Reference
-from mlcc.verify.running import Run, load_build, run_model
+from mlcc.verify.running import RunResult, load_build, run_model
 from mlcc.verify.trials import Trial, seeded_trials
 
 log = logging.getLogger("mlcc")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     """How each output compared, and what was run to find that out."""
 
     manifest: Json
@@ -40,10 +40,10 @@ class Verdict:
         return [name for name, comparison in self.comparisons.items() if not comparison.passed]
 
 
-def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bool = False) -> Verdict:
+def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bool = False) -> Verification:
     """Runs the build in `folder` and the file that it came from on the same inputs: those given, or seeded ones.
 
-    The verdict is that of the first trial that fails, or else of the first trial.
+    The result is that of the first trial that fails, or else of the first trial.
     """
     manifest = read_manifest(folder)
     feeds = feeds_for(folder, inputs) if inputs else None
@@ -57,17 +57,17 @@ def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bo
             return judge(model, manifest, Trial(feeds, reference.run(feeds)), run)
 
         log.warning("these inputs are seeded; real ones are a better test, so pass some with --inputs IN.npz")
-        passed: list[Verdict] = []
+        passed: list[Verification] = []
         for trial in seeded_trials(model, manifest, reference):
-            verdict = judge(model, manifest, trial, run_model(build, trial.feeds))
-            if verdict.failures:
-                return replace(verdict, also_passed=tuple(earlier.sizes for earlier in passed))
-            passed.append(verdict)
+            verification = judge(model, manifest, trial, run_model(build, trial.feeds))
+            if verification.failures:
+                return replace(verification, also_passed=tuple(earlier.sizes for earlier in passed))
+            passed.append(verification)
 
     return replace(passed[0], also_passed=tuple(later.sizes for later in passed[1:]))
 
 
-def judge(model: Path, manifest: Json, trial: Trial, run: Run) -> Verdict:
+def judge(model: Path, manifest: Json, trial: Trial, run: RunResult) -> Verification:
     """Holds each output of a run to its bound."""
     expected = trial.expected
     comparisons = {
@@ -80,7 +80,7 @@ def judge(model: Path, manifest: Json, trial: Trial, run: Run) -> Verdict:
         for name, spread in quantisation_spread(model, trial.feeds, expected, noise).items():
             comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
 
-    return Verdict(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
+    return Verification(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
 
 
 def _allowing(spread: float, plain: Comparison, name: str, found: Array, expected: Array) -> Comparison:
@@ -96,8 +96,8 @@ def _allowing(spread: float, plain: Comparison, name: str, found: Array, expecte
 
 def bound_of(port: Json, manifest: Json) -> float:
     """The build's bound, or that of a half type which the file itself computes this output in."""
-    precisions = [Precision(manifest["precision"]), *(HALF_PRECISIONS[DType(one)] for one in port["half_types"])]
-    return max(BOUNDS[precision] for precision in precisions)
+    halves = [HALF_PRECISIONS[DType(name)] for name in port["half_types"]]
+    return max(BOUNDS[precision] for precision in (Precision(manifest["precision"]), *halves))
 
 
 def _check_same_interface(reference: Reference, manifest: Json, message: str) -> None:

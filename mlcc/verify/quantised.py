@@ -31,12 +31,15 @@ def quantisation_spread(
     path: Path, feeds: Mapping[str, Array], expected: Mapping[str, Array], noise: float
 ) -> dict[str, float]:
     """The most that each output moves, in relative L2, under relative `noise`. Empty if nothing is quantised."""
-    model, numbers = read_model(path), itertools.count()
-    opset = max((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), default=0)
+    model = read_model(path)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    numbers = itertools.count()  # Of the quantisers that get noise.
     _add_noise(model.graph, set(), noise, opset, numbers)
     if next(numbers) == 0:
         return {}
-    noisy, spread = Reference(path, model.SerializeToString()), dict.fromkeys(expected, 0.0)
+
+    noisy = Reference(path, model.SerializeToString())
+    spread = dict.fromkeys(expected, 0.0)
     for _ in range(_TRIALS):  # Each run draws afresh, and the sequence is seeded.
         for name, found in noisy.run(feeds).items():
             moved = compare(found.astype(np.float64), expected[name].astype(np.float64), np.inf)
@@ -46,7 +49,7 @@ def quantisation_spread(
 
 def _add_noise(graph: onnx.GraphProto, outer: set[str], noise: float, opset: int, numbers: Iterator[int]) -> None:
     """Inputs and weights get none, since every build sees the same bits of them."""
-    given = outer | {one.name for one in itertools.chain(graph.input, graph.initializer)}
+    given = outer | {tensor.name for tensor in itertools.chain(graph.input, graph.initializer)}
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
         for attribute in node.attribute:
@@ -55,8 +58,8 @@ def _add_noise(graph: onnx.GraphProto, outer: set[str], noise: float, opset: int
         if node.op_type in _QUANTISERS and node.input[0] not in given:
             added = _noisy_copy(node.input[0], noise, opset, next(numbers))
             node.input[0] = added[-1].output[0]
-            for one in reversed(added):
-                graph.node.insert(position, one)
+            for added_node in reversed(added):
+                graph.node.insert(position, added_node)
 
 
 def _noisy_copy(x: str, noise: float, opset: int, number: int) -> list[onnx.NodeProto]:

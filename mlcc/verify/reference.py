@@ -30,6 +30,7 @@ class Reference:
         settings.log_severity_level = FATAL_ONLY
         if content:
             settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+
         self._path = path
         try:
             self._session = onnxruntime.InferenceSession(content or path, settings, providers=["CPUExecutionProvider"])
@@ -37,8 +38,9 @@ class Reference:
             raise ModelError(
                 f"onnxruntime cannot load {path}, so there is nothing to compare with", found=str(error).strip()
             ) from error
-        self.inputs: list[str] = [one.name for one in self._session.get_inputs()]
-        self.outputs: list[str] = list(dict.fromkeys(one.name for one in self._session.get_outputs()))
+
+        self.inputs: list[str] = [port.name for port in self._session.get_inputs()]
+        self.outputs: list[str] = list(dict.fromkeys(port.name for port in self._session.get_outputs()))
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Every output, by name."""

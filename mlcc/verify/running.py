@@ -18,7 +18,7 @@ log = logging.getLogger("mlcc")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     """`counters` says what the emulator executed. A GPU does not count."""
 
     outputs: dict[str, Array]
@@ -29,7 +29,7 @@ class Run:
         return self.counters is not None
 
 
-def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> Run:
+def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> RunResult:
     """Loads a build as `load_build` does, and runs it once."""
     with load_build(folder, emulate=emulate) as model:
         return run_model(model, feeds)
@@ -37,19 +37,19 @@ def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> Run
 
 def load_build(location: Path, *, emulate: bool) -> Model:
     """Loads a build whose files are sound: onto the GPU, or the emulator if that is asked for or there is no GPU."""
-    folder = build_folder(location)
-    if emulate := emulate or _lacks_gpu():
-        manifest = read_manifest(location)
+    emulate = emulate or _lacks_gpu()
+    if emulate:
+        folder, manifest = build_folder(location), read_manifest(location)
         check_weights(folder, manifest)  # First, since the library is compared with them.
         check_library(folder, manifest)
         log.info("building the model for the emulator")
     return load(location, emulate)
 
 
-def run_model(model: Model, feeds: Mapping[str, Array]) -> Run:
+def run_model(model: Model, feeds: Mapping[str, Array]) -> RunResult:
     log.info("running on the %s", "emulator" if model.is_emulated else "GPU")
     outputs = dict(zip((tensor.name for tensor in model.get_outputs()), model.run(None, feeds), strict=True))
-    return Run(outputs, model.counters() if model.is_emulated else None)
+    return RunResult(outputs, model.counters() if model.is_emulated else None)
 
 
 def _lacks_gpu() -> bool:

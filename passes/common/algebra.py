@@ -192,7 +192,7 @@ def _fits(index: Index, dtype: DType) -> bool:
 
 def _on_indices(call: Call) -> Scalar | None:
     """Arithmetic on positions moves into the index algebra, where bounds are known and masks can be analysed."""
-    indices = [index for one in call.arguments if (index := as_index(one)) is not None]
+    indices = [index for operand in call.arguments if (index := as_index(operand)) is not None]
     if len(indices) != len(call.arguments):
         return None
     match call.name, indices:

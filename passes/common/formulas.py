@@ -13,7 +13,7 @@ from mlcc.passes.common.algebra import arguments_in
 from mlcc.passes.common.constants import as_literal, without_repeats
 
 
-class Operands:
+class OperandTable:
     """Numbers nodes as arguments, from `first` on, while an expression over them is put together."""
 
     def __init__(self, first: int = 0) -> None:
@@ -32,7 +32,7 @@ class Operands:
 
 def compact(expression: Scalar, inputs: Sequence[Node], first: int = 0) -> tuple[Scalar, tuple[Node, ...]]:
     """Leaves out the inputs that are not read or that repeat. The inputs are the arguments from `first` on."""
-    operands = Operands(first)
+    operands = OperandTable(first)
     renamed = {place: operands[inputs[place - first]] for place in arguments_in(expression) if place >= first}
     if operands.nodes == tuple(inputs):
         return expression, operands.nodes
@@ -88,9 +88,9 @@ def with_least_operands(
     builder: Builder, expression: Scalar, inputs: Sequence[Node], kept: Sequence[Scalar] = ()
 ) -> tuple[Scalar, tuple[Node, ...]]:
     """The formula over `least_operand` of each input. The inputs are the arguments that follow those `kept`."""
-    least = [least_operand(builder, one) for one in inputs]
+    least = [least_operand(builder, node) for node in inputs]
     if least == list(inputs):
         return expression, tuple(inputs)
-    operands = Operands(len(kept))
-    arguments = [operands[one] if isinstance(one, Node) else one for one in least]
+    operands = OperandTable(len(kept))
+    arguments = [operands[operand] if isinstance(operand, Node) else operand for operand in least]
     return sc.apply(expression, [*kept, *arguments]), operands.nodes

@@ -21,7 +21,9 @@ PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention)
 
 def matrix_operands(node: Node) -> tuple[Node, ...]:
     """The inputs that tensor cores would multiply. A node that is not a product has none."""
-    return node.inputs[: 3 if isinstance(node.op, ops.Attention) else 2] if isinstance(node.op, PRODUCTS) else ()
+    if isinstance(node.op, ops.Attention):
+        return node.inputs[:3]
+    return node.inputs[:2] if isinstance(node.op, PRODUCTS) else ()
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Layer:
     def of(node: Node) -> Layer | None:
         if not isinstance(node.op, ops.MatMul | ops.Conv) or not node.dtype.is_float:
             return None
-        arrays = [one.array for one in node.inputs[1:] if one.array is not None and one.array.size]
+        arrays = [operand.array for operand in node.inputs[1:] if operand.array is not None and operand.array.size]
         if len(arrays) != len(node.inputs) - 1:
             return None
         return Layer(node, arrays[0], widen(arrays[1]) if arrays[1:] else None)
@@ -55,18 +57,22 @@ class Layer:
 
         The weights of `dead` filters may underflow. It changes no array.
         """
-        weights, wide = self.weights, self.product.dtype.arithmetic.numpy
-        scale, shift = (np.broadcast_to(one, self.filters) for one in (affine.scale, affine.shift))
+        weights = self.weights
+        wide = self.product.dtype.arithmetic.numpy
+        scale, shift = np.broadcast_to(affine.scale, self.filters), np.broadcast_to(affine.shift, self.filters)
         with np.errstate(all="ignore"):
             bias = (shift if self.bias is None else self.bias * scale + shift).astype(wide)
-            if (scale != 1).any():
+            if not affine.is_shift:
                 if not may_fold(weights, self.filter_axis, scale, dead):
                     return None
                 shape = [self.filters if axis == self.filter_axis else 1 for axis in range(weights.ndim)]
                 weights = (widen(weights) * scale.astype(wide).reshape(shape)).astype(weights.dtype, copy=False)
                 if not np.isfinite(weights).all():
                     return None
-        return Layer(self.product, weights, bias if bias.any() else None) if np.isfinite(bias).all() else None
+
+        if not np.isfinite(bias).all():
+            return None
+        return Layer(self.product, weights, bias if bias.any() else None)
 
     def build(self, builder: Builder, x: Node) -> Node:
         """Applies the layer to `x`. A convolution takes its bias as an input, and a matrix product adds it after."""
@@ -78,9 +84,8 @@ class Layer:
         if isinstance(op, ops.Conv):
             return builder.add(op, x, weights, builder.constant(self.bias), dtype=dtype)
         bias = builder.constant(self.bias.reshape(*[1] * (x.rank - 1), -1))
-        return builder.map(
-            lambda value, shift: value + shift, builder.add(op, x, weights, dtype=dtype), bias, dtype=dtype
-        )
+        product = builder.add(op, x, weights, dtype=dtype)
+        return builder.map(lambda value, shift: value + shift, product, bias, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,10 @@ class Affine:
     @staticmethod
     def identity() -> Affine:
         return Affine(np.ones(1), np.zeros(1))
+
+    @property
+    def is_shift(self) -> bool:
+        return bool((self.scale == 1).all())
 
     def then(self, later: Affine) -> Affine:
         with np.errstate(all="ignore"):
@@ -120,17 +129,19 @@ def _affine_step(node: Node, call: Call, x: Scalar) -> Affine | None:
     if call.name not in ("add", "subtract", "multiply", "divide"):
         return None
     comes_first = call.arguments[0] is x
-    if (other := _by_channel(node, call.arguments[comes_first])) is None:
+    other = _by_channel(node, call.arguments[1 if comes_first else 0])
+    if other is None:
         return None
-    one, zero = np.ones(1), np.zeros(1)
+
+    ones, zeros = np.ones(1), np.zeros(1)
     match call.name:
         case "add":
-            return Affine(one, other)
+            return Affine(ones, other)
         case "subtract":
-            return Affine(one, -other) if comes_first else Affine(-one, other)
+            return Affine(ones, -other) if comes_first else Affine(-ones, other)
         case "multiply":
-            return Affine(other, zero)
-    return Affine(1 / other, zero) if comes_first and other.all() else None
+            return Affine(other, zeros)
+    return Affine(1 / other, zeros) if comes_first and other.all() else None
 
 
 def _by_channel(node: Node, value: Scalar) -> Array | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mlcc.ir import Array, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
+from mlcc.ir.types import widen
 from mlcc.passes.common.products import PRODUCTS
 
 # float16 ends at 65504, and a sum with a number of this size has already lost its fraction.
@@ -27,22 +29,29 @@ def largest_finite(array: Array) -> float:
     return largest if math.isfinite(largest) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
+_largest: WeakKeyDictionary[Node, float] = WeakKeyDictionary()
+
+
+def largest_constant(node: Node) -> float:
+    """`largest_finite` of a constant, which is read only once however often the search asks."""
+    if node not in _largest:
+        _largest[node] = math.inf if node.array is None else largest_finite(widen(node.array))
+    return _largest[node]
+
+
 def huge_nodes(graph: Graph) -> set[Node]:
     """Nodes that may be far larger than activations are: squares, exponentials, masks, and sums of those."""
     huge: set[Node] = set()
 
     def is_huge(node: Node) -> bool:
         if node.array is not None:
-            return (
-                node.dtype.is_float
-                and largest_finite(node.array.astype(node.dtype.arithmetic.numpy, copy=False)) > HUGE
-            )
+            return node.dtype.is_float and largest_constant(node) > HUGE
         return node in huge
 
     for node in graph.nodes:
         match node.op:
             case ops.Elementwise(expression=expression) | ops.Generate(expression=expression):
-                found = _may_be_huge(expression, [is_huge(one) for one in node.inputs])
+                found = _may_be_huge(expression, [is_huge(operand) for operand in node.inputs])
             case ops.View(fill=Scalar() as fill) if _may_be_huge(fill, []):
                 found = True
             case _:
@@ -72,7 +81,7 @@ def _may_be_huge(expression: Scalar, arguments: Sequence[bool]) -> bool:
                 found = False
             case Call(name=name):
                 grows = name in _GROWS or name == "power"
-                found = grows or (name not in _SHRINKS and any(huge[one] for one in node.operands))
+                found = grows or (name not in _SHRINKS and any(huge[operand] for operand in node.operands))
             case _:
                 found = False
         huge[node] = found and node.dtype.is_float
@@ -80,4 +89,4 @@ def _may_be_huge(expression: Scalar, arguments: Sequence[bool]) -> bool:
 
 
 def _is_power_of(x: Scalar, base: Scalar) -> bool:
-    return x is base or (isinstance(x, Call) and x.name == "multiply" and all(one is base for one in x.arguments))
+    return x is base or (isinstance(x, Call) and x.name == "multiply" and all(factor is base for factor in x.arguments))

@@ -50,13 +50,13 @@ class Sensitivity:
 
 
 def find_sensitivity(graph: Graph) -> Sensitivity:
-    analysis = _Analysis(graph)
+    analysis = _BackwardAnalysis(graph)
     for node in reversed(graph.nodes):
         analysis.visit(node)
     return analysis.found
 
 
-class _Analysis:
+class _BackwardAnalysis:
     def __init__(self, graph: Graph) -> None:
         self.found = Sensitivity()
         self._magnitudes = magnitudes(graph)

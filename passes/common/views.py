@@ -8,7 +8,7 @@ from functools import lru_cache
 from mlcc.ir import Builder, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.index import Shape
+from mlcc.ir.index import Index, Shape
 from mlcc.ir.ops import View
 from mlcc.passes.common.algebra import simplify_scalar
 
@@ -22,7 +22,7 @@ _SMALL_CONSTANT = 4096
 def composed(later: View, earlier: View) -> View | None:
     """The two as one view, if there is a reasonable one."""
     view = later.after(earlier)
-    if view is None or sum(len(ix.key_of(one)) for one in (*view.indices, *view.conditions)) > _LONGEST_INDEX_TEXT:
+    if view is None or sum(len(ix.key_of(index)) for index in (*view.indices, *view.conditions)) > _LONGEST_INDEX_TEXT:
         return None
     return view
 
@@ -61,22 +61,27 @@ def reshaping(source: Shape, shape: Shape) -> View:
     return View(shape, ix.unflatten(ix.flatten(ix.axes_of(shape), shape), source))
 
 
+def broadcast_index(position: Sequence[Index], operand: Shape) -> tuple[Index, ...]:
+    """The element of an operand that broadcasts to this position."""
+    return tuple(0 if extent == 1 else index for index, extent in zip(position, operand, strict=True))
+
+
 def for_operand(view: View, operand: Shape) -> View:
     """What a view of an elementwise result means for an operand that broadcasts to that result."""
-    indices = tuple(0 if extent == 1 else one for one, extent in zip(view.indices, operand, strict=True))
-    return unbroadcast(View(view.shape, indices))
+    return unbroadcast(View(view.shape, broadcast_index(view.indices, operand)))
 
 
 @lru_cache(maxsize=1 << 12)
 def unbroadcast(view: View) -> View:
     """The view with extent 1 on each axis along which it only repeats."""
-    used = {leaf for one in (*view.indices, *view.conditions) for leaf in ix.leaves(one)}
+    used = {leaf for index in (*view.indices, *view.conditions) for leaf in ix.leaves(index)}
     return View(used_extents(view.shape, used), view.indices, view.conditions, view.fill)
 
 
 def used_extents(shape: Shape, used: set[ix.Atom]) -> Shape:
     """The shape with 1 for each axis whose variable is not among `used`."""
-    return tuple(extent if ix.as_atom(one) in used else 1 for one, extent in zip(ix.axes_of(shape), shape, strict=True))
+    axes = map(ix.as_atom, ix.axes_of(shape))
+    return tuple(extent if axis in used else 1 for axis, extent in zip(axes, shape, strict=True))
 
 
 def may_be_empty(shape: Shape) -> bool:
@@ -101,7 +106,7 @@ def is_static(view: View) -> bool:
     """Whether it is the same at all sizes."""
     parts = (*view.shape, *view.indices, *view.conditions)
     fixed_fill = view.fill is None or isinstance(view.fill, sc.Literal)
-    return fixed_fill and not any(isinstance(leaf, ix.Size) for one in parts for leaf in ix.leaves(one))
+    return fixed_fill and not any(isinstance(leaf, ix.Size) for part in parts for leaf in ix.leaves(part))
 
 
 def viewed(builder: Builder, view: View, x: Node) -> Node:
@@ -121,5 +126,4 @@ def stretched(builder: Builder, x: Node, shape: Shape) -> Node:
     """`x` broadcast to `shape`, which has the same rank."""
     if x.shape == shape:
         return x
-    indices = tuple(0 if extent == 1 else one for one, extent in zip(ix.axes_of(shape), x.shape, strict=True))
-    return viewed(builder, View(shape, indices), x)
+    return viewed(builder, View(shape, broadcast_index(ix.axes_of(shape), x.shape)), x)

@@ -1,23 +1,29 @@
-"""Decides which nodes share a kernel, with no list of patterns.
+"""Decides which nodes share a kernel.
 
 A node gets into a kernel in one of two ways. It is *pushed* when it can be computed from results that a kernel has in
-registers, as elementwise nodes and reordering views can: it joins that kernel's group. Otherwise it stays *lazy*, a
-formula that is *pulled* into whatever reads it. Only products, reductions and windows start groups of their own, and
-a lazy node gets one only when something needs it in memory. A product of a few rows pulls in even a whole norm.
+registers, as elementwise nodes and reordering views can: it joins that kernel's group, as its epilogue. Otherwise it
+stays *lazy*, a formula that is *pulled* into whatever reads it. Only matrix operators, reductions and windows start
+groups of their own, and a lazy node gets one only when something needs it in memory. What a matrix kernel can pull in
+as its prologue is for its template to say.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
-from mlcc.ir import Builder, Graph, Node, TensorType, ops
+from mlcc.ir import Builder, Graph, Node, ops
 from mlcc.ir import index as ix
-from mlcc.ir.groups import VECTOR_BYTES, Fusion, Group, Kind
+from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
-from mlcc.passes.fusion import decoding, operands
+from mlcc.passes.common.sensitivity import Sensitivity
+from mlcc.passes.common.views import broadcast_index
+from mlcc.passes.fusion import prologues
 from mlcc.passes.fusion.pieces import pieces_of
 from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
+from mlcc.plan.absorption import Absorption, InMemory, Prologue
+from mlcc.plan.groups import Fusion, Group, Kind
+from mlcc.targets.backend import Backend
 
 _MOST_MEMBERS = 64
 _MOST_REDUCTIONS = 6  # In one group. Each may double the size of its formulas.
@@ -30,48 +36,51 @@ _POINTWISE = ops.Elementwise | ops.BatchNorm
 _LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate
 
 
-def fuse(graph: Graph, *, enabled: bool = True) -> Fusion:
+def fuse(graph: Graph, backend: Backend, sensitivity: Sensitivity, *, enabled: bool = True) -> Fusion:
     """Groups in launch order. If not `enabled`, every node has a kernel of its own."""
-    grouping = _Grouping(graph, enabled)
-    for node in _breadth_first(graph):
+    offers = {
+        node: offer for node in graph.nodes if (offer := backend.absorption(node, exact=node in sensitivity.strict))
+    }
+    grouping = _Grouping(graph, offers, enabled)
+    for node in _breadth_first(graph, offers):
         grouping.place(node)
     grouping.require_together(graph.outputs.values())
+
     stored = choose_stored(grouping.groups, grouping.owner, grouping.required)
     used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
     groups = tuple(group for group in grouping.groups if group in used)
-    return Fusion(graph, groups, stored, frozenset(grouping.padded))
+    return Fusion(graph, groups, stored, grouping.padded, sensitivity.exact | sensitivity.strict)
 
 
-def _breadth_first(graph: Graph) -> list[Node]:
+def _breadth_first(graph: Graph, offers: Mapping[Node, Absorption]) -> list[Node]:
     """Sibling products become neighbours, which can overlap, and a sum of branches joins the longest branch."""
     depth: dict[Node, int] = {}
     for node in graph.nodes:
-        depth[node] = max((depth[one] for one in node.inputs), default=0) + operands.is_matrix_work(node)
+        deepest = max((depth[operand] for operand in node.inputs), default=0)
+        depth[node] = deepest + 1 if node in offers else deepest
     return sorted(graph.nodes, key=depth.__getitem__)
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, enabled: bool) -> None:
-        self.graph, self.enabled = graph, enabled
-        self.read_in_place = decoding.read_in_place(graph)
+    def __init__(self, graph: Graph, offers: Mapping[Node, Absorption], enabled: bool) -> None:
+        self.graph, self.offers, self.enabled = graph, offers, enabled
+        self.read_in_place = prologues.read_in_place(offers)
         self.groups: list[Group] = []
         self.owner: dict[Node, Group] = {}
         self.required: dict[Node, Group] = {}  # What must be in memory, and the last group that writes it.
-        self.padded: set[Node] = set()
+        self.padded: dict[Node, int] = {}
         self.latest: dict[Node, int] = {}  # The order of the last group that a node depends on.
         self.lazy_cost: dict[Node, int] = {}
         self.index_growth: dict[Node, int] = {}
         self.row_groups: dict[tuple[ix.Shape, tuple[int, ...], int], Group] = {}
-        self.unpaired: dict[tuple[Node, TensorType], Group] = {}  # Few-row products, by left operand and weights.
+        self.matrix_groups: dict[Hashable, Group] = {}  # The latest, by all that siblings must have in common.
 
     def place(self, node: Node) -> None:
         if isinstance(node.op, ops.Stored):
             self.latest[node] = -1
             return
-        if decoding.has_few_rows(node) and self.enabled:
-            self._place_few_rows(node)
-        elif operands.is_matrix_work(node):
-            self._start_matrix(node)
+        if offer := self.offers.get(node):
+            self._place_matrix(node, offer)
         elif isinstance(node.op, ops.Reduce) and _combines_several(node.op, node.inputs[0]):
             self._place_reduction(node, node.op)
         elif isinstance(node.op, _LAZY):
@@ -95,8 +104,8 @@ class _Grouping:
         """Those of one shape that are still formulas, such as every layer's new key and value, share a kernel."""
         alike: defaultdict[ix.Shape, list[Node]] = defaultdict(list)
         for node in dict.fromkeys(wanted):
-            is_cache = node in self.read_in_place
-            if self.enabled and node in self.lazy_cost and (is_cache or not isinstance(node.op, ops.Concat)):
+            has_pieces = isinstance(node.op, ops.Concat) and node not in self.read_in_place
+            if self.enabled and node in self.lazy_cost and not has_pieces:
                 alike[node.shape].append(node)
             else:
                 self.require(node)
@@ -111,13 +120,16 @@ class _Grouping:
     def _start(self, kind: Kind, anchor: Node, shape: ix.Shape, reduced: tuple[int, ...] = ()) -> Group:
         group = Group(kind, len(self.groups), anchor, shape, reduced)
         self.groups.append(group)
-        self._join(group, anchor, _broadcast(ix.axes_of(shape), anchor))
+        self._join(group, anchor, broadcast_index(ix.axes_of(shape), anchor.shape))
         return group
 
     def _join(self, group: Group, node: Node, place: tuple[Index, ...]) -> None:
         group.places[node] = place
         self.owner[node], self.latest[node] = group, group.order
         self.lazy_cost.pop(node, None)
+
+    def _has_room(self, group: Group) -> bool:
+        return self.enabled and len(group.places) < _MOST_MEMBERS
 
     def _adopt(self, group: Group, reader: Node) -> None:
         """Lazy nodes that the group evaluates once per element become members, so that later readers can load them."""
@@ -134,48 +146,58 @@ class _Grouping:
                 self._join(group, node, ix.axes_of(group.shape))
                 self._adopt(group, node)
 
+    # ---- Epilogues and formulas ----
+
     def _place_lazily(self, node: Node) -> None:
         for operand in node.inputs:
             repeats = ix.concrete(node.type.elements) > 2 * ix.concrete(operand.type.elements)
             is_costly = repeats and node not in self.read_in_place
             self._limit_cost(operand, _MOST_REPEATED_COST if is_costly else _MOST_LAZY_COST)
+
         continues = self._continue_indices(node)
-        self.latest[node] = latest = max((self.latest[one] for one in node.inputs), default=-1)
+        self.latest[node] = latest = self._latest_input(node)
         group = self.groups[latest] if latest >= 0 and continues else None
-        if group and self._has_room(group) and (place := self._pushed_place(group, node)) is not None:
-            return self._join(group, node, place)
-        self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(one, 0) for one in node.inputs)
+        place = self._pushed_place(group, node) if group and self._has_room(group) else None
+        if group and place is not None:
+            self._join(group, node, place)
+        else:
+            self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(operand, 0) for operand in node.inputs)
+
+    def _latest_input(self, node: Node) -> int:
+        return max((self.latest[operand] for operand in node.inputs), default=-1)
 
     def _continue_indices(self, node: Node) -> bool:
         """Views that do not cancel grow an index exponentially, so a long chain of them is cut by going to memory."""
-        latest, own = max((self.latest[one] for one in node.inputs), default=-1), index_growth(node)
-        inlined = [one for one in node.inputs if one in self.lazy_cost or self.latest[one] == latest]
-        before = max((self.index_growth.get(one, 1) for one in inlined), default=1)
+        latest = self._latest_input(node)
+        inlined = [operand for operand in node.inputs if operand in self.lazy_cost or self.latest[operand] == latest]
+        before = max((self.index_growth.get(operand, 1) for operand in inlined), default=1)
+        own = index_growth(node)
+
         continues = min(before, own) == 1 or before * own <= _MOST_INDEX_GROWTH
-        for operand in () if continues else inlined:
-            self.require(operand)
+        if not continues:
+            for operand in inlined:
+                self.require(operand)
         self.index_growth[node] = before * own if continues else own
         return continues
 
-    def _has_room(self, group: Group) -> bool:
-        return self.enabled and len(group.places) < _MOST_MEMBERS
-
     def _pushed_place(self, group: Group, node: Node) -> tuple[Index, ...] | None:
         """The element of `node` that one step of `group` has the inputs for, if there is exactly one."""
-        inside = [one for one in node.inputs if self.latest[one] == group.order]
-        if any(one not in group.places for one in inside):
+        inside = [operand for operand in node.inputs if self.latest[operand] == group.order]
+        if any(operand not in group.places for operand in inside):
             return None
         if isinstance(node.op, ops.View):
             inverse = node.op.inverse(inside[0].shape)
             return inverse.locate(group.places[inside[0]])[0] if inverse else None
         if not isinstance(node.op, _POINTWISE) or (isinstance(node.op, ops.BatchNorm) and inside != [node.inputs[0]]):
             return None
-        options = [group.places[one] for one in inside if one.shape == node.shape]
+
+        options = [group.places[operand] for operand in inside if operand.shape == node.shape]
         if group.kind is Kind.ROWS and node.shape == group.shape:
             options.append(ix.axes_of(group.shape))  # A row's statistic spreads back over the row.
-        return next(
-            (place for place in options if all(group.places[one] == _broadcast(place, one) for one in inside)), None
-        )
+        for place in options:
+            if all(group.places[operand] == broadcast_index(place, operand.shape) for operand in inside):
+                return place
+        return None
 
     def _limit_cost(self, node: Node, most: int) -> None:
         if self.lazy_cost.get(node, 0) > most:
@@ -184,65 +206,83 @@ class _Grouping:
             if node in self.lazy_cost:
                 self.lazy_cost[node], self.latest[node] = formula_cost(node), self.latest[source]
 
+    # ---- Reductions ----
+
     def _place_reduction(self, node: Node, op: ops.Reduce) -> None:
         (x,) = node.inputs
-        axes, group = ix.axes_of(x.shape), self.owner.get(x)
+        axes = ix.axes_of(x.shape)
         key = (x.shape, op.axes, self.latest[x])
+
+        group = self.owner.get(x)
         if not (group and (group.shape, group.reduced) == (x.shape, op.axes) and group.places[x] == axes):
             group = self.row_groups.get(key)  # A sibling, as when a variance is E[x²] - E[x]².
+
         if group and self._has_room(group) and _reductions_in(group) < _MOST_REDUCTIONS:
-            self._join(group, node, _broadcast(axes, node))
+            self._join(group, node, broadcast_index(axes, node.shape))
         else:
             group = self.row_groups[key] = self._start(Kind.ROWS, node, x.shape, op.axes)
         self._adopt(group, node)
 
-    # ---- Products ----
+    # ---- Matrix operators, and their prologues ----
 
-    def _start_matrix(self, node: Node) -> None:
-        count = 3 if isinstance(node.op, ops.Attention) else 2
-        decodes = decoding.has_few_queries(node)
-        if decodes:
-            self.require_together(decoding.shared_by_layers(self.graph, node.inputs[0], self.lazy_cost))
-        matrices = [node.inputs[at] if decodes else self._matrix_operand(node, at) for at in range(count)]
-        for extra in node.inputs[count:]:
-            self._limit_cost(extra, 2 * _MOST_REPEATED_COST)
+    def _place_matrix(self, node: Node, offer: Absorption) -> None:
+        first, *others = node.inputs
+        likeness = node.op, offer.format, first, *(operand.type for operand in others)
+        group = self.matrix_groups.get(likeness)
+        # A sibling joins a kernel that is already placed, so all that it adds must be there from the start.
+        can_join = isinstance(node.op, ops.MatMul) and all(operand.array is not None for operand in others)
+        if group and can_join and len(group.products) < offer.most_products and self._has_room(group):
+            self._join(group, node, ix.axes_of(node.shape))
+        else:
+            group = self._start_matrix(node, offer)
+        group.products.append(node)
+        if can_join:
+            self.matrix_groups[likeness] = group
+
+    def _start_matrix(self, node: Node, offer: Absorption) -> Group:
+        intakes = list(zip(node.inputs, offer.operands, strict=True))
+        unlimited = [
+            operand
+            for operand, intake in intakes
+            if isinstance(intake, Prologue) and intake.most_cost is None and not intake.reads_once
+        ]
+        self.require_together(prologues.widely_shared(self.graph, unlimited, self.lazy_cost))
+
+        operands, reductions = [], []
+        for operand, intake in intakes:
+            if isinstance(intake, InMemory):
+                operands.append(self._put_in_memory(operand, intake, offer.alignment, node.origins))
+            else:
+                operands.append(operand)
+                reductions += self._pull_in(operand, intake)
+
         group = self._start(Kind.MATRIX, node, node.shape)
-        group.operands, group.decodes = (*matrices, *node.inputs[count:]), decodes
+        group.absorption, group.operands, group.prologues = offer, tuple(operands), reductions
+        return group
 
-    def _place_few_rows(self, node: Node) -> None:
-        """Pairs the product with a sibling, as a gate is. Or else starts a group, which pulls in its left operand."""
-        left, weights = node.inputs
-        if (group := self.unpaired.pop((left, weights.type), None)) and self._has_room(group):
-            group.sibling = node
-            return self._join(group, node, ix.axes_of(node.shape))
-        self._limit_cost(left, decoding.affordable_cost(left))
-        writer = self.owner.get(left)
-        norm = writer if writer and decoding.normalises_rows(writer, left) else None
-        if writer and not norm:
-            self.require(left)
-        group = self.unpaired[left, weights.type] = self._start(Kind.MATRIX, node, node.shape)
-        group.operands, group.recomputes, group.decodes = node.inputs, norm, True
+    def _pull_in(self, operand: Node, prologue: Prologue) -> list[Group]:
+        """Leaves the operand a formula, as far as the prologue allows. Returns the row reduction in it, if any."""
+        if prologue.most_cost is not None:
+            self._limit_cost(operand, prologue.most_cost)
+        if prologue.reduces_rows and (writer := self.owner.get(operand)):
+            if prologues.reduces_rows_of(writer, operand):
+                return [writer]
+            self.require(operand)
+        return []
 
-    def _matrix_operand(self, anchor: Node, position: int) -> Node:
-        """Arranges for an operand to be in memory in a form that can be copied in bulk, where that pays."""
-        operand = anchor.inputs[position]
-        if position == 1 and operand.array is not None and not isinstance(anchor.op, ops.Attention):
-            return operand  # The template packs it.
-        if isinstance(anchor.op, ops.Conv) and (position == 1 or not operands.has_aligned_channels(anchor)):
-            channels = ix.concrete(operand.shape[-1])
-            if position == 1 or not operands.is_pointwise(anchor.op) or channels * operand.dtype.bytes < VECTOR_BYTES:
-                self._limit_cost(operand, _MOST_REPEATED_COST)
-                return operand  # It is gathered element by element, which converts an image on the way.
-        viewed = isinstance(operand.op, ops.View) and operand not in self.required
-        for source in (operand.inputs[0], operand) if viewed else (operand,):
-            if operands.is_addressable(operand, source, anchor):
+    def _put_in_memory(self, operand: Node, intake: InMemory, alignment: int, origins: tuple[str, ...]) -> Node:
+        """Stores what the operand is a view of, or the operand, or else a padded copy. Returns what will be read."""
+        is_view = isinstance(operand.op, ops.View) and operand not in self.required
+        for source in (operand.inputs[0], operand) if is_view else (operand,):
+            if intake.is_addressable(_element_if_stored(operand, source)):
                 self.require(source)
                 return operand
+
         builder = Builder()
-        builder.origins = anchor.origins
+        builder.origins = origins
         copy = builder.map(lambda value: value, operand, dtype=operand.dtype)
         self.place(copy)
-        self.padded.add(copy)
+        self.padded[copy] = alignment
         self.require(copy)
         return copy
 
@@ -256,6 +296,7 @@ class _Grouping:
         missing = [piece.node for piece in pieces if piece.node not in self.owner]
         if len(missing) > 1 or len(missing) == len(pieces):
             return False
+
         writers = []
         for piece in pieces:
             group = self.owner.get(piece.node)
@@ -270,13 +311,16 @@ class _Grouping:
         return True
 
 
+def _element_if_stored(operand: Node, source: Node) -> sc.Scalar:
+    """The element of `operand`, which is `source` or a view of it, if `source` were dense in memory."""
+    dense = ops.Tensor(source.type, lambda index: sc.load(source.dtype, 0, ix.flatten(index, source.shape)))
+    axes = ix.axes_of(operand.shape)
+    return dense[axes] if operand is source else operand.op.element([dense], axes)
+
+
 def _reductions_in(group: Group) -> int:
-    return sum(isinstance(one.op, ops.Reduce) for one in group.places)
+    return sum(isinstance(member.op, ops.Reduce) for member in group.places)
 
 
 def _combines_several(op: ops.Reduce, x: Node) -> bool:
     return ix.product(x.shape[axis] for axis in op.axes) not in (0, 1)
-
-
-def _broadcast(place: tuple[Index, ...], operand: Node) -> tuple[Index, ...]:
-    return tuple(0 if extent == 1 else one for one, extent in zip(place, operand.shape, strict=True))

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
-from mlcc.ir.groups import Piece
 from mlcc.ir.ops.base import replaced
+from mlcc.plan.groups import Piece
 
 
 def pieces_of(whole: Node, computed: Container[Node]) -> list[Piece]:

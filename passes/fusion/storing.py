@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.groups import Group
+from mlcc.plan.groups import Group
 
 _MOST_RECOMPUTED_COST = 4
 
@@ -15,7 +15,7 @@ _MOST_RECOMPUTED_COST = 4
 def formula_cost(node: Node) -> int:
     """Roughly the scalar operations in one element of a node that can be lazy."""
     if isinstance(node.op, ops.Elementwise | ops.Generate):
-        return max(1, sum(isinstance(one, sc.Call) for one in sc.walk(node.op.expression)))
+        return max(1, sum(isinstance(value, sc.Call) for value in sc.walk(node.op.expression)))
     return len(node.inputs)
 
 
@@ -36,11 +36,13 @@ def choose_stored(
     for node in required:
         if node in owner:
             roots[owner[node]].append(node)
+
     for group in reversed(groups):  # By the time a group is reached, all that is wanted of it is known.
         for node in _loaded_by(group, roots[group], owner, stored):
             if node not in stored:
                 stored[node] = owner[node]
                 roots[owner[node]].append(node)
+
     for node in [node for node in stored if node not in required]:
         if _is_cheaper_to_recompute(node, stored):
             del stored[node]
@@ -50,21 +52,23 @@ def choose_stored(
 def _loaded_by(
     group: Group, roots: Sequence[Node], owner: Mapping[Node, Group], stored: Mapping[Node, Group]
 ) -> Iterator[Node]:
-    """What the group needs from earlier ones. Only its product, and not its epilogue, recomputes a norm."""
-    seen, stack = set(), [(node, False) for node in roots]
+    """What the group needs from earlier ones. Only its prologue, and not its epilogue, recomputes a norm."""
+    seen = set()
+    stack = [(node, False) for node in roots]
     while stack:
-        node, in_product = step = stack.pop()
+        node, in_prologue = step = stack.pop()
         if step in seen:
             continue
         seen.add(step)
+
         writer = stored.get(node) or (None if isinstance(node.op, ops.View) else owner.get(node))
-        is_recomputed = in_product and writer is group.recomputes and node not in stored
+        is_recomputed = in_prologue and writer in group.prologues and node not in stored
         if writer and writer.order < group.order and not is_recomputed:
             yield node
-        elif group.operands and node in (group.anchor, group.sibling):
-            stack += [(one, True) for one in group.operands]
+        elif node in group.products:
+            stack += [(operand, True) for operand in group.operands]
         else:
-            stack += [(one, in_product) for one in node.inputs]
+            stack += [(operand, in_prologue) for operand in node.inputs]
 
 
 def _is_cheaper_to_recompute(node: Node, stored: Mapping[Node, Group]) -> bool:

@@ -1,4 +1,4 @@
-"""Enumerates a piece's mutants depth first, with integers alone."""
+"""Enumerates a product's mutants depth first, with integers alone."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from mlcc.ir import ops
 from mlcc.passes.mutation.conv_steps import ConvSteps
 from mlcc.passes.mutation.matmul_steps import MatMulSteps
-from mlcc.passes.mutation.pieces import VECTOR, Piece
-from mlcc.passes.mutation.steps import Label, Mutant, Stage, Step
+from mlcc.passes.mutation.products import VECTOR, Product
+from mlcc.passes.mutation.steps import Label, Mutant, MutationStep, StepKind
 
-MOST_ARITHMETIC = 3.0  # A mutant's multiplications, padding and corrections included, over the piece's.
+MOST_ARITHMETIC = 3.0  # A mutant's multiplications, padding and corrections included, over the product's.
 
 
 @dataclass(frozen=True)
-class Menu:
+class MutationSpace:
     """How widely to look."""
 
     factors: tuple[int, ...]  # To split axes by.
@@ -24,47 +24,49 @@ class Menu:
     budget: int  # The most steps to try below each first step.
     changes_channels: bool = False
 
-    def steps(self, piece: Piece, stage: Stage) -> Iterator[Step]:
-        if isinstance(piece.op, ops.MatMul):
-            return MatMulSteps(piece, self.factors).of_stage(stage)
-        return ConvSteps(piece, piece.op, self.factors, changes_channels=self.changes_channels).of_stage(stage)
+    def steps(self, product: Product, kind: StepKind) -> Iterator[MutationStep]:
+        if isinstance(product.op, ops.MatMul):
+            return MatMulSteps(product, self.factors).of_kind(kind)
+        return ConvSteps(product, product.op, self.factors, changes_channels=self.changes_channels).of_kind(kind)
 
-    def awkwardness(self, piece: Piece) -> int:
+    def awkwardness(self, product: Product) -> int:
         """How far a product is from the plainest: a matrix product that loads whole vectors."""
-        unaligned = self.changes_channels and piece.shapes[0][-1] % VECTOR != 0
-        if isinstance(piece.op, ops.MatMul):
-            return 2 * unaligned
-        gaps = sum(one.stride - 1 + (one.dilation - 1) * (one.taps > 1) for one in piece.op.windows)
-        return 1 + 2 * unaligned + 3 * gaps
+        misalignment = 2 if self.changes_channels and product.shapes[0][-1] % VECTOR else 0
+        if isinstance(product.op, ops.MatMul):
+            return misalignment
+
+        skipped = sum(window.stride - 1 for window in product.op.windows)
+        between_taps = sum(window.dilation - 1 for window in product.op.windows if window.taps > 1)
+        return 1 + misalignment + 3 * (skipped + between_taps)
 
 
-def enumerate_mutants(piece: Piece, menu: Menu) -> Iterator[Mutant]:
-    """Programs with the piece's result shape and not too much more arithmetic. Nothing says yet where they agree."""
-    for stage in Stage:
-        for first in menu.steps(piece, stage):
-            yield from _Search(piece, menu).visit((first,))
+def enumerate_mutants(product: Product, space: MutationSpace) -> Iterator[Mutant]:
+    """Programs with the product's result shape and not too much more arithmetic. Nothing says yet where they agree."""
+    for kind in StepKind:
+        for first in space.steps(product, kind):
+            yield from _DepthFirst(product, space).visit((first,))
 
 
-def replay(piece: Piece, labels: Sequence[Label], menu: Menu) -> Mutant:
-    """The mutant that was found for the thinned piece, on the piece itself."""
+def replay(product: Product, labels: Sequence[Label], space: MutationSpace) -> Mutant:
+    """The mutant that was found for the thinned product, on the product itself."""
     steps = []
     for label in labels:
-        steps.append(next(step for step in menu.steps(piece, label.stage) if step.label == label))
-        piece = steps[-1].parts[0].piece
+        steps.append(next(step for step in space.steps(product, label.kind) if step.label == label))
+        product = steps[-1].parts[0].product
     return tuple(steps)
 
 
-def arithmetic(piece: Piece, mutant: Mutant) -> float:
-    """The mutant's multiplications over the piece's."""
-    return sum(part.piece.multiplications for part in mutant[-1].parts) / piece.multiplications
+def arithmetic(product: Product, mutant: Mutant) -> float:
+    """The mutant's multiplications over the product's."""
+    return sum(part.product.multiplications for part in mutant[-1].parts) / product.multiplications
 
 
-class _Search:
-    def __init__(self, piece: Piece, menu: Menu) -> None:
-        self.piece, self.menu, self.budget = piece, menu, menu.budget
+class _DepthFirst:
+    def __init__(self, product: Product, space: MutationSpace) -> None:
+        self.product, self.space, self.budget = product, space, space.budget
 
     def visit(self, mutant: Mutant) -> Iterator[Mutant]:
-        if arithmetic(self.piece, mutant) > MOST_ARITHMETIC:  # No later step takes padding away.
+        if arithmetic(self.product, mutant) > MOST_ARITHMETIC:  # No later step takes padding away.
             return
         yield mutant
         for step in self._successors(mutant):
@@ -73,24 +75,25 @@ class _Search:
             self.budget -= 1
             yield from self.visit((*mutant, step))
 
-    def _successors(self, mutant: Mutant) -> Iterator[Step]:
-        """The last step again along a later axis, and then steps of other kinds."""
-        last, inner = mutant[-1].label, mutant[-1].parts[0].piece
-        if last.stage is Stage.FINISH:
+    def _successors(self, mutant: Mutant) -> Iterator[MutationStep]:
+        """The last step again along a later axis, and then steps with other verbs."""
+        last, inner = mutant[-1].label, mutant[-1].parts[0].product
+        if last.kind is StepKind.FINISH:
             return
-        verbs = {step.label.verb for step in mutant}
         if last.image_axis is not None and last.image_axis < len(inner.shape) - 2:
-            yield from (step for step in self.menu.steps(inner, last.stage) if _repeats(last, step.label))
-        is_shallow = len(verbs) < self.menu.most_verbs
+            yield from (step for step in self.space.steps(inner, last.kind) if _repeats(last, step.label))
+
+        verbs = {step.label.verb for step in mutant}
+        is_shallow = len(verbs) < self.space.most_verbs
         if is_shallow or self._only_simplifies(mutant):
-            first = last.stage if is_shallow else last.stage + 1  # Mixed folds are many, and much alike.
-            others = (step for stage in Stage if stage >= first for step in self.menu.steps(inner, stage))
+            first = last.kind if is_shallow else last.kind + 1  # Mixed folds are many, and much alike.
+            others = (step for kind in StepKind if kind >= first for step in self.space.steps(inner, kind))
             for step in others:
                 if step.label.verb not in verbs and (is_shallow or self._only_simplifies((*mutant, step))):
                     yield step
 
     def _only_simplifies(self, mutant: Mutant) -> bool:
-        scores = map(self.menu.awkwardness, (self.piece, *(step.parts[0].piece for step in mutant)))
+        scores = map(self.space.awkwardness, (self.product, *(step.parts[0].product for step in mutant)))
         return all(later < earlier for earlier, later in itertools.pairwise(scores))
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mlcc.ir.index import Index
-from mlcc.passes.mutation.pieces import Extents
+from mlcc.passes.mutation.products import Extents
 from mlcc.passes.mutation.steps import Position, ceil_divide, put
 
 
 @dataclass(frozen=True)
-class Axis:
+class FoldAxis:
     """An axis of a product: `outputs` results, `stride` apart, come from `extent` inputs and `before` zeros."""
 
     extent: int
@@ -23,7 +23,7 @@ class Axis:
 class Fold:
     """Cuts axis `source` into `factor` parts, padded to one size, and lays them out along axis `target`."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[FoldAxis, ...]
     source: int
     target: int
     factor: int
@@ -52,12 +52,15 @@ class Fold:
 
     def enter(self, at: Position) -> Position:
         """Where an element of the folded input comes from."""
-        merged, pitch, axis = at[self.target], self._slot * self._held.stride, self.axes[self.source]
+        merged = at[self.target]
         if self.interleaved:
             part, at = merged % self.factor, put(at, self.target, merged // self.factor)
         else:
+            pitch = self._slot * self._held.stride
             part, at = merged // pitch, put(at, self.target, merged % pitch)
+
         if self.phases:
+            axis = self.axes[self.source]
             return put(at, self.source, at[self.source] * self.factor + part * axis.stride - axis.before % self.factor)
         return put(at, self.source, part * self._part.extent + at[self.source])
 
@@ -70,17 +73,17 @@ class Fold:
         return put(at, self.target, merged)
 
     @property
-    def _part(self) -> Axis:
+    def _part(self) -> FoldAxis:
         """The source axis of one part."""
         axis = self.axes[self.source]
         outputs = ceil_divide(axis.outputs, self.factor)
         if self.phases:  # Padding that is not a whole number of steps becomes part of the input.
-            return Axis(ceil_divide(axis.extent + axis.before % self.factor, self.factor), outputs, axis.stride)
+            return FoldAxis(ceil_divide(axis.extent + axis.before % self.factor, self.factor), outputs, axis.stride)
         outputs = max(outputs, ceil_divide(axis.extent, self.factor * axis.stride))
-        return Axis(outputs * axis.stride, outputs, axis.stride)
+        return FoldAxis(outputs * axis.stride, outputs, axis.stride)
 
     @property
-    def _held(self) -> Axis:
+    def _held(self) -> FoldAxis:
         """The target axis of one part."""
         return self._part if self.target == self.source else self.axes[self.target]
 

@@ -15,7 +15,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator
 from mlcc.ir.index import Index
-from mlcc.passes.mutation.pieces import Extents, extents_of
+from mlcc.passes.mutation.products import Extents, extents_of
 
 PRIME = 2**31 - 1  # The product of two residues fits in 64 bits.
 TRIALS = 2  # Different bilinear forms agree on one trial with probability at most 2 / PRIME.
@@ -30,7 +30,7 @@ def formula_of(shapes: Sequence[Extents], program: Callable[[Builder, list[Node]
         if node in operands:
             return sc.load(node.dtype, operands.index(node), ix.flatten(at, node.shape))
         op = replace(node.op, sparse=False) if isinstance(node.op, ops.Conv) else node.op  # Residues are all finite.
-        return op.element([ops.Tensor(one.type, partial(element, one)) for one in node.inputs], at)
+        return op.element([ops.Tensor(operand.type, partial(element, operand)) for operand in node.inputs], at)
 
     result = program(builder, operands, DType.FLOAT32)
     return element(result, ix.axes_of(result.shape))

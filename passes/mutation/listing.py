@@ -1,4 +1,4 @@
-"""Offers the mutants of a graph's pieces as moves for the search."""
+"""Offers the mutants of a graph's products as moves for the search."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from mlcc.ir import Graph, Node, Rewriter, rewrite
-from mlcc.passes.mutation.pieces import Piece, cut
+from mlcc.passes.mutation.patches import boxes
+from mlcc.passes.mutation.products import Product, cut
 from mlcc.passes.mutation.selection import Finding, find_mutants
 from mlcc.passes.search.moves import Move
 
@@ -17,29 +18,28 @@ from mlcc.passes.search.moves import Move
 def moves(graph: Graph, *, effort: int = 1) -> Iterator[Move]:
     """The corrected mutants of each product, named `what@where`. Effort 2 adds to those of effort 1."""
     places: set[str] = set()
-    for node, piece in cut(graph):
+    for node, product in cut(graph):
         place = _place(node, places)
         places.add(place)
-        layer = repr((piece, node.dtype, [(one.dtype, one.array is None) for one in node.inputs]))
+        layer = repr((product, node.dtype, [(operand.dtype, operand.array is None) for operand in node.inputs]))
         digest = hashlib.sha256(layer.encode()).hexdigest()[:16]
-        for finding in find_mutants(piece, effort):
-            boxes = (box for patch in finding.patches for box in itertools.product(*(one.runs for one in patch)))
+        for finding in find_mutants(product, effort):
             yield Move(
                 kind="mutation",
                 name=f"{finding.name}@{place}",
                 origins=node.origins,
                 signature=f"{finding.name}@{digest}",
-                apply=partial(mutate, graph, node, piece, finding),
+                apply=partial(mutate, graph, node, product, finding),
                 corrected_fraction=finding.corrected_fraction,
-                regions=tuple(boxes),
+                regions=tuple(box for patch in finding.patches for box in boxes(patch)),
             )
 
 
-def mutate(graph: Graph, target: Node, piece: Piece, finding: Finding) -> Graph:
-    """The graph with the product `target`, which is `piece`, replaced by a corrected mutant."""
+def mutate(graph: Graph, target: Node, product: Product, finding: Finding) -> Graph:
+    """The graph with the node `target`, which computes `product`, replaced by a corrected mutant."""
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
-        return finding.build(rewriter, piece, node.inputs, node.dtype) if rewriter.original is target else None
+        return finding.build(rewriter, product, node.inputs, node.dtype) if rewriter.original is target else None
 
     return rewrite(graph, rule)
 
@@ -49,4 +49,4 @@ def _place(node: Node, taken: set[str]) -> str:
     words = re.findall(r"[A-Za-z0-9_]+", node.origins[0] if node.origins else "")
     name = ".".join(words) or node.op.name.lower()
     numbered = (f"{name}-{number}" for number in itertools.count(2))
-    return next(one for one in itertools.chain([name], numbered) if one not in taken)
+    return next(place for place in itertools.chain([name], numbered) if place not in taken)

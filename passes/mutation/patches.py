@@ -12,7 +12,7 @@ import numpy as np
 
 from mlcc.ir import Array
 from mlcc.ir.index import Index
-from mlcc.passes.mutation.regions import Comparison
+from mlcc.passes.mutation.regions import RegionComparison
 
 
 @dataclass(frozen=True)
@@ -47,29 +47,36 @@ Patch: TypeAlias = tuple[Stripes, ...]  # Their cross product.
 
 def volume(patch: Patch) -> int:
     """The number of elements."""
-    return math.prod(one.size for one in patch)
+    return math.prod(stripes.size for stripes in patch)
 
 
-def cover(comparison: Comparison) -> tuple[Patch, ...]:
+def boxes(patch: Patch) -> Iterator[tuple[tuple[int, int], ...]]:
+    """Each has a start and a stop for every axis."""
+    return itertools.product(*(stripes.runs for stripes in patch))
+
+
+def cover(comparison: RegionComparison) -> tuple[Patch, ...]:
     """Patches whose union is exactly the regions that differ. They may overlap, as two seams do where they cross."""
     differs, volumes = comparison.differs, comparison.volumes
-    remaining, patches = differs.copy(), list[Patch]()
+    remaining = differs.copy()
+    patches: list[Patch] = []
     while remaining.any():
         seed = np.argwhere(remaining)[0].tolist()
         options = [_grown(differs, seed, first) for first in range(differs.ndim)]
-        block = max(options, key=lambda one: int((volumes * remaining)[np.ix_(*one)].sum()))
+        block = max(options, key=lambda option: int((volumes * remaining)[np.ix_(*option)].sum()))
         remaining[np.ix_(*block)] = False
+
         positions = [
             sorted(position for cell in cells for position in intervals[cell])
             for intervals, cells in zip(comparison.intervals, block, strict=True)
         ]
-        patches += itertools.product(*(_stripes(one) for one in positions))
+        patches += itertools.product(*map(_stripes, positions))
     return tuple(patches)
 
 
 def _grown(differs: Array, seed: Sequence[int], first: int) -> list[list[int]]:
     """The seed, widened as far as all regions differ, along each axis in turn. Intervals need not be adjacent."""
-    block = [[one] for one in seed]
+    block = [[cell] for cell in seed]
     for axis in (*range(first, differs.ndim), *range(first)):
         block[axis] = list(range(differs.shape[axis]))
         others = tuple(other for other in range(differs.ndim) if other != axis)
@@ -80,10 +87,11 @@ def _grown(differs: Array, seed: Sequence[int], first: int) -> list[list[int]]:
 def _stripes(positions: Sequence[int]) -> list[Stripes]:
     found: list[Stripes] = []
     for run in _runs(positions):
-        for number, one in enumerate(found):
-            distance = run.start - one.position(one.count - 1, 0)
-            if one.width == run.width and isinstance(distance, int) and (one.count == 1 or distance == one.period):
-                found[number] = replace(one, count=one.count + 1, period=distance)
+        for number, stripes in enumerate(found):
+            distance = run.start - stripes.position(stripes.count - 1, 0)
+            is_in_step = stripes.count == 1 or distance == stripes.period
+            if stripes.width == run.width and is_in_step and isinstance(distance, int):
+                found[number] = replace(stripes, count=stripes.count + 1, period=distance)
                 break
         else:
             found.append(run)

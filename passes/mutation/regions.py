@@ -24,7 +24,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, grid
 from mlcc.ir.index import Index
 from mlcc.passes.mutation.formulas import agree
-from mlcc.passes.mutation.pieces import Extents, extents_of
+from mlcc.passes.mutation.products import Extents, extents_of
 
 # For some axes, a number for each position. A region never spans two numbers: a change of number is a split point.
 Classes: TypeAlias = dict[Index, list[int]]
@@ -35,7 +35,7 @@ _MOST_TERMS = 1 << 21  # Products evaluated for all regions together.
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class RegionComparison:
     """The regions are the cross product of `intervals`, and `differs` has an element for each."""
 
     intervals: Intervals
@@ -43,7 +43,7 @@ class Comparison:
 
     @property
     def volumes(self) -> Array:
-        return np.asarray(math.prod(np.ix_(*([len(one) for one in axis] for axis in self.intervals))))
+        return np.asarray(math.prod(np.ix_(*([len(interval) for interval in axis] for axis in self.intervals))))
 
     @property
     def fraction(self) -> float:
@@ -51,13 +51,15 @@ class Comparison:
         return float(self.volumes[self.differs].sum() / self.volumes.sum())
 
 
-def compare(first: sc.Scalar, second: sc.Scalar, shape: Extents) -> Comparison | None:
+def compare(first: sc.Scalar, second: sc.Scalar, shape: Extents) -> RegionComparison | None:
     """Tests every region. None if there are too many to be worth it."""
     if (intervals := _intervals((first, second), shape)) is None:
         return None
-    sums = [one for one in sc.walk(first, second) if isinstance(one, sc.Reduction)]
-    if math.prod(map(len, intervals)) * sum(math.prod(extents_of(one.extents)) for one in sums) > _MOST_TERMS:
+    sums = [node for node in sc.walk(first, second) if isinstance(node, sc.Reduction)]
+    terms = sum(math.prod(extents_of(node.extents)) for node in sums)
+    if math.prod(map(len, intervals)) * terms > _MOST_TERMS:
         return None
+
     regions, positions = probes(intervals)
     wrong = ~agree(first, second, shape, positions)
     # Programs that agree at a corner and then drift apart still agree on that face, which needs no correction.
@@ -66,9 +68,10 @@ def compare(first: sc.Scalar, second: sc.Scalar, shape: Extents) -> Comparison |
         intervals = _with_faces_apart(intervals, positions[regions[drifts]], positions[drifts])
         regions, positions = probes(intervals)
         wrong = ~agree(first, second, shape, positions)
+
     differs = np.zeros([len(axis) for axis in intervals], bool)
     differs.flat[regions[wrong]] = True
-    return Comparison(intervals, differs)
+    return RegionComparison(intervals, differs)
 
 
 def _with_faces_apart(intervals: Intervals, corners: Array, neighbours: Array) -> Intervals:
@@ -76,20 +79,22 @@ def _with_faces_apart(intervals: Intervals, corners: Array, neighbours: Array) -
     result = []
     for axis, along in enumerate(intervals):
         starts = set(corners[corners[:, axis] != neighbours[:, axis], axis].tolist())
-        result.append(tuple(part for one in along for part in ((one[:1], one[1:]) if one.start in starts else (one,))))
+        parts = ((run[:1], run[1:]) if run.start in starts else (run,) for run in along)
+        result.append(tuple(itertools.chain(*parts)))
     return tuple(result)
 
 
 def probes(intervals: Sequence[Sequence[range]]) -> tuple[Array, Array]:
     """Every region's corner in order, then their neighbours within the regions: the regions' numbers, and positions."""
     cells = np.indices([len(axis) for axis in intervals]).reshape(len(intervals), -1)
-    corners = np.stack(
-        [np.array([one.start for one in axis])[at] for axis, at in zip(intervals, cells, strict=True)], 1
-    )
+    starts = [np.array([interval.start for interval in along]) for along in intervals]
+    corners = np.stack([along[cell] for along, cell in zip(starts, cells, strict=True)], 1)
+
     regions, positions = [np.arange(len(corners))], [corners]
     for axis, along in enumerate(intervals):
+        seconds = np.array([interval[1] if len(interval) > 1 else interval[0] for interval in along])
         moved = corners.copy()
-        moved[:, axis] = np.array([one[:2][-1] for one in along])[cells[axis]]
+        moved[:, axis] = seconds[cells[axis]]
         regions.append(np.flatnonzero(moved[:, axis] != corners[:, axis]))
         positions.append(moved[regions[-1]])
     return np.concatenate(regions), np.concatenate(positions)
@@ -98,25 +103,29 @@ def probes(intervals: Sequence[Sequence[range]]) -> tuple[Array, Array]:
 def _intervals(formulas: Sequence[sc.Scalar], shape: Extents) -> Intervals | None:
     """Unites the split points of all the formulas' conditions and divisions."""
     axes, nodes = ix.axes_of(shape), list(sc.walk(*formulas))
-    loads = [one for one in nodes if isinstance(one, sc.Load)]
-    tests = [*(one.mask for one in loads), *(one.conditions for one in nodes if isinstance(one, sc.Holds))]
+    loads = [node for node in nodes if isinstance(node, sc.Load)]
+    tests = [*(load.mask for load in loads), *(node.conditions for node in nodes if isinstance(node, sc.Holds))]
     conditions = dict.fromkeys(itertools.chain(*tests))
-    divisions = dict.fromkeys(division for one in loads for division in _divisions(one.offset))
+    divisions = dict.fromkeys(division for load in loads for division in _divisions(load.offset))
+
     found: list[Classes] = []
-    for index, divisor in (*((one, None) for one in conditions), *divisions):
+    for index, divisor in (*((condition, None) for condition in conditions), *divisions):
         if not ix.depends_on(index, *axes):
             continue
         variables = [leaf for leaf in ix.leaves(index) if isinstance(leaf, ix.Variable)]
-        names, extents = [one.expression for one in variables], extents_of(tuple(one.extent for one in variables))
+        names = [variable.expression for variable in variables]
+        extents = extents_of(tuple(variable.extent for variable in variables))
         if math.prod(extents) > _LARGEST_TABLE:
             return None
+
         values = Evaluator(variables=grid(names, extents)).index(index)
         # A division is affine where its quotient is fixed, in blocks, or else where its remainder is, interleaved.
         tables = (values >= 0,) if divisor is None else divmod(values, divisor)
         options = [_classes(table, names, axes) for table in tables]
-        found.append(min(options, key=lambda classes: math.prod(max(one) + 1 for one in classes.values())))
+        found.append(min(options, key=lambda classes: math.prod(max(numbers) + 1 for numbers in classes.values())))
+
     return tuple(
-        _progressions([one[axis] for one in found if axis in one], extent)
+        _progressions([classes[axis] for classes in found if axis in classes], extent)
         for axis, extent in zip(axes, shape, strict=True)
     )
 

@@ -1,4 +1,4 @@
-"""What mutants are made of. A step rearranges a piece's operands, computes other pieces, and rearranges the result."""
+"""What mutants are made of. A step rearranges a product's operands, computes others, and rearranges the result."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
 from mlcc.passes.common import views
-from mlcc.passes.mutation.pieces import Extents, Piece
+from mlcc.passes.mutation.products import Extents, Product
 
 Position: TypeAlias = tuple[Index, ...]
 Item = TypeVar("Item")
@@ -31,14 +31,14 @@ class IndexMap:
 
     def of(self, builder: Builder, x: Node) -> Node:
         """The map applied to `x`, as one view with any that `x` already is."""
-        pairs = list(zip(self.source(ix.axes_of(self.shape)), x.shape, strict=True))
-        indices = [0 if extent == 1 else one for one, extent in pairs]
-        inside = [side for pair in pairs for side in sc.in_range(*pair)]
+        position = self.source(ix.axes_of(self.shape))
+        indices = views.broadcast_index(position, x.shape)
+        inside = [side for index, extent in zip(position, x.shape, strict=True) for side in sc.in_range(index, extent)]
         return views.viewed(builder, ops.View.create(self.shape, indices, inside, sc.literal(0, x.dtype)), x)
 
 
-class Stage(IntEnum):
-    """Steps follow each other in this order only, since another order gives the same mutant."""
+class StepKind(IntEnum):
+    """Kinds of step follow each other in this order only, since another order gives the same mutant."""
 
     SLICE = 0
     FOLD = 1
@@ -48,9 +48,9 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Label:
-    """What a step does. It identifies the step among those of one piece."""
+    """What a step does. It identifies the step among those of one product."""
 
-    stage: Stage
+    kind: StepKind
     family: str  # Steps that differ only in axis or amount.
     verb: str
     amount: int = 0
@@ -58,10 +58,10 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A piece, and how the first of its operands come from the operands before the step. The rest are unchanged."""
+class StepPart:
+    """A product, and how the first of its operands come from the operands before the step. The rest are unchanged."""
 
-    piece: Piece
+    product: Product
     entries: tuple[IndexMap, ...]
     exchanged: bool = False  # Whether the two operands then trade places.
 
@@ -71,16 +71,16 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Step:
+class MutationStep:
     """The result before the step is `exit` of the parts' results, concatenated along `axis`."""
 
     label: Label
-    parts: tuple[Part, ...]
+    parts: tuple[StepPart, ...]
     exit: IndexMap
     axis: int = 0
 
 
-Mutant: TypeAlias = tuple[Step, ...]  # Each step rewrites the piece that the one before it computes.
+Mutant: TypeAlias = tuple[MutationStep, ...]  # Each step rewrites the product that the one before it computes.
 
 
 def build(builder: Builder, mutant: Mutant, operands: Sequence[Node], dtype: DType) -> Node:
@@ -89,7 +89,7 @@ def build(builder: Builder, mutant: Mutant, operands: Sequence[Node], dtype: DTy
     results = []
     for part in step.parts:
         entered = part.operands(builder, operands)
-        results.append(build(builder, later, entered, dtype) if later else part.piece.build(builder, entered, dtype))
+        results.append(build(builder, later, entered, dtype) if later else part.product.build(builder, entered, dtype))
     return step.exit.of(builder, builder.concat(results, step.axis))
 
 

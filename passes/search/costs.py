@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, Protocol, TypeAlias
 
 from mlcc.ir import Graph
@@ -15,6 +16,8 @@ _MEASUREMENT_ERROR = 0.01
 _ESTIMATE_ERROR = 0.1
 
 _HIDDEN_SHARE = 0.5  # Of the shorter of two kernels that run side by side. Removing it saves less than its time.
+
+_KEY, _FAMILY = attrgetter("key"), attrgetter("family")
 
 
 class KernelCost(Protocol):
@@ -58,11 +61,12 @@ def total_us(kernels: Kernels) -> float:
 
 def difference(before: Kernels, after: Kernels) -> tuple[list[KernelCost], list[KernelCost]]:
     """The kernels that go, and those that come."""
-    return _unmatched(before, after, lambda one: one.key), _unmatched(after, before, lambda one: one.key)
+    return _unmatched(before, after, _KEY), _unmatched(after, before, _KEY)
 
 
 def _unmatched(kernels: Kernels, others: Kernels, key: Callable[[KernelCost], Hashable]) -> list[KernelCost]:
-    spare, left = Counter(map(key, others)), []
+    spare = Counter(map(key, others))
+    left = []
     for kernel in kernels:
         spare[key(kernel)] -= 1
         if spare[key(kernel)] < 0:
@@ -86,7 +90,7 @@ class Gain:
     def estimated(before: Kernels, after: Kernels, time_us: Callable[[KernelCost], float]) -> Gain:
         """Errors count only for the kernels that have no relative on the other side, as those of relatives cancel."""
         gone, new = difference(before, after)
-        unrelated = (*_unmatched(gone, new, lambda one: one.family), *_unmatched(new, gone, lambda one: one.family))
+        unrelated = (*_unmatched(gone, new, _FAMILY), *_unmatched(new, gone, _FAMILY))
         gain = Gain._if_measured(before, after, time_us)
         doubt_us = gain.doubt_us + _ESTIMATE_ERROR * sum(map(time_us, unrelated))
         # Each kernel is estimated as if it had the L2 cache to itself, which flatters work that is cut into more parts.
@@ -113,7 +117,7 @@ class Gain:
         return Gain(gone_us - new_us, doubt_us, "measured")
 
 
-class Screen:
+class QuickEstimates:
     """Quick times for the many graphs that will lose: a family's first estimate stands for all its members.
 
     It never looks at records, so `mlcc tune` and a later compile come to the same alternatives.
@@ -123,7 +127,7 @@ class Screen:
         self._by_family: dict[Hashable, float] = {}
 
     @property
-    def estimates_made(self) -> int:
+    def count(self) -> int:
         return len(self._by_family)
 
     def time_us(self, kernel: KernelCost) -> float:
@@ -133,9 +137,9 @@ class Screen:
 
     def total_us(self, kernels: Kernels, limit: float = float("inf")) -> float | None:
         """Their time, or None as soon as it is plain, with estimates still to make, that it is above `limit`."""
-        for kernel in sorted(kernels, key=lambda one: -one.least_us):
+        for kernel in sorted(kernels, key=lambda kernel: -kernel.least_us):
             if kernel.family not in self._by_family:
-                if sum(self._by_family.get(one.family, one.least_us) for one in kernels) > limit:
+                if sum(self._by_family.get(other.family, other.least_us) for other in kernels) > limit:
                     return None
                 self.time_us(kernel)
         return sum(map(self.time_us, kernels))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 
 from mlcc.ir import Graph
 from mlcc.options import Options
@@ -13,6 +12,7 @@ from mlcc.passes.search.costs import Cost
 from mlcc.passes.search.moves import MoveSource
 from mlcc.passes.search.mutants import Appraisal, appraise, force
 from mlcc.passes.search.rounds import Budget, Outcome, search
+from mlcc.targets.backend import Backend
 
 BUDGETS = {
     2: Budget(
@@ -29,19 +29,20 @@ BUDGETS = {
 }
 
 
-def improve(graph: Graph, options: Options, cost: Cost) -> Outcome:
+def improve(graph: Graph, options: Options, cost: Cost, backend: Backend) -> Outcome:
     """Searches from a canonical graph. With a forced mutant that is the only change, so that nothing undoes it."""
     if options.force_mutant is not None:
         levels = dict.fromkeys((max(options.level, 2), 3))
-        return force(graph, options.force_mutant, chain.from_iterable(_mutants(one)(graph) for one in levels), cost)
+        offered = (move for level in levels for move in _mutants(level)(graph))
+        return force(graph, options.force_mutant, offered, cost)
     if options.level not in BUDGETS:
         return Outcome(graph)
-    return search(graph, [substitution.moves], cost, BUDGETS[options.level], [_mutants(options.level)])
+    return search(graph, [substitution.moves], cost, backend, BUDGETS[options.level], [_mutants(options.level)])
 
 
-def list_mutants(graph: Graph, options: Options, cost: Cost) -> Iterator[Appraisal]:
+def list_mutants(graph: Graph, options: Options, cost: Cost, backend: Backend) -> Iterator[Appraisal]:
     """The mutants of a canonical graph that the search chooses from, and that can be forced."""
-    return appraise(graph, _mutants(options.level), cost)
+    return appraise(graph, _mutants(options.level), cost, backend)
 
 
 def _mutants(level: int) -> MoveSource:

@@ -12,7 +12,8 @@ from mlcc.ir import Graph
 from mlcc.passes.search.costs import Cost, Gain, difference, total_us
 from mlcc.passes.search.moves import Move, MoveSource
 from mlcc.passes.search.rounds import Outcome, tidy, with_gain
-from mlcc.passes.search.windows import Window, cut_windows
+from mlcc.passes.search.windows import SearchWindow, cut_windows
+from mlcc.targets.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class Appraisal:
     gain: Gain
 
 
-def appraise(graph: Graph, source: MoveSource, cost: Cost) -> Iterator[Appraisal]:
+def appraise(graph: Graph, source: MoveSource, cost: Cost, backend: Backend) -> Iterator[Appraisal]:
     """Every move that the source offers on the graph. Each is costed in its window, once for equal layers."""
-    windows = cut_windows(graph)
+    windows = cut_windows(graph, backend)
     kernels_of = cache(cost)
     moves_in = cache(lambda window: list(source(window.graph)))
     known: dict[Hashable, tuple[float, Gain]] = {}
@@ -35,17 +36,20 @@ def appraise(graph: Graph, source: MoveSource, cost: Cost) -> Iterator[Appraisal
         old, new = kernels_of(before), cost(tidy(move.apply()))
         return total_us(difference(old, new)[0]), Gain.between(old, new)
 
-    def in_window(window: Window, move: Move) -> tuple[float, Gain] | None:
-        if (key := (window.key, move.signature)) not in known:
-            alike = (one for one in moves_in(window) if (one.signature, one.origins) == (move.signature, move.origins))
-            if (twin := next(alike, None)) is None:
+    def in_window(window: SearchWindow, move: Move) -> tuple[float, Gain] | None:
+        key = window.key, move.signature
+        if key not in known:
+            alike = (other for other in moves_in(window) if other.signature == move.signature)
+            twin = next((other for other in alike if other.origins == move.origins), None)
+            if twin is None:
                 return None
             known[key] = compared(window.graph, twin)
         return known[key]
 
     for move in source(graph):
         found = (in_window(window, move) for window in windows if window.admits(move))
-        yield Appraisal(move, *(next(filter(None, found), None) or compared(graph, move)))
+        replaced_us, gain = next(filter(None, found), None) or compared(graph, move)
+        yield Appraisal(move, replaced_us, gain)
 
 
 def force(graph: Graph, name: str, offered: Iterable[Move], cost: Cost) -> Outcome:

@@ -9,14 +9,15 @@ from functools import partial
 from itertools import chain, zip_longest
 
 from mlcc.ir import Graph, Node
-from mlcc.passes.fold_scales import fold_scales
-from mlcc.passes.pipeline import DCE, LOCAL, SHAPING, Pass, Runner
-from mlcc.passes.search.best_first import UPHILL, Explorer, State
+from mlcc.passes.manager import PassManager
+from mlcc.passes.pipeline import DCE, FOLD_SCALES, LOCAL, SHAPING
+from mlcc.passes.search.best_first import UPHILL, Explorer, SearchState
 from mlcc.passes.search.costs import Cost, Gain, difference, total_us
 from mlcc.passes.search.moves import Move, MoveSource, Rewrite
-from mlcc.passes.search.windows import Window, cut_windows, splice
+from mlcc.passes.search.windows import SearchWindow, cut_windows, splice
+from mlcc.targets.backend import Backend
 
-_TIDYING = (DCE, *LOCAL, *SHAPING, Pass("fold-scales", fold_scales))
+_TIDYING = (DCE, *LOCAL, *SHAPING, FOLD_SCALES)
 _CONTENDERS_PER_WINDOW = 2
 
 
@@ -46,137 +47,179 @@ class Outcome:
 class _Contender:
     """A way to rewrite some equal windows."""
 
-    windows: Sequence[Window]
-    start: State
-    end: State
+    windows: Sequence[SearchWindow]
+    start: SearchState
+    end: SearchState
     gain: Gain
+
+    @property
+    def best_case_us(self) -> float:
+        """What it would save in all its windows, if every estimate were wrong in its favour."""
+        return (self.gain.us + self.gain.doubt_us) * len(self.windows)
 
 
 def tidy(graph: Graph) -> Graph:
     """Canonicalises, but merges no products: that is for the search to choose, and would undo some moves."""
-    return Runner(graph).run_to_fixed_point(_TIDYING, graph)
+    return PassManager(graph).run_to_fixed_point(_TIDYING, graph)
 
 
 def search(
-    graph: Graph, sources: Sequence[MoveSource], cost: Cost, budget: Budget, reshaping: Sequence[MoveSource] = ()
+    graph: Graph,
+    sources: Sequence[MoveSource],
+    cost: Cost,
+    backend: Backend,
+    budget: Budget,
+    reshaping: Sequence[MoveSource] = (),
 ) -> Outcome:
     """Afterwards the graph is either the very same one or costs less.
 
     The moves of `reshaping` remove no launch, so they are not tried where launching is most of the time.
     """
-    return _Search(sources, reshaping, cost, budget).run(graph)
+    return _GraphSearch(sources, reshaping, cost, backend, budget).run(graph)
 
 
-class _Search:
+class _GraphSearch:
     def __init__(
-        self, sources: Sequence[MoveSource], reshaping: Sequence[MoveSource], cost: Cost, budget: Budget
+        self,
+        sources: Sequence[MoveSource],
+        reshaping: Sequence[MoveSource],
+        cost: Cost,
+        backend: Backend,
+        budget: Budget,
     ) -> None:
-        self._sources, self._reshaping, self._cost, self._budget = sources, reshaping, cost, budget
+        self._sources, self._reshaping = sources, reshaping
+        self._cost, self._backend, self._budget = cost, backend, budget
         self._explorer = Explorer(cost, tidy, budget.uphill)
-        self._starts: dict[Hashable, State] = {}
-        self._leaders: dict[Hashable, list[State]] = {}
+        self._starts: dict[Hashable, SearchState] = {}
+        self._leaders: dict[Hashable, list[SearchState]] = {}
 
     def run(self, graph: Graph) -> Outcome:
         rewrites: list[Rewrite] = []
         alternatives: list[Graph] = []
         for number in range(self._budget.rounds):
-            repeats: defaultdict[Hashable, list[Window]] = defaultdict(list)
-            for window in cut_windows(graph):
-                repeats[window.key].append(window)
-            self._explore(list(repeats.values()), self._budget.steps >> number)
-            contenders = self._shortlist(list(repeats.values()))
-            alternatives += [state.graph for one in contenders for state in (one.start, one.end)]
-            winners = sorted(filter(None, map(_confirmed, contenders)), key=lambda one: -one.gain.us)
-            # Winners may get in each other's way, which only the whole graph shows.
-            outcome = self._applied(graph, winners) or (self._applied(graph, winners[:1]) if winners[1:] else None)
+            repeats = _equal_windows(cut_windows(graph, self._backend))
+            self._explore(repeats, self._budget.steps >> number)
+            contenders = self._shortlist(repeats)
+            alternatives += [state.graph for contender in contenders for state in (contender.start, contender.end)]
+
+            winners = sorted(filter(None, map(_confirmed, contenders)), key=lambda winner: -winner.gain.us)
+            outcome = self._applied(graph, winners)
+            if outcome is None and len(winners) > 1:  # Winners may get in each other's way.
+                outcome = self._applied(graph, winners[:1])
             if outcome is None:
                 break
+
             graph = outcome.graph
             rewrites += outcome.rewrites
         return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)))
 
-    def _explore(self, repeats: Sequence[Sequence[Window]], steps: int) -> None:
+    def _explore(self, repeats: Sequence[Sequence[SearchWindow]], steps: int) -> None:
         """Searches the new windows. Moves that can remove a launch are few and pay best, so they go first in all."""
         budget, explorer = self._budget, self._explorer
-        fresh = [one for one in repeats if one[0].key not in self._leaders and len(one[0].covered) <= budget.most_nodes]
-        stakes: dict[Window, float] = {}
-        for window, *others in sorted(fresh, key=lambda windows: -windows[0].multiply_adds * len(windows))[:steps]:
-            start = self._starts[window.key] = explorer.start(window.graph)
+        stakes = self._start_new_windows(repeats, most=steps)
+        stakes = {window: us for window, us in stakes.items() if budget.steps_per_us * us >= budget.window_steps.start}
+        last_step = explorer.steps_taken + steps
+
+        matched = {window: us for window, us in stakes.items() if any(_admitted(window, self._sources, window.graph))}
+        self._sweep(matched, self._sources, self._sources, steps * 2 // 3)
+
+        slack = {window: us for window, us in stakes.items() if self._reshaping and self._has_slack(window)}
+        self._sweep(slack, self._reshaping, [*self._sources, *self._reshaping], last_step - explorer.steps_taken)
+
+    def _start_new_windows(self, repeats: Sequence[Sequence[SearchWindow]], most: int) -> dict[SearchWindow, float]:
+        """Costs those with the most arithmetic. Returns the time that each could save, with its repeats."""
+        small = [windows for windows in repeats if len(windows[0].covered) <= self._budget.most_nodes]
+        fresh = [windows for windows in small if windows[0].key not in self._leaders]
+        fresh.sort(key=lambda windows: -windows[0].multiply_adds * len(windows))
+
+        stakes = {}
+        for window, *others in fresh[:most]:
+            start = self._starts[window.key] = self._explorer.start(window.graph)
             self._leaders[window.key] = []
             floor = max((kernel.least_us for kernel in start.kernels), default=0)
             stakes[window] = (start.time_us - floor) * (1 + len(others))
-        worth = [window for window in stakes if budget.steps_per_us * stakes[window] >= budget.window_steps.start]
-        last_step = explorer.steps_taken + steps
-        matched = [window for window in worth if any(_admitted(window, self._sources, window.graph))]
-        self._sweep({window: stakes[window] for window in matched}, self._sources, self._sources, steps * 2 // 3)
-        slack = {window: stakes[window] for window in worth if self._reshaping and self._has_slack(window)}
-        self._sweep(slack, self._reshaping, [*self._sources, *self._reshaping], last_step - explorer.steps_taken)
+        return stakes
 
-    def _has_slack(self, window: Window) -> bool:
-        kernels, screen = self._starts[window.key].kernels, self._explorer.screen
-        return any(screen.time_us(one) - one.least_us >= self._budget.least_slack_us for one in kernels)
+    def _has_slack(self, window: SearchWindow) -> bool:
+        kernels, estimates = self._starts[window.key].kernels, self._explorer.estimates
+        return any(estimates.time_us(kernel) - kernel.least_us >= self._budget.least_slack_us for kernel in kernels)
 
     def _sweep(
-        self, stakes: Mapping[Window, float], first: Sequence[MoveSource], later: Sequence[MoveSource], steps: int
+        self, stakes: Mapping[SearchWindow, float], first: Sequence[MoveSource], later: Sequence[MoveSource], steps: int
     ) -> None:
         """Shares the steps among the windows by the time that each could save. A path starts with a move of `first`."""
         budget, explorer = self._budget, self._explorer
-        last_step, at_stake = explorer.steps_taken + steps, sum(stakes.values())
+        last_step = explorer.steps_taken + steps
+        least = budget.window_steps.start
+        at_stake = sum(stakes.values())
         for window in sorted(stakes, key=lambda window: -stakes[window]):
-            left, least = last_step - explorer.steps_taken, budget.window_steps.start
+            left = last_step - explorer.steps_taken
             if left < least:
                 break
             most = min(budget.window_steps.stop, int(budget.steps_per_us * stakes[window]))
             share = min(most, max(least, round(left * stakes[window] / at_stake)))
             at_stake -= stakes[window]
+
             start = self._starts[window.key]
             opening = _admitted(window, first, window.graph)
             found = explorer.explore(start, opening, partial(_admitted, window, later), share, budget.depth)
             self._leaders[window.key] = _leaders(start, [*self._leaders[window.key], *found])
 
-    def _shortlist(self, repeats: Sequence[Sequence[Window]]) -> list[_Contender]:
-        """The clear winners by the screen, and the few others that could save the most if its estimates are off."""
+    def _shortlist(self, repeats: Sequence[Sequence[SearchWindow]]) -> list[_Contender]:
+        """The clear winners by the quick estimates, and the few others that could save the most if those are off."""
         contenders = []
         for windows in repeats:
             for end in self._leaders.get(windows[0].key, ()):
                 start = self._starts[windows[0].key]
-                gain = Gain.estimated(start.kernels, end.kernels, self._explorer.screen.time_us)
+                gain = Gain.estimated(start.kernels, end.kernels, self._explorer.estimates.time_us)
                 contenders.append(_Contender(windows, start, end, gain))
-        doubtful = [one for one in contenders if not one.gain.is_clear and one.gain.us + one.gain.doubt_us > 0]
-        doubtful.sort(key=lambda one: -(one.gain.us + one.gain.doubt_us) * len(one.windows))
-        return [one for one in contenders if one.gain.is_clear] + doubtful[: self._budget.contenders]
+
+        clear = [contender for contender in contenders if contender.gain.is_clear]
+        doubtful = [contender for contender in contenders if not contender.gain.is_clear and contender.best_case_us > 0]
+        doubtful.sort(key=lambda contender: -contender.best_case_us)
+        return clear + doubtful[: self._budget.contenders]
 
     def _applied(self, graph: Graph, winners: Sequence[_Contender]) -> Outcome | None:
         """The graph with the winners made, if it then costs less. Of two that overlap, one waits for a later round."""
-        edits: list[tuple[Window, Graph]] = []
+        edits: list[tuple[SearchWindow, Graph]] = []
         rewrites: list[Rewrite] = []
         claimed: set[Node] = set()
         everything = [*self._sources, *self._reshaping]
         for winner in winners:
             for window in winner.windows:
-                if claimed.isdisjoint(window.covered) and (
-                    replayed := self._explorer.replay(winner.end, window.graph, partial(_admitted, window, everything))
-                ):
+                if not claimed.isdisjoint(window.covered):
+                    continue
+                if replayed := self._explorer.replay(winner.end, window.graph, partial(_admitted, window, everything)):
+                    rewritten, moves = replayed
                     claimed |= window.covered
-                    edits.append((window, replayed[0]))
-                    rewrites += _records(winner.start, winner.end, replayed[1])
-        if not edits or (spliced := splice(graph, edits)) is None:
+                    edits.append((window, rewritten))
+                    rewrites += _records(winner.start, winner.end, moves)
+
+        spliced = splice(graph, edits) if edits else None
+        if spliced is None:
             return None
         result = tidy(spliced)
         gone, new = difference(self._cost(graph), self._cost(result))
         return Outcome(result, tuple(rewrites)) if total_us(new) < total_us(gone) else None
 
 
-def _admitted(window: Window, sources: Sequence[MoveSource], graph: Graph) -> Iterator[Move]:
+def _equal_windows(windows: Sequence[SearchWindow]) -> list[list[SearchWindow]]:
+    by_key: defaultdict[Hashable, list[SearchWindow]] = defaultdict(list)
+    for window in windows:
+        by_key[window.key].append(window)
+    return list(by_key.values())
+
+
+def _admitted(window: SearchWindow, sources: Sequence[MoveSource], graph: Graph) -> Iterator[Move]:
     """The sources take turns, so that a short search sees some of each. Corrections seldom pay, and come last."""
     offers = (filter(window.admits, source(graph)) for source in sources)
     ordered = [sorted(moves, key=lambda move: move.corrected_fraction) for moves in offers]
     return filter(None, chain.from_iterable(zip_longest(*ordered)))
 
 
-def _leaders(start: State, found: Sequence[State]) -> list[State]:
+def _leaders(start: SearchState, found: Sequence[SearchState]) -> list[SearchState]:
     """The cheapest few that have other kernels than the start and each other."""
-    leaders: list[State] = []
+    leaders: list[SearchState] = []
     for state in sorted(found, key=lambda state: (state.time_us, len(state.path))):
         if all(any(difference(other.kernels, state.kernels)) for other in (start, *leaders)):
             leaders.append(state)
@@ -193,7 +236,7 @@ def _confirmed(contender: _Contender) -> _Contender | None:
     return replace(contender, gain=gain) if gain.is_clear else None
 
 
-def _records(start: State, end: State, moves: Sequence[Move]) -> Iterator[Rewrite]:
+def _records(start: SearchState, end: SearchState, moves: Sequence[Move]) -> Iterator[Rewrite]:
     """Each move with its own gain, which for an uphill one is negative."""
     for move, before, after in zip(moves, (start, *end.path), end.path, strict=False):
         yield with_gain(move, Gain.between(before.kernels, after.kernels))

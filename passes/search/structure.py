@@ -10,10 +10,8 @@ from mlcc.ir import Graph, Node, ops
 def structure(graph: Graph) -> Hashable:
     """A key that is equal for graphs that compile to the same kernels. It reads no constant."""
     numbers = numbering(graph)
-    nodes = tuple(
-        (None if isinstance(node.op, ops.Constant) else node.op, node.type, *(numbers[one] for one in node.inputs))
-        for node in numbers
-    )
+    operators = (None if isinstance(node.op, ops.Constant) else node.op for node in numbers)
+    nodes = tuple((op, node.type, *map(numbers.get, node.inputs)) for op, node in zip(operators, numbers, strict=True))
     return nodes, tuple((name, numbers[node]) for name, node in graph.outputs.items())
 
 

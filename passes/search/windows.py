@@ -2,7 +2,8 @@
 
 A window's core is a product, or all the products that share an input. Around it are the kernels that write what the
 core reads and read what it writes, since a rewrite's index maps fuse into those. The cuts go through tensors that are
-in memory anyway, so a window compiles to the very kernels that its part of the graph does.
+in memory anyway, so a window compiles to the kernels of its part of the graph. The exception is a path that leaves the
+window and comes back, as a residual block's may: the window cannot see it, and may fuse its two ends in another order.
 """
 
 from __future__ import annotations
@@ -11,15 +12,21 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlcc.ir import Builder, Graph, Node, ops
+import numpy as np
+
+from mlcc.ir import Builder, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import index as ix
 from mlcc.ir.graph import merged_origins
-from mlcc.ir.groups import Group
+from mlcc.passes.common.aliases import with_aliases
 from mlcc.passes.common.products import PRODUCTS
+from mlcc.passes.common.sensitivity import Sensitivity
 from mlcc.passes.dce import drop_dead_nodes
 from mlcc.passes.fusion import fuse
+from mlcc.passes.mixed_precision import Excerpt
 from mlcc.passes.search.moves import Move
 from mlcc.passes.search.structure import numbering, structure
+from mlcc.plan.groups import Group
+from mlcc.targets.backend import Backend
 
 # The names of a window's ports start with one of these. Mixed precision may narrow only an activation.
 ACTIVATION = "mlcc.activation."
@@ -28,7 +35,7 @@ _RECOMPUTABLE = (ops.View, ops.Elementwise, ops.Concat, ops.Gather, ops.Generate
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class SearchWindow:
     graph: Graph
     key: Hashable  # Equal for repeated layers.
     core: frozenset[str]  # The ONNX nodes of its products.
@@ -42,7 +49,7 @@ class Window:
         return not self.core or not self.core.isdisjoint(move.origins)
 
 
-def cut_windows(graph: Graph) -> list[Window]:
+def cut_windows(graph: Graph, backend: Backend) -> list[SearchWindow]:
     """A window for each core, in the graph's order."""
     cores: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -51,21 +58,24 @@ def cut_windows(graph: Graph) -> list[Window]:
             cores[x.inputs[0] if isinstance(x.op, ops.View) else x].append(node)
     if not cores:
         return []
-    cutter = _Cutter(graph)
+    cutter = _Cutter(graph, backend)
     return [cutter.around(products) for products in cores.values()]
 
 
 class _Cutter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
         self._graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
-        fusion = fuse(graph)
+        self._activations = _activations(graph)
+        fusion = fuse(graph, backend, Sensitivity())
         self._group_of = {group.anchor: group for group in fusion.groups}
+
         self._writer: dict[Node, Group] = {}
         for node, group in fusion.stored.items():
             original = node.inputs[0] if node in fusion.padded else node  # Fusion's own copies are not in the graph.
             if not isinstance(original.op, ops.Stored):
                 self._writer.setdefault(original, group)
+
         self._written: defaultdict[Group, list[Node]] = defaultdict(list)
         for node, group in self._writer.items():
             self._written[group].append(node)
@@ -74,21 +84,26 @@ class _Cutter:
             for piece in (piece for piece in group.pieces if piece.whole in self._writer):
                 self._written[group].append(piece.whole)
                 self._piece_writers[piece.whole].append(group)
+
         self._producers = {group: self._producers_of(group) for group in fusion.groups}
         self._consumers: defaultdict[Group, list[Group]] = defaultdict(list)
         for group, producers in self._producers.items():
             for producer in producers:
                 self._consumers[producer].append(group)
-        self._activations = _activations(graph)
 
-    def around(self, products: Sequence[Node]) -> Window:
+    def around(self, products: Sequence[Node]) -> SearchWindow:
         core = [self._group_of[node] for node in products if node in self._group_of]
-        last = [self._writer[node] for group in core for node in self._written[group]]
-        groups = [*core, *(one for group in core for one in self._producers[group])]
-        groups += [one for group in last for one in self._consumers[group]]
-        groups += [one for group in groups for node in self._written[group] for one in self._piece_writers[node]]
-        computed, read = self._closure([*products, *(node for group in groups for node in self._written[group])])
+        producers = [producer for group in core for producer in self._producers[group]]
+        consumers = [consumer for node in self._written_by(core) for consumer in self._consumers[self._writer[node]]]
+        groups = [*core, *producers, *consumers]
+
+        # A concatenation that is written in place needs all its writers.
+        groups += [writer for node in self._written_by(groups) for writer in self._piece_writers[node]]
+        computed, read = self._closure([*products, *self._written_by(groups)])
         return self._extract(products, computed, read)
+
+    def _written_by(self, groups: Iterable[Group]) -> list[Node]:
+        return [node for group in groups for node in self._written[group]]
 
     def _producers_of(self, group: Group) -> list[Group]:
         return [self._writer[node] for node in self._closure(self._written[group])[1] if node in self._writer]
@@ -131,20 +146,23 @@ class _Cutter:
 
         return {f"{prefix(node)}{side}{number}": node for number, node in enumerate(nodes)}
 
-    def _extract(self, products: Sequence[Node], computed: set[Node], read: Sequence[Node]) -> Window:
+    def _extract(self, products: Sequence[Node], computed: set[Node], read: Sequence[Node]) -> SearchWindow:
         sources = self._named((node for node in read if node.array is None), "in")
         results = self._named(self._needed_outside(computed), "out")
+
         builder = Builder()
         copies = {node: builder.input(name, node.dtype, node.shape) for name, node in sources.items()}
         copies |= {node: node for node in read if node.array is not None}
         for node in self._in_order(computed):
-            copies[node] = Node(node.op, tuple(copies[one] for one in node.inputs), node.type, node.origins)
+            copies[node] = Node(node.op, tuple(copies[operand] for operand in node.inputs), node.type, node.origins)
         outputs = {name: copies[node] for name, node in results.items()}
         graph = drop_dead_nodes(Graph(builder.inputs, outputs, tuple(copies.values())))
+
         numbers = numbering(graph)
         key = structure(graph), tuple(numbers.get(copies[node]) for node in products)
         work = sum(map(_multiply_adds, products))
-        return Window(graph, key, frozenset(merged_origins(products)), sources, results, frozenset(computed), work)
+        core = frozenset(merged_origins(products))
+        return SearchWindow(graph, key, core, sources, results, frozenset(computed), work)
 
 
 def _multiply_adds(product: Node) -> int:
@@ -164,7 +182,28 @@ def _activations(graph: Graph) -> set[Node]:
     return found
 
 
-def splice(graph: Graph, edits: Iterable[tuple[Window, Graph]]) -> Graph | None:
+def excerpt_of(window: Graph) -> Excerpt:
+    """Which of its ports are activations of the whole graph."""
+    inputs = (node for name, node in window.inputs.items() if name.startswith(ACTIVATION))
+    outputs = (node for name, node in window.outputs.items() if name.startswith(ACTIVATION))
+    return Excerpt(frozenset(inputs), frozenset(outputs))
+
+
+def without_weights(graph: Graph) -> Graph:
+    """The graph with zeros that take no memory as its products' weights. It has the same kernels, planned sooner."""
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if node.array is None or node.rank < 2 or rewriter.original in graph.results:
+            return None
+        is_weight = all(isinstance(user.op, ops.MatMul | ops.Conv) for user in graph.users[rewriter.original])
+        if not is_weight:
+            return None
+        return rewriter.constant(np.broadcast_to(np.zeros((), node.array.dtype), node.array.shape))
+
+    return rewrite(graph, rule)
+
+
+def splice(graph: Graph, edits: Iterable[tuple[SearchWindow, Graph]]) -> Graph | None:
     """The graph with windows that share no node replaced, or None if that would make a cycle.
 
     It can, since a path may leave a window and come back, which a rewrite inside the window cannot see.
@@ -173,23 +212,4 @@ def splice(graph: Graph, edits: Iterable[tuple[Window, Graph]]) -> Graph | None:
     for window, rewritten in edits:
         aliases |= {rewritten.inputs[name]: node for name, node in window.sources.items()}
         aliases |= {node: rewritten.outputs[name] for name, node in window.results.items()}
-    copies: dict[Node, Node] = {}
-    entered: set[Node] = set()
-    pending = list(reversed(graph.nodes))
-    while pending:
-        node = pending[-1]
-        needs = (aliases[node],) if node in aliases else node.inputs
-        if node in copies:
-            pending.pop()
-        elif missing := [one for one in needs if one not in copies]:
-            if node in entered:
-                return None
-            entered.add(node)
-            pending += reversed(missing)
-        elif node in aliases:
-            copies[node] = copies[aliases[node]]
-        else:
-            inputs = tuple(copies[one] for one in needs)
-            copies[node] = node if inputs == node.inputs else Node(node.op, inputs, node.type, node.origins)
-    outputs = {name: copies[node] for name, node in graph.outputs.items()}
-    return drop_dead_nodes(Graph(graph.inputs, outputs, tuple(dict.fromkeys(copies.values()))))
+    return with_aliases(graph, aliases.get)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from mlcc.passes.substitution.generator import FAMILIES, Enumeration, Input
+from mlcc.passes.substitution.generator import FAMILIES, Enumeration, InputSpec
 from mlcc.passes.substitution.prover import Prover
 from mlcc.passes.substitution.pruning import has_common_ending, most_general
 from mlcc.passes.substitution.terms import Rule
@@ -21,7 +21,7 @@ _HEADER = """\
 
 
 def discover(
-    families: Sequence[Sequence[Input]], most_operators: int, report: Callable[[str], None] = lambda line: None
+    families: Sequence[Sequence[InputSpec]], most_operators: int, report: Callable[[str], None] = lambda line: None
 ) -> list[Rule]:
     """The proved rules between graphs over each family of inputs."""
     candidates: list[Rule] = []

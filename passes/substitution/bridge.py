@@ -19,7 +19,7 @@ from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in, with_replaced
 from mlcc.passes.common.formulas import compact
-from mlcc.passes.substitution.operators import Activation, Layout, Sliding, axis_name, lower
+from mlcc.passes.substitution.operators import Activation, SeamedType, Sliding, axis_name, lower
 
 
 class Reading(NamedTuple):
@@ -59,9 +59,10 @@ class Bridge:
             case ops.Concat(axis=axis) if len(node.inputs) > 1:
                 last = self._joined(node, axis_name(axis, node.rank), node.inputs)
             case ops.Elementwise(expression=expression):
-                last = _Formula(self, node).operation(expression)
+                last = _FormulaReader(self, node).operation(expression)
             case ops.View() as view if found := _view_operator(view, node.inputs[0].type):
                 return Reading(*found, node.inputs)
+
         if last is None or last.type != node.type:
             return None
         self.in_pieces[node] = last
@@ -69,7 +70,7 @@ class Bridge:
 
     def piece(self, owner: Node, operator: str, attribute: Hashable, *operands: Node) -> Node | None:
         """A piece of `owner` that is one operator, if the operands suit it and have the owner's element type."""
-        lowered = lower(operator, attribute, *(Layout.of(one.type) for one in operands))
+        lowered = lower(operator, attribute, *(SeamedType.of(operand.type) for operand in operands))
         if lowered is None or operands[0].dtype is not owner.dtype:
             return None
         op = owner.op if operator == "conv" else lowered[0]  # The rules do not say whether it is sparse.
@@ -102,21 +103,21 @@ def _view_operator(view: ops.View, source: TensorType) -> tuple[str, int | None]
     """The operator that lowers to this very view."""
     if view.conditions or len(view.shape) != source.rank:
         return None
-    guesses: list[tuple[str, int | None, Layout]] = [("transpose", None, Layout.of(source))]
+    guesses: list[tuple[str, int | None, SeamedType]] = [("transpose", None, SeamedType.of(source))]
     for axis, (part, whole) in enumerate(zip(view.shape, source.shape, strict=True)):
         if part != whole and ix.never_negative(whole - part):
             name = axis_name(axis, source.rank)
             guesses += [
-                ("head", name, Layout.of(source, axis, part)),
-                ("tail", name, Layout.of(source, axis, whole - part)),
+                ("head", name, SeamedType.of(source, axis, part)),
+                ("tail", name, SeamedType.of(source, axis, whole - part)),
             ]
-    for operator, attribute, layout in guesses:
-        if (lowered := lower(operator, attribute, layout)) and lowered[0] == view:
+    for operator, attribute, seamed in guesses:
+        if (lowered := lower(operator, attribute, seamed)) and lowered[0] == view:
             return operator, attribute
     return None
 
 
-class _Formula:
+class _FormulaReader:
     """Takes an elementwise node apart. A sum is reordered: products first, then other tensors, then all the biases.
 
     So `(xA + a) + (yB + b)` shows the `xA + yB` that rules look for, however the model spelled it.
@@ -140,7 +141,7 @@ class _Formula:
             case "multiply", (first, second):
                 return piece(node, "mul", None, self._piece(first), self._piece(second))
             case "add", _:
-                return self._sum([self._piece(one) for one in _addends(expression)])
+                return self._sum([self._piece(addend) for addend in _addends(expression)])
         return None
 
     def _piece(self, expression: Scalar) -> Node:
@@ -153,22 +154,22 @@ class _Formula:
     def _opaque(self, expression: Scalar) -> Node:
         node = self._node
         expression, inputs = compact(expression, node.inputs)
-        shape = ops.Elementwise(expression).infer([one.type for one in inputs]).shape
+        shape = ops.Elementwise(expression).infer([operand.type for operand in inputs]).shape
         dtype = node.dtype if shape == node.shape else node.dtype.arithmetic
         return self._bridge.opaque(ops.Elementwise(expression), inputs, TensorType(dtype, shape), node.origins)
 
     def _sum(self, addends: list[Node]) -> Node | None:
         if sum(map(_is_product, addends)) > 1:
-            addends = [part for one in addends for part in self._without_bias(one)]
-        whole = broadcast_shapes(*(one.shape for one in addends))
+            addends = [part for addend in addends for part in self._without_bias(addend)]
+        whole = broadcast_shapes(*(addend.shape for addend in addends))
 
-        def is_bias(one: Node) -> bool:
-            return one.shape != whole or (one.array is not None and one.type.elements == whole[-1])
+        def is_bias(addend: Node) -> bool:
+            return addend.shape != whole or (addend.array is not None and addend.type.elements == whole[-1])
 
-        first, *others = sorted(addends, key=lambda one: (is_bias(one), not _is_product(one)))
+        first, *others = sorted(addends, key=lambda addend: (is_bias(addend), not _is_product(addend)))
         total = None if is_bias(first) else first
-        for one in others:
-            total = total and self._bridge.piece(self._node, "bias" if is_bias(one) else "add", None, total, one)
+        for addend in others:
+            total = total and self._bridge.piece(self._node, "bias" if is_bias(addend) else "add", None, total, addend)
         return total
 
     def _without_bias(self, addend: Node) -> tuple[Node, ...]:
@@ -185,7 +186,7 @@ def _is_product(node: Node) -> bool:
 def _addends(expression: Scalar) -> list[Scalar]:
     """The terms of a sum of tensors. `x + 1` is a function of one tensor, and stays whole, as does `x + x`."""
     if isinstance(expression, Call) and expression.name == "add" and _bottleneck(expression) is expression:
-        return [addend for one in expression.arguments for addend in _addends(one)]
+        return [addend for operand in expression.arguments for addend in _addends(operand)]
     return [expression]
 
 

@@ -9,10 +9,10 @@ from functools import cache
 from mlcc.errors import InternalError
 from mlcc.ir import Array, Builder, Graph, Node, ops
 from mlcc.ir.interpreter import evaluate_node
-from mlcc.passes.dce import drop_dead_nodes
+from mlcc.passes.common.aliases import with_aliases
 from mlcc.passes.substitution.bridge import Bridge, Reading
 from mlcc.passes.substitution.matching import Match, checked, shipped_rules
-from mlcc.passes.substitution.operators import Layout, attribute_of, lower
+from mlcc.passes.substitution.operators import SeamedType, attribute_of, lower
 from mlcc.passes.substitution.terms import SPLITS, Rule, subterms, unify, variables
 
 
@@ -32,7 +32,7 @@ class Edit:
         reading = self._readings.get(node) or self._bridge.read(node)
         if reading is None:
             return None
-        return reading._replace(operands=tuple(self._replacements.get(one, one) for one in reading.operands))
+        return reading._replace(operands=tuple(self._replacements.get(old, old) for old in reading.operands))
 
     def build(
         self,
@@ -40,17 +40,17 @@ class Edit:
         attribute: Hashable,
         operands: Sequence[Node],
         origins: tuple[str, ...],
-        layouts: Sequence[Layout] = (),
+        types: Sequence[SeamedType] = (),
     ) -> Node:
-        """A new node. `layouts` are those of the operands, if their seams matter."""
-        lowered = lower(operator, attribute, *(layouts or (Layout.of(one.type) for one in operands)))
+        """A new node. `types` are those of the operands, if their seams matter."""
+        lowered = lower(operator, attribute, *(types or (SeamedType.of(operand.type) for operand in operands)))
         if lowered is None:
             raise InternalError(f"a substitution built an ill-shaped {operator}", found=f"{operands} from {origins}")
-        op = lowered[0]
+        op, result = lowered
         if isinstance(op, ops.Conv):
             op = replace(op, sparse=operands[1] in self._sparse)
 
-        node = Node(op, tuple(operands), lowered[1].type, origins)
+        node = Node(op, tuple(operands), result.type, origins)
         if self._has_gaps(operator, operands):
             self._sparse.add(node)
         self._readings[node] = Reading(operator, attribute, tuple(operands))
@@ -71,9 +71,9 @@ class Edit:
                 built[term] = self.build(
                     term.operator,
                     attribute_of(term, match.bindings),
-                    [built[one] for one in term.operands],
+                    [built[operand] for operand in term.operands],
                     own_origins.get(term, origins) if term.operator in SPLITS else origins,
-                    [match.layouts[one] for one in term.operands],
+                    [match.types[operand] for operand in term.operands],
                 )
         for root, term in zip(match.roots, rule.target, strict=True):
             self.replace(root, built[term])
@@ -92,41 +92,36 @@ class Edit:
         return None
 
     def finish(self) -> Graph:
-        """The graph with the replacements. Nodes keep their order, unless an earlier reader now needs one."""
+        """The graph with the replacements, and with the weights that it still reads computed."""
         bridge = self._bridge
         opened = {bridge.owners[old] for old in self._replacements if old in bridge.owners}
         aliases = {owner: bridge.in_pieces[owner] for owner in opened} | self._replacements
-        copies: dict[Node, Node] = {}
-        pending = list(reversed(bridge.graph.nodes))
-        while pending:
-            node = pending.pop()
-            needs = (aliases[node],) if node in aliases else () if node in self._weights else node.inputs
-            if missing := [one for one in needs if one not in copies]:
-                pending += [node, *reversed(missing)]
-            elif node not in copies:
-                inputs = tuple(copies[one] for one in needs)
-                copies[node] = inputs[0] if node in aliases else self._copy(node, inputs)
-        outputs = {name: copies[node] for name, node in bridge.graph.outputs.items()}
-        return drop_dead_nodes(Graph(bridge.graph.inputs, outputs, tuple(dict.fromkeys(copies.values()))))
+
+        def alias_of(node: Node) -> Node | None:
+            if node in self._weights and node not in aliases:
+                aliases[node] = Builder().constant(self._value(node))
+            return aliases.get(node)
+
+        result = with_aliases(bridge.graph, alias_of)
+        if result is None:
+            raise InternalError("a substitution made a cycle")
+        return result
 
     def _has_gaps(self, operator: str, operands: Sequence[Node]) -> bool:
         """Whether the result is a filter with zeros that stand for no tap. A sum with a whole filter has none."""
         gaps = [operand in self._sparse for operand in operands]
-        return operator == "enlarge" or (all(gaps) if operator == "add" else operator != "conv" and any(gaps))
+        if operator in ("enlarge", "conv"):
+            return operator == "enlarge"
+        return all(gaps) if operator == "add" else any(gaps)
 
     def _is_weight(self, node: Node) -> bool:
         return node.array is not None or node in self._weights
-
-    def _copy(self, node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node in self._weights:
-            return Builder().constant(self._value(node))
-        return node if inputs == node.inputs else Node(node.op, inputs, node.type, node.origins)
 
     def _value(self, weight: Node) -> Array:
         if weight.array is not None:
             return weight.array
         operands = _parts(weight) if isinstance(weight.op, ops.Concat) else weight.inputs
-        arrays = [self._value(one) for one in operands]
+        arrays = [self._value(operand) for operand in operands]
         value = evaluate_node(weight, arrays)
         if not weight.op.only_moves_data and all(array.any() for array in arrays):
             self.computed_weights.append(value)
@@ -139,7 +134,7 @@ def _is_sparse(op: ops.Op) -> bool:
 
 def _parts(concat: Node) -> list[Node]:
     """The leaves of nested concatenations, so that each weight is copied once."""
-    return [part for one in concat.inputs for part in (_parts(one) if one.op == concat.op else [one])]
+    return [part for operand in concat.inputs for part in (_parts(operand) if operand.op == concat.op else [operand])]
 
 
 @cache

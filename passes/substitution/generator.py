@@ -13,7 +13,7 @@ import numpy as np
 
 from mlcc.ir import Array, DType, TensorType, ops
 from mlcc.ir import scalar as sc
-from mlcc.passes.substitution.operators import Activation, Layout, Sliding, attribute_of, lower
+from mlcc.passes.substitution.operators import Activation, SeamedType, Sliding, attribute_of, lower
 from mlcc.passes.substitution.terms import COMMUTATIVE, SPLITS, Rule, Term, variables
 
 _INTEGERS = DType.INT64  # Their arithmetic is exact, so equal graphs agree in every bit.
@@ -29,7 +29,7 @@ _ATTRIBUTES: dict[str, Hashable] = {
 }
 
 
-class Step(NamedTuple):
+class Production(NamedTuple):
     """An operator that may be appended to tensors with these roles. The result has the role of the first."""
 
     operator: str
@@ -37,7 +37,7 @@ class Step(NamedTuple):
     roles: tuple[str, ...]
 
 
-class Input(NamedTuple):
+class InputSpec(NamedTuple):
     """A tensor that graphs start from, perhaps with a seam across the middle of one axis."""
 
     name: str
@@ -46,66 +46,71 @@ class Input(NamedTuple):
     seam: int | None = None
 
 
-def _linear(role: str, *axes: int) -> list[Step]:
-    joins = [Step("concat", axis, (role, role)) for axis in axes] + [Step("split", axis, (role,)) for axis in axes]
-    return [Step("add", None, (role, role)), Step("scale", "s", (role,)), *joins]
+def _linear(role: str, *axes: int) -> list[Production]:
+    joins = [Production("concat", axis, (role, role)) for axis in axes]
+    splits = [Production("split", axis, (role,)) for axis in axes]
+    return [Production("add", None, (role, role)), Production("scale", "s", (role,)), *joins, *splits]
 
 
-def _pointwise(role: str) -> list[Step]:
-    return [Step("mul", None, (role, role)), Step("activate", "f", (role,)), Step("bias", None, (role, "vector"))]
+def _pointwise(role: str) -> list[Production]:
+    return [
+        Production("mul", None, (role, role)),
+        Production("activate", "f", (role,)),
+        Production("bias", None, (role, "vector")),
+    ]
 
 
-STEPS = (
+PRODUCTIONS = (
     *_linear("vector", -1),
     *_linear("matrix", -1, -2),
     *_pointwise("matrix"),
-    Step("transpose", None, ("matrix",)),
-    Step("matmul", None, ("matrix", "matrix")),
-    Step("matmul", None, ("vector", "matrix")),
+    Production("transpose", None, ("matrix",)),
+    Production("matmul", None, ("matrix", "matrix")),
+    Production("matmul", None, ("vector", "matrix")),
     *_linear("filter", 0, -1),
-    Step("enlarge", "n", ("filter",)),
+    Production("enlarge", "n", ("filter",)),
     *_linear("image", 0, -1),
     *_pointwise("image"),
-    Step("conv", "p", ("image", "filter")),
-    Step("maxpool", "q", ("image",)),
-    Step("sumpool", "q", ("image",)),
+    Production("conv", "p", ("image", "filter")),
+    Production("maxpool", "q", ("image",)),
+    Production("sumpool", "q", ("image",)),
 )
 
 # Graphs are enumerated over each family apart, since their number grows with a high power of the number of inputs.
 FAMILIES = (
-    tuple(Input(name, "matrix", (3, 3)) for name in "ABCD"),
+    tuple(InputSpec(name, "matrix", (3, 3)) for name in "ABCD"),
     (
-        *(Input(name, "matrix", (3, 3)) for name in "AB"),
-        *(Input(name, "vector", (1, 3)) for name in "UV"),
-        Input("C", "matrix", (3, 6), seam=-1),
-        Input("D", "matrix", (6, 3), seam=-2),
+        *(InputSpec(name, "matrix", (3, 3)) for name in "AB"),
+        *(InputSpec(name, "vector", (1, 3)) for name in "UV"),
+        InputSpec("C", "matrix", (3, 6), seam=-1),
+        InputSpec("D", "matrix", (6, 3), seam=-2),
     ),
     (
-        *(Input(name, "image", (2, 4, 4, 2)) for name in "XY"),
-        *(Input(name, "filter", (2, 3, 3, 2)) for name in "FG"),
-        Input("H", "filter", (2, 1, 1, 2)),
-        Input("U", "vector", (1, 1, 1, 2)),
+        *(InputSpec(name, "image", (2, 4, 4, 2)) for name in "XY"),
+        *(InputSpec(name, "filter", (2, 3, 3, 2)) for name in "FG"),
+        InputSpec("H", "filter", (2, 1, 1, 2)),
+        InputSpec("U", "vector", (1, 1, 1, 2)),
     ),
 )
 
 
 @dataclass(frozen=True, eq=False)
-class _Tensor:
+class _Evaluated:
     term: Term
     role: str
-    layout: Layout
+    seamed: SeamedType
     values: Array
     fingerprint: bytes
 
 
-def _tensor(term: Term, role: str, layout: Layout, values: Array) -> _Tensor:
-    digest = hashlib.blake2b(values.tobytes() + repr((values.shape, layout.seams)).encode(), digest_size=16)
-    return _Tensor(term, role, layout, values, digest.digest())
+def _evaluated(term: Term, role: str, seamed: SeamedType, values: Array) -> _Evaluated:
+    digest = hashlib.blake2b(values.tobytes() + repr((values.shape, seamed.seams)).encode(), digest_size=16)
+    return _Evaluated(term, role, seamed, values, digest.digest())
 
 
 class _Application(NamedTuple):
-    operands: tuple[_Tensor, ...]
-    results: tuple[_Tensor, ...]
+    operands: tuple[_Evaluated, ...]
+    results: tuple[_Evaluated, ...]
 
 
 class Enumeration:
@@ -114,16 +119,18 @@ class Enumeration:
     A graph's outputs are the tensors that it does not read. Its fingerprint is the sorted list of theirs.
     """
 
-    def __init__(self, inputs: Sequence[Input], most_operators: int) -> None:
+    def __init__(self, inputs: Sequence[InputSpec], most_operators: int) -> None:
         self.buckets: defaultdict[tuple[bytes, ...], list[tuple[Term, ...]]] = defaultdict(list)
         self.fingerprints: dict[Term, bytes] = {}
         self._most_operators = most_operators
+
         random = np.random.RandomState(0)  # The legacy generator: its stream is the same in every NumPy release.
-        tensors: list[_Tensor] = []
+        tensors: list[_Evaluated] = []
         choices: list[_Application] = []
         for name, role, shape, seam in inputs:
-            layout = Layout.of(TensorType(_INTEGERS, shape), seam or 0, None if seam is None else shape[seam] // 2)
-            tensors.append(_tensor(Term(name), role, layout, random.randint(-99, 100, shape, dtype=np.int64)))
+            tensor = TensorType(_INTEGERS, shape)
+            seamed = SeamedType.of(tensor) if seam is None else SeamedType.of(tensor, seam, shape[seam] // 2)
+            tensors.append(_evaluated(Term(name), role, seamed, random.randint(-99, 100, shape, dtype=np.int64)))
             self._record(tensors[-1:])
             choices += _applications(tensors)
         self._extend(tensors, (), choices, 0)
@@ -135,13 +142,13 @@ class Enumeration:
                 yield Rule("", source, target)
 
     def _extend(
-        self, tensors: list[_Tensor], outputs: tuple[_Tensor, ...], choices: list[_Application], size: int
+        self, tensors: list[_Evaluated], outputs: tuple[_Evaluated, ...], choices: list[_Application], size: int
     ) -> None:
         """Appends each choice in turn. Only later choices may follow it, so no graph is reached in two orders."""
-        known = {one.fingerprint for one in tensors}
+        known = {tensor.fingerprint for tensor in tensors}
         for place, (operands, results) in enumerate(choices):
-            unread = (*(one for one in outputs if one not in operands), *results)
-            repeats = any(one.fingerprint in known for one in results)
+            unread = (*(output for output in outputs if output not in operands), *results)
+            repeats = any(result.fingerprint in known for result in results)
             if (len(unread) == 1 or not repeats) and _is_connected(unread):
                 self._record(unread)
             if size + 1 < self._most_operators and not repeats:
@@ -151,43 +158,46 @@ class Enumeration:
                     later += _applications(grown)
                 self._extend(grown, unread, later, size + 1)
 
-    def _record(self, outputs: Sequence[_Tensor]) -> None:
-        ordered = sorted(outputs, key=lambda one: one.fingerprint)  # Which also pairs the outputs of two graphs.
-        self.buckets[tuple(one.fingerprint for one in ordered)].append(tuple(one.term for one in ordered))
-        if len(outputs) == 1 or any(one.term.operator in SPLITS for one in outputs):
-            self.fingerprints.update((one.term, one.fingerprint) for one in outputs)
+    def _record(self, outputs: Sequence[_Evaluated]) -> None:
+        ordered = sorted(outputs, key=lambda output: output.fingerprint)  # Which also pairs the outputs of two graphs.
+        self.buckets[tuple(output.fingerprint for output in ordered)].append(tuple(output.term for output in ordered))
+        if len(outputs) == 1 or any(output.term.operator in SPLITS for output in outputs):
+            self.fingerprints.update((output.term, output.fingerprint) for output in outputs)
 
 
-def _applications(tensors: Sequence[_Tensor]) -> Iterator[_Application]:
-    """Every legal step that reads the last tensor."""
+def _applications(tensors: Sequence[_Evaluated]) -> Iterator[_Application]:
+    """Every legal production that reads the last tensor."""
     *older, newest = tensors
-    for step in STEPS:
-        pairs = [(one, newest) for one in older]  # Never one tensor twice: `add(A, A)` is a scale.
-        if step.operator not in COMMUTATIVE:
-            pairs += [(newest, one) for one in older]
-        for operands in pairs if len(step.roles) == 2 else [(newest,)]:
-            if tuple(one.role for one in operands) == step.roles and (results := _apply(step, operands)):
+    for production in PRODUCTIONS:
+        pairs = [(other, newest) for other in older]  # Never one tensor twice: `add(A, A)` is a scale.
+        if production.operator not in COMMUTATIVE:
+            pairs += [(newest, other) for other in older]
+        for operands in pairs if len(production.roles) == 2 else [(newest,)]:
+            roles = tuple(operand.role for operand in operands)
+            if roles == production.roles and (results := _apply(production, operands)):
                 yield _Application(operands, results)
 
 
-def _apply(step: Step, operands: Sequence[_Tensor]) -> tuple[_Tensor, ...]:
-    if step.operator == "concat" and operands[0].layout.shape != operands[1].layout.shape:
+def _apply(production: Production, operands: Sequence[_Evaluated]) -> tuple[_Evaluated, ...]:
+    if production.operator == "concat" and operands[0].seamed.shape != operands[1].seamed.shape:
         return ()  # Unequal parts give no further identities.
     results = []
-    for operator in SPLITS if step.operator == "split" else (step.operator,):
-        term = Term(operator, step.attribute, tuple(one.term for one in operands))
-        if (lowered := lower(operator, attribute_of(term, _ATTRIBUTES), *(one.layout for one in operands))) is None:
+    for operator in SPLITS if production.operator == "split" else (production.operator,):
+        term = Term(operator, production.attribute, tuple(operand.term for operand in operands))
+        lowered = lower(operator, attribute_of(term, _ATTRIBUTES), *(operand.seamed for operand in operands))
+        if lowered is None:
             return ()
-        op, layout = lowered
-        results.append(_tensor(term, operands[0].role, layout, op.reference([one.values for one in operands], {})))
+        op, seamed = lowered
+        values = op.reference([operand.values for operand in operands], {})
+        results.append(_evaluated(term, operands[0].role, seamed, values))
     return tuple(results)
 
 
-def _is_connected(outputs: Sequence[_Tensor]) -> bool:
+def _is_connected(outputs: Sequence[_Evaluated]) -> bool:
     """Whether shared inputs tie the outputs together. If not, a match would pair unrelated parts of a model."""
     if len(outputs) == 1:
         return True
-    reached, *others = (set(variables(one.term)) for one in outputs)
+    reached, *others = (set(variables(output.term)) for output in outputs)
     for _ in others:
-        reached = reached.union(*(one for one in others if one & reached))
-    return all(one <= reached for one in others)
+        reached = reached.union(*(inputs for inputs in others if inputs & reached))
+    return all(inputs <= reached for inputs in others)

@@ -27,7 +27,7 @@ _ALIGNMENT = 8  # In elements. A slice that starts at a multiple of this can fee
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Branch:
     """A layer and the function of one argument that follows it, which together give `result`."""
 
     layer: Layer
@@ -41,19 +41,26 @@ def substitute_greedily(graph: Graph) -> tuple[Graph, list[Rewrite]]:
     A layer is left alone if it would lose an epilogue, as the two halves of a gated MLP would, or if it is an output.
     Those are for the search to decide. The list has each application of a rule.
     """
-    groups: defaultdict[Hashable, list[_Part]] = defaultdict(list)
+    groups: defaultdict[Hashable, list[_Branch]] = defaultdict(list)
     for node in graph.nodes:
-        if part := _part_of(graph, node):
-            layer = part.layer
-            kind = (node.op, layer.weights.dtype, layer.weights.shape[:-2] * isinstance(node.op, ops.MatMul))
-            ending = (part.activation, part.result.dtype, layer.filters % _ALIGNMENT == 0)
-            groups[node.inputs[0], kind, ending].append(part)
-    edit, rewrites = Edit(Bridge(graph)), list[Rewrite]()
-    for parts in groups.values():
-        if len(parts) > 1:
-            biased = any(part.layer.bias is not None for part in parts)
-            _merge(edit, [_steps(edit, part, biased) for part in parts], rewrites)
+        if branch := _branch_of(graph, node):
+            groups[_merge_key(branch)].append(branch)
+
+    edit = Edit(Bridge(graph))
+    rewrites: list[Rewrite] = []
+    for branches in groups.values():
+        if len(branches) > 1:
+            biased = any(branch.layer.bias is not None for branch in branches)
+            _merge(edit, [_steps(edit, branch, biased) for branch in branches], rewrites)
     return edit.finish() if rewrites else graph, rewrites
+
+
+def _merge_key(branch: _Branch) -> Hashable:
+    """Equal for layers that can become one."""
+    product, weights = branch.layer.product, branch.layer.weights
+    batch = weights.shape[:-2] if isinstance(product.op, ops.MatMul) else ()
+    is_aligned = branch.layer.filters % _ALIGNMENT == 0
+    return product.inputs[0], product.op, weights.dtype, batch, branch.activation, branch.result.dtype, is_aligned
 
 
 def _merge(edit: Edit, layers: Sequence[list[Node]], rewrites: list[Rewrite]) -> list[Node]:
@@ -65,51 +72,55 @@ def _merge(edit: Edit, layers: Sequence[list[Node]], rewrites: list[Rewrite]) ->
     for pair in zip(_merge(edit, layers[:middle], rewrites), _merge(edit, layers[middle:], rewrites), strict=False):
         if (merged := edit.merge(*pair)) is None:
             break
-        rewrites.append(Rewrite("substitution", merged[0].name, merged_origins(pair)))
-        steps.append(merged[1])
+        rule, node = merged
+        rewrites.append(Rewrite("substitution", rule.name, merged_origins(pair)))
+        steps.append(node)
     return steps
 
 
-def _steps(edit: Edit, part: _Part, biased: bool) -> list[Node]:
-    """Respells a part with one node for each step. If it must be `biased` and is not, its bias is zero."""
-    layer, product, origins = part.layer, part.layer.product, part.result.origins
+def _steps(edit: Edit, branch: _Branch, biased: bool) -> list[Node]:
+    """Respells a branch with one node for each step. If it must be `biased` and is not, its bias is zero."""
+    layer, product = branch.layer, branch.layer.product
+    origins = branch.result.origins
     if isinstance(product.op, ops.Conv):
         steps = [edit.build("conv", tuple(map(Sliding.of, product.op.windows)), product.inputs[:2], product.origins)]
     else:
         steps = [edit.build("matmul", None, product.inputs, product.origins)]
+
     if biased:
         bias = np.zeros(layer.filters, product.dtype.arithmetic.numpy) if layer.bias is None else layer.bias
         vector = Builder().constant(bias.reshape(*[1] * (product.rank - 1), -1))
         steps.append(edit.build("bias", None, (steps[-1], vector), origins))
-    if not isinstance(part.activation, sc.Argument) or part.result.dtype is not product.dtype:
-        steps.append(edit.build("activate", Activation(part.activation, part.result.dtype), steps[-1:], origins))
-    edit.replace(part.result, steps[-1])
+    if not isinstance(branch.activation, sc.Argument) or branch.result.dtype is not product.dtype:
+        steps.append(edit.build("activate", Activation(branch.activation, branch.result.dtype), steps[-1:], origins))
+
+    edit.replace(branch.result, steps[-1])
     return steps
 
 
-def _part_of(graph: Graph, product: Node) -> _Part | None:
+def _branch_of(graph: Graph, product: Node) -> _Branch | None:
     layer = Layer.of(product)
     if layer is None or (isinstance(product.op, ops.Conv) and product.op.groups != 1):
         return None
-    if any(one.dtype is not product.dtype or 0 in one.shape for one in product.inputs[:2]):
+    if any(operand.dtype is not product.dtype or 0 in operand.shape for operand in product.inputs[:2]):
         return None
-    part = _with_epilogue(layer, graph.only_user(product)) or _Part(layer, sc.argument(0, product.dtype), product)
-    return None if _has_epilogue(graph, part.result) or _is_output(graph, part.result) else part
+    branch = _with_epilogue(layer, graph.only_user(product)) or _Branch(layer, sc.argument(0, product.dtype), product)
+    return None if _has_epilogue(graph, branch.result) or _is_output(graph, branch.result) else branch
 
 
-def _with_epilogue(layer: Layer, reader: Node | None) -> _Part | None:
-    """The part that ends at `reader`, if that only adds a bias and applies an activation."""
+def _with_epilogue(layer: Layer, reader: Node | None) -> _Branch | None:
+    """The branch that ends at `reader`, if that only adds a bias and applies an activation."""
     if reader is None or not isinstance(reader.op, ops.Elementwise) or reader.shape != layer.product.shape:
         return None
     position, expression = reader.inputs.index(layer.product), reader.op.expression
     biased: Layer | None = layer
     for reached, affine in affine_steps(reader, position):
-        if (affine.scale == 1).all():
+        if affine.is_shift:
             biased = layer.followed_by(affine)
             expression = with_replaced(reader.op.expression, reached, sc.argument(position, layer.product.dtype))
     if biased is None or arguments_in(expression) != (position,):
         return None
-    return _Part(biased, compact(expression, reader.inputs)[0], reader)
+    return _Branch(biased, compact(expression, reader.inputs)[0], reader)
 
 
 def _has_epilogue(graph: Graph, node: Node) -> bool:
@@ -122,6 +133,5 @@ def _has_epilogue(graph: Graph, node: Node) -> bool:
 
 def _is_output(graph: Graph, node: Node) -> bool:
     """An output has memory of its own, so a slice would have to be copied there."""
-    return any(
-        one in graph.results for one in (node, *graph.users[node]) if one is node or isinstance(one.op, ops.View)
-    )
+    viewers = (user for user in graph.users[node] if isinstance(user.op, ops.View))
+    return not graph.results.isdisjoint((node, *viewers))

@@ -11,7 +11,7 @@ from mlcc.passes.search.moves import Move
 from mlcc.passes.substitution.editing import Edit, merging_rules
 from mlcc.passes.substitution.matching import Match, Matcher, shipped_rules
 from mlcc.passes.substitution.operators import Activation, attribute_of
-from mlcc.passes.substitution.terms import Rule, attribute_variables, operators_in, subterms
+from mlcc.passes.substitution.terms import Rule, attribute_variables, operators_in, products_in, subterms
 
 # Fusion makes these free in any order, so a rule among them alone cannot change a kernel's work.
 _FUSED_ANYWAY = frozenset({"add", "mul", "scale", "bias", "activate", "transpose"})
@@ -28,12 +28,8 @@ def moves(graph: Graph) -> Iterator[Move]:
 
 @cache
 def _offered_rules() -> list[Rule]:
-    def products_added(rule: Rule) -> int:
-        before, after = (sum(one in ("matmul", "conv") for one in operators_in(*side)) for side in rule[1:])
-        return after - before
-
-    rules = (rule for rule in shipped_rules() if not _FUSED_ANYWAY.issuperset(operators_in(*rule.source, *rule.target)))
-    return sorted(rules, key=products_added)
+    rules = (rule for rule in shipped_rules() if not _FUSED_ANYWAY.issuperset(operators_in(*rule.roots)))
+    return sorted(rules, key=lambda rule: products_in(rule.target) - products_in(rule.source))
 
 
 def _has_movable_scales(match: Match) -> bool:
@@ -62,6 +58,6 @@ def _has_one_reader(matcher: Matcher, node: Node) -> bool:
 
 def _signature(matcher: Matcher, match: Match) -> str:
     """The rule, what it is applied to, and what is on either side of that."""
-    values = (match.bindings[name] for name in attribute_variables(*match.rule.source, *match.rule.target))
-    attributes = [one.expression.digest if isinstance(one, Activation) else one for one in values]
+    values = (match.bindings[name] for name in attribute_variables(*match.rule.roots))
+    attributes = [value.expression.digest if isinstance(value, Activation) else value for value in values]
     return f"{match.rule.name} {attributes} {match.inputs} {[matcher.readers[root] for root in match.roots]}"

@@ -36,17 +36,17 @@ Seam: TypeAlias = "tuple[Dim, Seam, Seam] | None"  # Where an axis was last join
 Seams: TypeAlias = tuple[Seam, ...]
 
 
-class Layout(NamedTuple):
+class SeamedType(NamedTuple):
     """A tensor's type, and the seams along each of its axes."""
 
     type: TensorType
     seams: Seams
 
     @staticmethod
-    def of(tensor: TensorType, axis: int = 0, cut: Dim | None = None) -> Layout:
+    def of(tensor: TensorType, axis: int = 0, cut: Dim | None = None) -> SeamedType:
         """With one seam, at `cut` along `axis`, or with none."""
         seams = (None,) * tensor.rank
-        return Layout(tensor, seams if cut is None else _with(seams, axis, (cut, None, None)))
+        return SeamedType(tensor, seams if cut is None else _with(seams, axis, (cut, None, None)))
 
     @property
     def shape(self) -> ix.Shape:
@@ -84,18 +84,21 @@ def axis_name(axis: int, rank: int) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
-def lower(operator: str, attribute: Hashable, *operands: Layout) -> tuple[ops.Op, Layout] | None:
-    """The IR operator and the layout of its result, or None if the operands do not suit the operator."""
+def lower(operator: str, attribute: Hashable, *operands: SeamedType) -> tuple[ops.Op, SeamedType] | None:
+    """The IR operator and the type of its result, or None if the operands do not suit the operator."""
     first = operands[0].type
-    stored = {one.type.dtype for one in (operands[:1] if operator == "bias" else operands)}
-    if len(stored) > 1 or any(one.type.rank != first.rank or 0 in one.shape for one in operands) or not first.rank:
+    if operator != "bias" and any(operand.type.dtype is not first.dtype for operand in operands):
         return None
+    if not first.rank or any(operand.type.rank != first.rank or 0 in operand.shape for operand in operands):
+        return None
+
     try:
         op, seams = _OPERATORS[operator](attribute, *operands)
-        shape = op.infer([one.type for one in operands]).shape
+        shape = op.infer([operand.type for operand in operands]).shape
     except ShapeError:
         return None
-    return op, Layout(TensorType(attribute.dtype if isinstance(attribute, Activation) else first.dtype, shape), seams)
+    dtype = attribute.dtype if isinstance(attribute, Activation) else first.dtype
+    return op, SeamedType(TensorType(dtype, shape), seams)
 
 
 def attribute_of(term: Term, attributes: Mapping[Any, Any]) -> Hashable:
@@ -104,17 +107,18 @@ def attribute_of(term: Term, attributes: Mapping[Any, Any]) -> Hashable:
 
 
 def infer(
-    roots: Sequence[Term], given: Mapping[Term, Layout], attributes: Mapping[Any, Any]
-) -> dict[Term, Layout] | None:
-    """The layout of every subterm from those of the variables, or None if one is ill shaped."""
-    layouts = dict(given)
+    roots: Sequence[Term], given: Mapping[Term, SeamedType], attributes: Mapping[Any, Any]
+) -> dict[Term, SeamedType] | None:
+    """The type of every subterm from those of the variables, or None if one is ill shaped."""
+    types = dict(given)
     for term in subterms(*roots):
         if term.operands:
-            lowered = lower(term.operator, attribute_of(term, attributes), *(layouts[one] for one in term.operands))
+            operands = (types[operand] for operand in term.operands)
+            lowered = lower(term.operator, attribute_of(term, attributes), *operands)
             if lowered is None:
                 return None
-            layouts[term] = lowered[1]
-    return layouts
+            types[term] = lowered[1]
+    return types
 
 
 # ---- One function for each operator. It returns the IR operator and the result's seams. ---------------------------
@@ -128,7 +132,7 @@ def _require(condition: bool) -> None:
 
 
 def _with(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
-    return tuple(item if place == axis % len(items) else one for place, one in enumerate(items))
+    return tuple(item if place == axis % len(items) else old for place, old in enumerate(items))
 
 
 def _line_up(left: Seam, right: Seam) -> bool:
@@ -137,54 +141,54 @@ def _line_up(left: Seam, right: Seam) -> bool:
 
 def _shared(left: Seams, right: Seams) -> Seams:
     _require(all(map(_line_up, left, right)))
-    return tuple(one if one == other else None for one, other in zip(left, right, strict=True))
+    return tuple(seam if seam == other else None for seam, other in zip(left, right, strict=True))
 
 
-def _outer(x: Layout, channels: Seam) -> Seams:
+def _outer(x: SeamedType, channels: Seam) -> Seams:
     """Only the seams of the first and the last axis survive a window."""
     return (x.seams[0], *[None] * (len(x.seams) - 2), channels)
 
 
-def _arithmetic(primitive: str, x: Layout, y: Layout) -> ops.Op:
+def _arithmetic(primitive: str, x: SeamedType, y: SeamedType) -> ops.Op:
     return ops.Elementwise(sc.call(primitive, sc.argument(0, x.type.dtype), sc.argument(1, y.type.dtype)))
 
 
-def _binary(primitive: str, _: None, x: Layout, y: Layout) -> _Lowered:
+def _binary(primitive: str, _: None, x: SeamedType, y: SeamedType) -> _Lowered:
     _require(x.shape == y.shape)
     return _arithmetic(primitive, x, y), _shared(x.seams, y.seams)
 
 
-def _bias(_: None, x: Layout, vector: Layout) -> _Lowered:
+def _bias(_: None, x: SeamedType, vector: SeamedType) -> _Lowered:
     _require(vector.shape == (*[1] * (len(x.shape) - 1), x.shape[-1]))
     return _arithmetic("add", x, vector), (*x.seams[:-1], *_shared(x.seams[-1:], vector.seams[-1:]))
 
 
-def _scale(factor: sc.Number, x: Layout) -> _Lowered:
+def _scale(factor: sc.Number, x: SeamedType) -> _Lowered:
     return ops.Elementwise(sc.argument(0, x.type.dtype) * factor), x.seams
 
 
-def _activate(function: Activation, x: Layout) -> _Lowered:
+def _activate(function: Activation, x: SeamedType) -> _Lowered:
     return ops.Elementwise(function.expression), x.seams
 
 
-def _matmul(_: None, x: Layout, y: Layout) -> _Lowered:
+def _matmul(_: None, x: SeamedType, y: SeamedType) -> _Lowered:
     _require(len(x.shape) >= 2 and _line_up(x.seams[-1], y.seams[-2]))
     return ops.MatMul(), (*[None] * (len(x.shape) - 2), x.seams[-2], y.seams[-1])
 
 
-def _conv(slidings: tuple[Sliding, ...], x: Layout, filters: Layout) -> _Lowered:
+def _conv(slidings: tuple[Sliding, ...], x: SeamedType, filters: SeamedType) -> _Lowered:
     _require(filters.type.is_static and len(slidings) + 2 == len(filters.shape))
     _require(_line_up(x.seams[-1], filters.seams[-1]))
-    windows = tuple(one.window(ix.concrete(taps)) for one, taps in zip(slidings, filters.shape[1:-1], strict=True))
-    _require(all(ix.never_negative(pad) for one in windows for pad in (one.before, one.after)))
+    windows = tuple(map(Sliding.window, slidings, map(ix.concrete, filters.shape[1:-1])))
+    _require(all(ix.never_negative(pad) for window in windows for pad in (window.before, window.after)))
     return ops.Conv(windows), _outer(x, filters.seams[0])
 
 
-def _pool(combine: str, windows: tuple[ops.Window, ...], x: Layout) -> _Lowered:
+def _pool(combine: str, windows: tuple[ops.Window, ...], x: SeamedType) -> _Lowered:
     return ops.Pool(combine, windows), _outer(x, x.seams[-1])
 
 
-def _view(x: Layout, make: Callable[[Builder, Any], Any]) -> ops.Op:
+def _view(x: SeamedType, make: Callable[[Builder, Any], Any]) -> ops.Op:
     """The operator that the IR's builder makes for an index map. One that would change nothing is refused."""
     builder = Builder()
     op: ops.Op = make(builder, builder.input("x", x.type.dtype, x.shape)).op
@@ -192,32 +196,32 @@ def _view(x: Layout, make: Callable[[Builder, Any], Any]) -> ops.Op:
     return op
 
 
-def _transpose(_: None, x: Layout) -> _Lowered:
+def _transpose(_: None, x: SeamedType) -> _Lowered:
     order = (*range(len(x.shape) - 2), -1, -2)
     return _view(x, lambda builder, node: builder.transpose(node, order)), tuple(x.seams[axis] for axis in order)
 
 
-def _enlarge(taps: tuple[int, ...], filters: Layout) -> _Lowered:
+def _enlarge(taps: tuple[int, ...], filters: SeamedType) -> _Lowered:
     _require(filters.type.is_static and len(taps) + 2 == len(filters.shape))
     growth = [wanted - ix.concrete(found) for wanted, found in zip(taps, filters.shape[1:-1], strict=True)]
-    _require(all(one >= 0 and one % 2 == 0 for one in growth))
-    pads = [(one // 2, one // 2) for one in (0, *growth, 0)]
+    _require(all(added >= 0 and added % 2 == 0 for added in growth))
+    pads = [(added // 2, added // 2) for added in (0, *growth, 0)]
     return _view(filters, lambda builder, node: builder.pad(node, pads)), _outer(filters, filters.seams[-1])
 
 
-def _axis(name: int, x: Layout) -> int:
+def _axis(name: int, x: SeamedType) -> int:
     rank = len(x.shape)
     _require(-rank <= name <= 0 and axis_name(name % rank, rank) == name)
     return name % rank
 
 
-def _concat(name: int, x: Layout, y: Layout) -> _Lowered:
+def _concat(name: int, x: SeamedType, y: SeamedType) -> _Lowered:
     axis = _axis(name, x)
     others = _shared(_with(x.seams, axis, None), y.seams)
     return ops.Concat(axis), _with(others, axis, (x.shape[axis], x.seams[axis], y.seams[axis]))
 
 
-def _split(is_head: bool, name: int, x: Layout) -> _Lowered:
+def _split(is_head: bool, name: int, x: SeamedType) -> _Lowered:
     axis = _axis(name, x)
     if (seam := x.seams[axis]) is None:
         raise ShapeError("there is no seam to split at")

@@ -21,7 +21,7 @@ class Prover:
 
     def __init__(self, axioms: Sequence[Rule] | None = None) -> None:
         axioms = load("axioms.txt") if axioms is None else axioms
-        used = subterms(*(term for axiom in axioms for term in (*axiom.source, *axiom.target)))
+        used = subterms(*(term for axiom in axioms for term in axiom.roots))
         functions = dict.fromkeys(_declaration(term) for term in used if term.operands)
         equations = (_axiom(*pair) for axiom in axioms for pair in zip(axiom.source, axiom.target, strict=True))
         self._theory = "\n".join(("(declare-sort Tensor)", *functions, *equations))
@@ -31,14 +31,16 @@ class Prover:
         """Whether z3 refutes, within its limit, that some result of the two sides differs."""
         solver = z3.SimpleSolver(ctx=self._context)
         solver.set(rlimit=_RESOURCE_LIMIT, auto_config=False, mbqi=False)  # Axioms are instantiated by matching only.
-        constants = (f"(declare-const {name} {sort})" for name, sort in _free(*rule.source, *rule.target).items())
+        constants = (f"(declare-const {name} {sort})" for name, sort in _free(*rule.roots).items())
         same = (f"(= {_spell(left)} {_spell(right)})" for left, right in zip(rule.source, rule.target, strict=True))
         solver.from_string("\n".join((self._theory, *constants, f"(assert (not (and {' '.join(same)})))")))
         return bool(solver.check() == z3.unsat)
 
 
 def _declaration(term: Term) -> str:
-    sorts = ["Int"] * (term.attribute is not None) + ["Tensor"] * len(term.operands)
+    sorts = ["Tensor"] * len(term.operands)
+    if term.attribute is not None:
+        sorts.insert(0, "Int")
     return f"(declare-fun op.{term.operator} ({' '.join(sorts)}) Tensor)"
 
 
@@ -55,7 +57,7 @@ def _axiom(left: Term, right: Term) -> str:
     free = _free(left, right)
     binders = " ".join(f"({name} {sort})" for name, sort in free.items())
     places = (left, right) if right.operands else subterms(left)
-    triggers = (f":pattern ({_spell(one)})" for one in places if one.operands and _free(one) == free)
+    triggers = (f":pattern ({_spell(term)})" for term in places if term.operands and _free(term) == free)
     return f"(assert (forall ({binders}) (! (= {_spell(left)} {_spell(right)}) {' '.join(triggers)})))"
 
 
@@ -63,8 +65,10 @@ def _spell(term: Term) -> str:
     """The term in SMT-LIB."""
     if not term.operands:
         return term.operator
-    attribute = term.attribute
-    if isinstance(attribute, int) and attribute < 0:
-        attribute = f"(- {-attribute})"
-    arguments = [str(attribute)] * (attribute is not None) + [_spell(one) for one in term.operands]
+
+    arguments = [_spell(operand) for operand in term.operands]
+    if isinstance(term.attribute, int) and term.attribute < 0:
+        arguments.insert(0, f"(- {-term.attribute})")
+    elif term.attribute is not None:
+        arguments.insert(0, str(term.attribute))
     return f"(op.{term.operator} {' '.join(arguments)})"

@@ -13,12 +13,11 @@ from mlcc.passes.substitution.terms import (
     Side,
     Term,
     operators_in,
+    products_in,
     subterms,
     unify,
     variables,
 )
-
-_PRODUCTS = ("matmul", "conv")
 
 
 def has_common_ending(rule: Rule, fingerprints: Mapping[Term, bytes]) -> bool:
@@ -32,7 +31,7 @@ def has_common_ending(rule: Rule, fingerprints: Mapping[Term, bytes]) -> bool:
         return left[:2] == right[:2] and any(all(map(equal, left.operands, order)) for order in orders)
 
     # Only a split makes two results of one piece of work. Without one, each result has a rule of its own.
-    independent = len(rule.source) > 1 and not any(one.operator in SPLITS for one in (*rule.source, *rule.target))
+    independent = len(rule.source) > 1 and not any(root.operator in SPLITS for root in rule.roots)
     return independent or any(map(end_alike, rule.source, rule.target))
 
 
@@ -47,11 +46,11 @@ def most_general(candidates: Iterable[Rule], proves: Callable[[Rule], bool]) -> 
     detours: list[Term] = []
     by_roots: defaultdict[tuple[str, ...], list[Rule]] = defaultdict(list)
     for rule in sorted(set(map(_normalised, candidates)), key=_generality):
-        if _contains(rule, detours) or any(is_instance(rule, other) for other in by_roots[_roots(rule)]):
+        if _contains(rule, detours) or any(is_instance(rule, other) for other in by_roots[_root_operators(rule)]):
             continue
         if found := next(filter(proves, _generalisations(rule)), None):
             proved.append(found)
-            by_roots[_roots(found)].append(found)
+            by_roots[_root_operators(found)].append(found)
             detours += _detours(found)
         else:
             unproved.append(rule)
@@ -60,29 +59,31 @@ def most_general(candidates: Iterable[Rule], proves: Callable[[Rule], bool]) -> 
 
 def is_instance(rule: Rule, general: Rule) -> bool:
     """Whether replacing the variables of `general` can give `rule`, in either direction."""
-    for source, target in ((rule.source, rule.target), (rule.target, rule.source)):
-        for pairs in permutations(zip(source, target, strict=True)) if len(source) == len(general.source) else ():
+    if len(rule.source) != len(general.source):
+        return False
+
+    for source, target in (rule.sides, rule.reversed().sides):
+        for pairs in permutations(zip(source, target, strict=True)):
             subjects = [pair[side] for side in (0, 1) for pair in pairs]
-            if next(unify((*general.source, *general.target), subjects, lambda term: term, {}), None) is not None:
+            if next(unify(general.roots, subjects, lambda term: term, {}), None) is not None:
                 return True
     return False
 
 
 def _detours(rule: Rule) -> list[Term]:
     """A side that takes two operators where the other takes fewer, as two transposes do."""
-    shorter, longer = sorted(rule[1:], key=lambda side: len(operators_in(*side)))
+    shorter, longer = sorted(rule.sides, key=lambda side: len(operators_in(*side)))
     return list(longer) if len(longer) == 1 and len(operators_in(*shorter)) < len(operators_in(*longer)) == 2 else []
 
 
 def _contains(rule: Rule, patterns: Iterable[Term]) -> bool:
-    terms = subterms(*rule.source, *rule.target)
-    return any(any(unify([pattern], [term], lambda one: one, {})) for pattern in patterns for term in terms)
+    terms = subterms(*rule.roots)
+    return any(any(unify([pattern], [term], lambda subject: subject, {})) for pattern in patterns for term in terms)
 
 
-def _roots(rule: Rule) -> tuple[str, ...]:
+def _root_operators(rule: Rule) -> tuple[str, ...]:
     """What a rule has in common with its instances, unless a side is a bare variable."""
-    roots = (*rule.source, *rule.target)
-    return tuple(sorted(one.operator for one in roots)) if all(one.operands for one in roots) else ()
+    return tuple(sorted(root.operator for root in rule.roots)) if all(root.operands for root in rule.roots) else ()
 
 
 def _generality(rule: Rule) -> tuple[int, int, str]:
@@ -91,16 +92,19 @@ def _generality(rule: Rule) -> tuple[int, int, str]:
     def size(term: Term) -> int:
         return 1 + sum(map(size, term.operands))
 
-    roots = (*rule.source, *rule.target)
-    return sum(map(size, roots)), -len(variables(*roots)), str(rule)
+    return sum(map(size, rule.roots)), -len(variables(*rule.roots)), str(rule)
 
 
 def _generalisations(rule: Rule) -> list[Rule]:
     """The rule for any axis, if it names just one and its source says which, and then the rule itself."""
-    axes = [{one.attribute for one in subterms(*side) if isinstance(one.attribute, int)} for side in rule[1:]]
-    if len(axes[0]) != 1 or not axes[1] <= axes[0]:
+
+    def axes_in(side: Side) -> set[int]:
+        return {term.attribute for term in subterms(*side) if isinstance(term.attribute, int)}
+
+    axes = axes_in(rule.source)
+    if len(axes) != 1 or not axes_in(rule.target) <= axes:
         return [rule]
-    return [_mapped(rule, lambda one: one._replace(attribute="k") if one.attribute in axes[0] else one), rule]
+    return [_mapped(rule, lambda term: term._replace(attribute="k") if term.attribute in axes else term), rule]
 
 
 def _mapped(rule: Rule, change: Callable[[Term], Term]) -> Rule:
@@ -115,14 +119,16 @@ def _normalised(rule: Rule) -> Rule:
 
     def work(side: Side) -> tuple[int, bool, int, list[str]]:
         steps = operators_in(*side)
-        return sum(one in _PRODUCTS for one in steps), "enlarge" not in steps, len(steps), steps
+        return products_in(side), "enlarge" not in steps, len(steps), steps
 
     def has_tail(pair: tuple[Term, Term]) -> bool:
-        return any(one.operator == "tail" for one in subterms(*pair))
+        return any(term.operator == "tail" for term in subterms(*pair))
 
-    pairs = sorted(zip(*sorted(rule[1:], key=work, reverse=True), strict=True), key=has_tail)
-    rule = Rule(rule.name, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
-    names = dict(zip(variables(*rule.source, *rule.target), map(Term, "ABCDEFGH"), strict=False))
+    heavier, lighter = sorted(rule.sides, key=work, reverse=True)
+    pairs = sorted(zip(heavier, lighter, strict=True), key=has_tail)
+    rule = Rule(rule.name, tuple(left for left, _ in pairs), tuple(right for _, right in pairs))
+
+    names = dict(zip(variables(*rule.roots), map(Term, "ABCDEFGH"), strict=False))
     return _mapped(rule, lambda term: term if term.operands else names[term])
 
 
@@ -131,7 +137,7 @@ def _named(rules: Iterable[Rule]) -> list[Rule]:
     seen: Counter[str] = Counter()
     named = []
     for rule in rules:
-        name = "-to-".join("-".join(operators_in(*side)) or "nothing" for side in rule[1:])
+        name = "-to-".join("-".join(operators_in(*side)) or "nothing" for side in rule.sides)
         seen[name] += 1
         named.append(rule._replace(name=name if seen[name] == 1 else f"{name}-{seen[name]}"))
     return sorted(named)

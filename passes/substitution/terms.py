@@ -39,6 +39,15 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}: {', '.join(map(str, self.source))} = {', '.join(map(str, self.target))}"
 
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.source, self.target
+
+    @property
+    def roots(self) -> Side:
+        """The terms of both sides."""
+        return *self.source, *self.target
+
     def reversed(self) -> Rule:
         return Rule(f"{self.name}-reversed", self.target, self.source)
 
@@ -65,6 +74,10 @@ def operators_in(*roots: Term) -> list[str]:
     """The operators in the order in which they run. A head and a tail of one tensor are one `split`."""
     steps = (term._replace(operator="split") if term.operator in SPLITS else term for term in subterms(*roots))
     return [term.operator for term in dict.fromkeys(steps) if term.operands]
+
+
+def products_in(side: Side) -> int:
+    return sum(operator in ("matmul", "conv") for operator in operators_in(*side))
 
 
 # ---- Text ----------------------------------------------------------------------------------------------------
@@ -101,12 +114,12 @@ def load(name: str) -> tuple[Rule, ...]:
 # ---- Matching ------------------------------------------------------------------------------------------------
 
 # What each subterm of a pattern stands for, and each attribute variable.
-Bindings: TypeAlias = Mapping[Term | str, Any]
+Assignment: TypeAlias = Mapping[Term | str, Any]
 # A subject's operator, attribute and operands, if it has any. Subjects are terms in pruning, and nodes otherwise.
 Reader: TypeAlias = Callable[[Any], tuple[str, Hashable, tuple[Any, ...]] | None]
 
 
-def unify(patterns: Sequence[Term], subjects: Sequence[Any], read: Reader, bound: Bindings) -> Iterator[Bindings]:
+def unify(patterns: Sequence[Term], subjects: Sequence[Any], read: Reader, bound: Assignment) -> Iterator[Assignment]:
     """Every way to extend `bound` so that each pattern matches its subject, up to commutativity."""
     if not patterns:
         yield bound
@@ -115,7 +128,7 @@ def unify(patterns: Sequence[Term], subjects: Sequence[Any], read: Reader, bound
         yield from unify(patterns[1:], subjects[1:], read, extended)
 
 
-def _unify_one(pattern: Term, subject: Any, read: Reader, bound: Bindings) -> Iterator[Bindings]:
+def _unify_one(pattern: Term, subject: Any, read: Reader, bound: Assignment) -> Iterator[Assignment]:
     if pattern in bound or not pattern.operands:
         if bound.get(pattern, subject) == subject:
             yield {**bound, pattern: subject}
@@ -123,9 +136,12 @@ def _unify_one(pattern: Term, subject: Any, read: Reader, bound: Bindings) -> It
     if (reading := read(subject)) is None or reading[0] != pattern.operator:
         return
     _, attribute, operands = reading
+
     extended = {**bound, pattern: subject}
-    name = pattern.attribute
-    if (extended.setdefault(name, attribute) if isinstance(name, str) else name) == attribute:
+    wanted = pattern.attribute
+    if isinstance(wanted, str):  # A variable, which is bound now if it was not before.
+        wanted = extended.setdefault(wanted, attribute)
+    if wanted == attribute:
         yield from unify(pattern.operands, operands, read, extended)
         if pattern.operator in COMMUTATIVE:
             yield from unify(pattern.operands, operands[::-1], read, extended)

@@ -13,8 +13,8 @@ from pathlib import Path
 from mlcc.cache import cache_folder
 from mlcc.errors import InputError
 from mlcc.targets.emulator.host_compiler import HostCompiler, find_host_compiler
+from mlcc.targets.emulator.object_cache import ObjectCache, digest
 from mlcc.targets.emulator.sources import embedded_files, find_kernels, with_headers
-from mlcc.targets.emulator.store import Store, digest
 from mlcc.targets.gpus import Target
 
 _HERE = Path(__file__).resolve().parent
@@ -75,22 +75,22 @@ def build_emulated(source_folder: Path, *, strict: bool = False, target: Target)
             hint="compile the model again",
         )
     compiler = find_host_compiler()
-    store = Store(cache_folder() / "emulator")
+    cache = ObjectCache(cache_folder() / "emulator")
     core = _core_unit(compiler)
     units = _model_units(folder, strict, target, compiler)
     assembly = [path.name for path in sorted(folder.glob("*.S")) if path.name != "images.S"]
 
     def link(output: Path) -> None:
-        with store.exclusively():
-            objects = [store.get(core.name, core.compile)]
+        with cache.exclusively():
+            objects = [cache.get(core.name, core.compile)]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects += pool.map(lambda unit: store.get(unit.name, unit.compile), units)
+            objects += pool.map(lambda unit: cache.get(unit.name, unit.compile), units)
         # Assembled on the way, so that the weights are stored only in the library.
         compiler.run([*_LINK_FLAGS, *_quickest_linker(), *objects, *assembly, "-o", output], folder)
-        store.trim()
+        cache.trim()
 
     identities = [core.name, *(unit.name for unit in units), *(_assembly_identity(folder, name) for name in assembly)]
-    return store.get(digest([*_LINK_FLAGS, *identities]) + ".so", link)
+    return cache.get(digest([*_LINK_FLAGS, *identities]) + ".so", link)
 
 
 def _quickest_linker() -> list[str]:

@@ -12,6 +12,8 @@ from benchmarks import cases, hardware, peers, publish
 from benchmarks.jobs import JobFailed, Jobs, OutOfTime
 from benchmarks.runs import DATA_FOLDER, load_runs
 from mlcc.runtime import Gpu
+from mlcc.schedules.database import Database
+from tests.support.backends import BACKEND
 
 TWO_TESTS = """
 from tests.support import execution
@@ -40,13 +42,23 @@ def test_a_rehearsal_checks_a_model_after_a_failed_test_and_times_nothing(tmp_pa
     assert (status, run["emulated"], run["commit"], run["problems"]) == (1, True, "abc1234", {})
     assert run["tests"]["passed"] == 1
     assert [name.partition("::")[2] for name in run["tests"]["failures"]] == ["test_wrong"]
-    assert run["forms"] == ["right form", "sm_90 loop_nest"]
+    assert run["forms"] == ["right form", "sm_90 loop_nest Float32"]
     (row,) = run["rows"]
     assert (row["status"], "us" in row) == ("right", False)
+
+    rates = {"tflops": 1, "gb_per_s": 1}
+    assert cases.measure(tmp_path / "zoo", cases.Case.of(row), rates, emulate=True)["floor_us"] > 0
 
     expected = tmp_path / "zoo" / row["model"] / "expected.npy"
     np.save(expected, np.load(expected) * 1.1)
     assert cases.measure(tmp_path / "zoo", cases.Case.of(row), {}, emulate=True).keys() == {"status", "reason"}
+
+
+def test_an_untuned_build_sees_no_shipped_records_although_they_were_read_before():
+    assert Database.load(BACKEND).shipped.records
+    with cases.no_shipped_records():
+        assert not Database.load(BACKEND).shipped.records
+    assert Database.load(BACKEND).shipped.records
 
 
 def test_a_rehearsal_stays_out_of_the_data():

@@ -1,13 +1,15 @@
-"""The graph search as users see it: listing mutants, forcing one, and letting measurements choose."""
+"""The graph search as users see it: listing mutants, forcing mutant, and letting measurements choose."""
 
 import pytest
 
 from mlcc.importer import import_model
 from mlcc.options import Options, Precision
+from mlcc.schedules.database import Database
 from mlcc.schedules.ranking import estimates
-from mlcc.schedules.records import Record, Records, Status, append_records
-from mlcc.targets.gpus import DEFAULT_TARGET
+from mlcc.schedules.records import Record, append_records
+from mlcc.targets.measuring import Status
 from mlcc.tuning.workload import workload_of
+from tests.support.backends import BACKEND
 from tests.support.commands import mlcc, mlcc_json, normal, save_model
 
 FP32 = ("--precision", "fp32")
@@ -38,14 +40,14 @@ def total_us(description):
 
 def test_the_list_has_regions_and_costs(pair, mutants):
     assert mlcc_json("inspect", pair, "--mutants", *FP32)["mutants"] == mutants
-    assert len({one["name"] for one in mutants}) == len(mutants) > 3
-    assert any(one["regions"] for one in mutants)
+    assert len({mutant["name"] for mutant in mutants}) == len(mutants) > 3
+    assert any(mutant["regions"] for mutant in mutants)
     table = mlcc("inspect", pair, "--mutants", *FP32).stdout
-    for one in mutants:
-        assert one["name"] in table
-        assert one["nodes"] == ["wide"]
-        assert bool(one["regions"]) == (one["corrected_fraction"] > 0)
-        assert one["original_us"] - one["cost_us"] == pytest.approx(one["gain_us"], abs=0.002)
+    for mutant in mutants:
+        assert mutant["name"] in table
+        assert mutant["nodes"] == ["wide"]
+        assert bool(mutant["regions"]) == (mutant["corrected_fraction"] > 0)
+        assert mutant["original_us"] - mutant["cost_us"] == pytest.approx(mutant["gain_us"], abs=0.002)
 
 
 def test_a_forced_mutant_is_kept_whatever_it_costs(pair, mutants):
@@ -62,7 +64,7 @@ def test_a_forced_mutant_is_kept_whatever_it_costs(pair, mutants):
 
 
 def test_a_forced_mutant_compiles_verifies_and_is_shown(pair, mutants, tmp_path, request):
-    mutant = min((one for one in mutants if one["regions"]), key=lambda one: one["cost_us"])
+    mutant = min((mutant for mutant in mutants if mutant["regions"]), key=lambda candidate: candidate["cost_us"])
     target = "native" if request.config.getoption("--gpu") else "sm_90"
     mlcc("compile", pair, "-t", target, "-o", tmp_path / "out", "--force-mutant", mutant["name"], *FP32)
     mlcc("verify", pair, tmp_path / "out")
@@ -89,21 +91,21 @@ def test_measurements_have_the_last_word(tmp_path):
     """The records are made up, as if a GPU had found the tuner's alternatives faster, or slower, than the original."""
     path = save_convolution(tmp_path / "dilated.onnx", (1, 256, 28, 28), 256, dilation=2)
     options, flags = Options(Precision.FP16), ("--precision", "fp16")
-    workload = workload_of("model", import_model(path, options).graph, options, DEFAULT_TARGET, Records.load())
+    workload = workload_of("model", import_model(path, options).graph, options, Database.load(BACKEND))
     assert workload.alternatives
 
     def inspected(factor, *more):
         records = tmp_path / f"{factor}.jsonl"
-        for steps, scale in ((workload.steps, 1), (workload.alternatives, factor)):
-            for step in steps:
-                schedule, time_us = next(iter(estimates(step.task, DEFAULT_TARGET).items()))
-                record = Record.of(step.task, DEFAULT_TARGET, schedule, Status.MEASURED, time_us * scale, card="test")
+        for launches, scale in ((workload.launches, 1), (workload.alternatives, factor)):
+            for launch in launches:
+                schedule, time_us = next(iter(estimates(launch.task, BACKEND).items()))
+                record = Record.of(launch.task, BACKEND, schedule, Status.MEASURED, time_us * scale, card="test")
                 append_records(records, [record])
         return mlcc_json("inspect", path, "--records", records, *flags, *more)
 
     assert mlcc_json("inspect", path, *flags)["rewrites"] == inspected(2)["rewrites"] == []
     chosen = inspected(0.5)
-    assert {one["gain_source"] for one in chosen["rewrites"]} == {"measured"}
+    assert {rewrite["gain_source"] for rewrite in chosen["rewrites"]} == {"measured"}
     assert {kernel["time_source"] for kernel in chosen["kernels"]} == {"measured"}
     assert total_us(chosen) < total_us(inspected(0.5, "-O1"))
     assert inspected(0.5) == chosen

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mlcc.verify import outputs
-from mlcc.verify.running import Run
+from mlcc.verify.running import RunResult
 from tests.support.commands import ROOT, mlcc, save_embedder, save_model
 
 
@@ -59,7 +59,7 @@ def test_seeded_inputs_are_tried_at_three_sizes_with_advice(model, folder):
 def test_a_fault_that_shows_only_on_some_inputs_is_found(is_wrong, where, model, build, monkeypatch):
     def run_with_a_fault(loaded, feeds):
         (scores,) = loaded.run(None, feeds)
-        return Run({"scores": scores + np.float32(is_wrong(feeds))}, {})
+        return RunResult({"scores": scores + np.float32(is_wrong(feeds))}, {})
 
     monkeypatch.setattr(outputs, "run_model", run_with_a_fault)
     assert f"at {where})" in mlcc("verify", model, build, "--emulate", status=1).stderr

@@ -53,7 +53,8 @@ def page(cases, outcomes, device):
             excuses[reason].append(f"`{case.name.removeprefix('test_')}`")
     total = sum(by_operator.values(), Counter())
     rows = (
-        f"| {name} | {counts.total()} | " + " | ".join(str(counts[one] or "") for one in (PASSED, REFUSED, EXCUSED))
+        f"| {name} | {counts.total()} | "
+        + " | ".join(str(counts[outcome] or "") for outcome in (PASSED, REFUSED, EXCUSED))
         for name, counts in sorted(by_operator.items())
     )
     ran = len(cases) - total[NOT_RUN]

@@ -50,16 +50,16 @@ def agrees(model, *all_feeds, options=None):
 def one_node(op_type, *operands, fed=1, outputs=1, opset=17, **attributes):
     """A model and its feeds. The first `fed` operands are inputs, and the rest constants or left out (None)."""
     domain, _, op_type = op_type.rpartition(".")
-    arrays = {f"in{place}": one for place, one in enumerate(operands) if one is not None}
-    names = [f"in{place}" if one is not None else "" for place, one in enumerate(operands)]
+    arrays = {f"in{place}": operand for place, operand in enumerate(operands) if operand is not None}
+    names = [f"in{place}" if operand is not None else "" for place, operand in enumerate(operands)]
     feeds = {name: arrays[name] for name in names[:fed] if name}
     results = [f"out{place}" for place in range(outputs)] if isinstance(outputs, int) else outputs
     graph = helper.make_graph(
         [helper.make_node(op_type, names, results, domain=domain, **attributes)],
         "main",
-        [value_info(name, one) for name, one in feeds.items()],
+        [value_info(name, array) for name, array in feeds.items()],
         [helper.make_empty_tensor_value_info(name) for name in results if name],
-        [numpy_helper.from_array(one, name) for name, one in arrays.items() if name not in feeds],
+        [numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feeds],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds

@@ -11,7 +11,11 @@ MASKS = [None, ints(3, 2), ints(3, 2, 1, 0), ints([1, 1, 0], [0, 1, 1]), np.tril
 
 
 def check(op_type, *operands, **keywords):
-    node_agrees(f"com.microsoft.{op_type}", *(None if one is None else np.asarray(one) for one in operands), **keywords)
+    node_agrees(
+        f"com.microsoft.{op_type}",
+        *(None if operand is None else np.asarray(operand) for operand in operands),
+        **keywords,
+    )
 
 
 def int32(values):

@@ -19,7 +19,9 @@ def run(model, feeds):
 def check(case):
     graph = case.model.graph
     for inputs, outputs in case.data_sets:
-        actual = run(case.model, dict(zip((one.name for one in graph.input), node_cases.arrays(inputs), strict=False)))
+        actual = run(
+            case.model, dict(zip((port.name for port in graph.input), node_cases.arrays(inputs), strict=False))
+        )
         for declared, expected in zip(graph.output, node_cases.arrays(outputs), strict=True):
             node_cases.assert_matches(case, actual[declared.name], expected)
 

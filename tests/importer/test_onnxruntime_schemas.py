@@ -33,7 +33,9 @@ def grouped_operands(past=2, new=3, capacity=None):
 
 
 def defaults_of(schema):
-    protos = {name: onnx.AttributeProto.FromString(one._default_value) for name, one in schema.attributes.items()}
+    protos = {
+        name: onnx.AttributeProto.FromString(attribute._default_value) for name, attribute in schema.attributes.items()
+    }
     values = {name: onnx.helper.get_attribute_value(proto) for name, proto in protos.items() if proto.type}
     return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 

@@ -161,7 +161,7 @@ def test_a_seed_alone_decides_the_draws():
             f"y{at} = RandomNormal<shape=[8]{f', seed={seed}' * (seed is not None)}>()" for at, seed in enumerate(seeds)
         )
         model = parse(f"g () => ({', '.join(f'float[8] y{at}' for at in range(len(seeds)))}) {{ {' '.join(nodes)} }}")
-        return [tuple(one) for one in interpret(imported(model), {}).values()]
+        return [tuple(output) for output in interpret(imported(model), {}).values()]
 
     unseeded, another, zero, seven = draws(None, None, 0.0, 7.0)
     assert len({unseeded, another, zero, seven}) == 4

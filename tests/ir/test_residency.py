@@ -10,7 +10,7 @@ import pytest
 from mlcc.building import analyse, write_build
 from mlcc.flags import parse_options
 from mlcc.ir import DType, residency
-from mlcc.targets.gpus import find_target
+from tests.support.backends import BACKEND
 from tests.support.commands import normal, save_model
 
 
@@ -71,7 +71,7 @@ def test_spilling_changes_no_byte_of_a_build(precision, tmp_path, request):
     model = save_model(tmp_path / "m.onnx", text, table=normal(512, 256), weights=normal(256, 256))
 
     def files(folder):
-        write_build(analyse(model, "m", parse_options(precision, {}), find_target("sm_90")), folder, link=False)
+        write_build(analyse(model, "m", parse_options(precision, {}), BACKEND), folder, link=False)
         return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     on_the_heap = files(tmp_path / "first")

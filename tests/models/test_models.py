@@ -51,7 +51,9 @@ class Case:
 
     def compile(self, precision, *sizes):
         """At the given sizes, or else at those of its inputs."""
-        shapes = (f"--shape={name}={'x'.join(map(str, one.shape))}" for name, one in read_arrays(self.inputs).items())
+        shapes = (
+            f"--shape={name}={'x'.join(map(str, array.shape))}" for name, array in read_arrays(self.inputs).items()
+        )
         result = mlcc(
             "compile", self.model, "-t", "sm_90", "-o", self.build, "--precision", precision, *sizes or shapes
         )
@@ -92,7 +94,9 @@ def test_one_minilm_library_serves_every_size(case, tmp_path):
 def test_resnet_folds_its_batch_norms_and_runs_on_wgmma(case):
     model = case("resnet50_bn")
     manifest = model.compile("fp16")
-    assert [one["nodes_before"] - one["nodes_after"] for one in manifest["passes"] if one["name"] == "conv-bn"] == [53]
+    assert [
+        record["nodes_before"] - record["nodes_after"] for record in manifest["passes"] if record["name"] == "conv-bn"
+    ] == [53]
     assert {kernel["spill_bytes"] for kernel in manifest["kernels"]} == {0}
 
     on_wgmma = sum(kernel["flops"] for kernel in manifest["kernels"] if kernel["template"] == "wgmma")
@@ -131,7 +135,9 @@ def test_quantised_minilm_is_right_between_its_quantisers(case, tmp_path):
     for node in quantisers:
         node.input[0] += ".given"
     given = {f"{name}.given": values[name] for name in names}
-    proto.graph.input.extend(onnx.helper.make_tensor_value_info(name, FLOAT, one.shape) for name, one in given.items())
+    proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(name, FLOAT, array.shape) for name, array in given.items()
+    )
     model.model, model.inputs = tmp_path / "cut.onnx", tmp_path / "cut.npz"
     onnx.save(proto, model.model)
     write_arrays(model.inputs, feeds | given)

@@ -39,20 +39,20 @@ def on_the_scores(b, q, k, v):
 
 def with_heads_in_the_batch(b, q, k, v):
     shape = q.shape
-    q, k, v = (b.reshape(one, [shape[0] * HEADS, *shape[2:]]) for one in (q, k, v))
+    q, k, v = (b.reshape(heads, [shape[0] * HEADS, *shape[2:]]) for heads in (q, k, v))
     scores = b.reshape(dots(b, scaled(b, q, 0.25), k), [*shape[:3], shape[2]])
     return b.reshape(b.matmul(b.reshape(b.softmax(scores), [*q.shape[:2], shape[2]]), v), shape)
 
 
 def with_batches_that_differ(b, q, k, v):
-    flat = [b.reshape(one, [q.shape[0] * HEADS, *q.shape[2:]]) for one in (q, k)]
+    flat = [b.reshape(heads, [q.shape[0] * HEADS, *q.shape[2:]]) for heads in (q, k)]
     return b.matmul(b.softmax(b.reshape(scaled(b, dots(b, *flat), 0.25), [*q.shape[:3], q.shape[2]])), v)
 
 
 def with_a_wide_softmax(b, q, k, v):
     weights = b.softmax(b.cast(scaled(b, dots(b, q, k), 0.25), DType.FLOAT32))
     if v.dtype.is_half:
-        weights = b.map(lambda one: sc.call("round_to_float16", one), weights, dtype=v.dtype)
+        weights = b.map(lambda weight: sc.call("round_to_float16", weight), weights, dtype=v.dtype)
     return b.matmul(weights, v)
 
 
@@ -68,7 +68,7 @@ def test_every_spelling_is_one_node_on_views_of_one_product(b, spelling, batch, 
     attention = only(graph, ops.Attention)
     assert formula(attention) == "(x0 * 0.25)"
     assert attention.op.zero_nan_weights == (spelling is on_both_operands)
-    assert [one.inputs for one in attention.inputs] == [(only(graph, ops.Elementwise),)] * 3
+    assert [operand.inputs for operand in attention.inputs] == [(only(graph, ops.Elementwise),)] * 3
     assert counts(graph)["MatMul"] == 1
 
 
@@ -137,9 +137,9 @@ def test_a_position_bias_is_read_as_it_is(b):
 
 def test_grouped_keys_stay_views(b):
     q, k, v = b.fed(1, HEADS, 1, HEAD), b.fed(1, 2, 6, HEAD), b.fed(1, 2, 6, HEAD)
-    shared = [b.broadcast(b.unsqueeze(one, [2]), [1, 2, 2, 6, HEAD]) for one in (k, v)]
-    graph = b.check(on_both_operands(b, q, *(b.reshape(one, [1, HEADS, 6, HEAD]) for one in shared)))
-    assert [one.inputs for one in only(graph, ops.Attention).inputs[1:]] == [(k,), (v,)]
+    shared = [b.broadcast(b.unsqueeze(heads, [2]), [1, 2, 2, 6, HEAD]) for heads in (k, v)]
+    graph = b.check(on_both_operands(b, q, *(b.reshape(heads, [1, HEADS, 6, HEAD]) for heads in shared)))
+    assert [operand.inputs for operand in only(graph, ops.Attention).inputs[1:]] == [(k,), (v,)]
 
 
 @pytest.mark.parametrize("leak", ["dots", "scores", "weights"])

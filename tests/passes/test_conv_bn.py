@@ -55,7 +55,7 @@ def test_it_folds_through_the_view_of_a_transposed_convolution(b, length):
 def test_it_does_not_fold_through_a_view_that_mixes_channels_or_pads(b):
     convs = [b.add(ops.Conv((ops.Window(1),)), b.fed(1, 4, 3), b.weight(4, 1, 3)) for _ in range(2)]
     views = [b.transpose(convs[0], [0, 2, 1]), b.pad(convs[1], [(0, 0), (1, 0), (0, 0)])]
-    graph = b.check(*(batch_norm(b, one) for one in views), run=fold_batch_norms)
+    graph = b.check(*(batch_norm(b, view) for view in views), run=fold_batch_norms)
     assert [len(node.inputs) for node in nodes_of(graph, ops.Conv)] == [2, 2]
 
 

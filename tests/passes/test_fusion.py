@@ -4,19 +4,13 @@ from mlcc.ir import index as ix
 from mlcc.ir import interpret, ops
 from mlcc.ir import scalar as sc
 from mlcc.options import Precision
-from mlcc.plan.problems import (
-    Access,
-    AttentionProblem,
-    DecodeAttention,
-    FusedProduct,
-    LoopNest,
-    Product,
-    RowNest,
-    Strided,
-)
+from mlcc.problems import Access, AttentionProblem, Gemm, LoopNest, RowNest, Strided
 from tests.support.decoders import Layers, normal_feeds
 from tests.support.execution import relative_error
 from tests.support.plans import execute, plan_of
+
+GEMM, FUSED_GEMM = "plain GEMM", "GEMM with a norm as its prologue, or several right operands"
+ATTENTION, DECODING = "attention on operands in memory", "attention with prologues"
 
 
 @pytest.fixture
@@ -33,19 +27,27 @@ def kernels_of(graph, precision=Precision.TF32, level=1):
     return plan.kernels
 
 
+def kind_of(problem):
+    if isinstance(problem, Gemm):
+        return GEMM if problem.is_plain else FUSED_GEMM
+    if isinstance(problem, AttentionProblem):
+        return ATTENTION if problem.layouts else DECODING
+    return type(problem)
+
+
 def kinds(kernels):
-    return [type(kernel.problem) for kernel in kernels]
+    return [kind_of(kernel.problem) for kernel in kernels]
 
 
 def relu(n, x):
-    return n.b.map(lambda one: sc.call("maximum", one, 0), x)
+    return n.b.map(lambda value: sc.call("maximum", value, 0), x)
 
 
 def test_bias_activation_residual_and_transpose_are_an_epilogue(n):
     y = n.b.map(
         lambda a, b, c: sc.call("tanh", a + b) + c, n.linear(n.input(40, 32), 24), n.weights(24), n.input(40, 24)
     )
-    assert kinds(kernels_of(n.b.finish({"y": n.b.transpose(y, [1, 0])}))) == [Product]
+    assert kinds(kernels_of(n.b.finish({"y": n.b.transpose(y, [1, 0])}))) == [GEMM]
 
 
 def test_without_fusion_every_node_is_a_kernel(n):
@@ -57,10 +59,10 @@ def test_without_fusion_every_node_is_a_kernel(n):
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [
-        (1, [FusedProduct]),
-        (16, [FusedProduct]),
-        (17, [RowNest, Product]),
-        (ix.size("rows", 1, 1, 17), [RowNest, Product]),
+        (1, [FUSED_GEMM]),
+        (16, [FUSED_GEMM]),
+        (17, [RowNest, GEMM]),
+        (ix.size("rows", 1, 1, 17), [RowNest, GEMM]),
     ],
 )
 def test_a_norm_is_one_kernel_or_the_prologue_of_a_few_rows(n, norm, rows, expected):
@@ -70,23 +72,23 @@ def test_a_norm_is_one_kernel_or_the_prologue_of_a_few_rows(n, norm, rows, expec
 
 def test_a_norm_that_others_read_is_computed_once(n):
     normed = n.layer_norm(n.input(1, 32))
-    assert kinds(kernels_of(n.b.finish({"y": n.b.call("add", n.linear(normed, 32), normed)}))) == [RowNest, Product]
+    assert kinds(kernels_of(n.b.finish({"y": n.b.call("add", n.linear(normed, 32), normed)}))) == [RowNest, GEMM]
 
 
 @pytest.mark.parametrize("keeps_shape", [False, True])
 def test_reductions_across_rows_are_no_prologue(n, keeps_shape):
     x = n.input(8, 8)
     reduced = n.b.softmax(x, [0]) if keeps_shape else n.b.reduce("maximum", x, [0])
-    assert kinds(kernels_of(n.b.finish({"y": n.linear(reduced, 24)}))) == [RowNest, Product]
+    assert kinds(kernels_of(n.b.finish({"y": n.linear(reduced, 24)}))) == [RowNest, GEMM]
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(2, [Product]), (40, [LoopNest, Product])])
+@pytest.mark.parametrize(("rows", "expected"), [(2, [GEMM]), (40, [LoopNest, GEMM])])
 def test_a_formula_is_the_prologue_of_a_few_rows(n, rows, expected):
     x = n.b.map(lambda a, b: sc.call("tanh", a) * b, n.input(rows, 32), n.input(rows, 32))
     assert kinds(kernels_of(n.b.finish({"y": n.linear(x, 24)}))) == expected
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(3, [FusedProduct]), (40, [Product, Product])])
+@pytest.mark.parametrize(("rows", "expected"), [(3, [FUSED_GEMM]), (40, [GEMM, GEMM])])
 def test_gated_products_of_a_few_rows_are_one_kernel(n, rows, expected):
     assert kinds(kernels_of(n.b.finish({"y": n.gated(n.input(rows, 32), 24)}))) == expected
 
@@ -116,7 +118,7 @@ def test_a_window_is_a_loop_with_its_neighbours(n):
 def test_attention_for_many_queries_reads_its_operands_from_memory(n):
     keys = n.b.concat([n.input(1, 2, 9, 16), n.input(1, 2, 5, 16)], 2)
     y = n.attend(n.input(1, 2, 5, 16), keys, n.input(1, 2, 14, 16))
-    assert kinds(kernels_of(n.b.finish({"y": y}))) == [LoopNest, AttentionProblem]
+    assert kinds(kernels_of(n.b.finish({"y": y}))) == [LoopNest, ATTENTION]
 
 
 def test_angles_that_many_layers_share_are_computed_once(n):
@@ -129,6 +131,6 @@ def test_angles_that_many_layers_share_are_computed_once(n):
 @pytest.mark.parametrize(("past", "whole_caches"), [(9, False), (ix.size("past", 0, 9, 99), True)])
 def test_a_decoder_takes_five_launches_a_layer(n, precision, past, whole_caches):
     kernels = kernels_of(n.decoder(2, 64, 96, 8, 2, past, 50, whole_caches=whole_caches), precision)
-    layer = [FusedProduct, DecodeAttention, Product, FusedProduct, Product]
-    assert kinds(kernels) == [*layer, *layer, FusedProduct, LoopNest]
+    layer = [FUSED_GEMM, DECODING, GEMM, FUSED_GEMM, GEMM]
+    assert kinds(kernels) == [*layer, *layer, FUSED_GEMM, LoopNest]
     assert len(kernels[-1].problem.stores) == 4

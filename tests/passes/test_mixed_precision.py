@@ -5,8 +5,8 @@ from mlcc.errors import InputError
 from mlcc.ir import DType, ops
 from mlcc.ir import scalar as sc
 from mlcc.options import Options, Precision
-from mlcc.passes.pipeline import optimise
 from tests.support.passes import formula, nodes_of, only
+from tests.support.plans import optimise
 
 F16, F32 = DType.FLOAT16, DType.FLOAT32
 
@@ -17,7 +17,7 @@ def mixed(b, *outputs, precision=Precision.FP16, **options):
 
 
 def operand_types(graph):
-    return [{one.dtype for one in node.inputs[:2]} for node in nodes_of(graph, ops.MatMul | ops.Conv)]
+    return [{operand.dtype for operand in node.inputs[:2]} for node in nodes_of(graph, ops.MatMul | ops.Conv)]
 
 
 def stored_as(graph, text):
@@ -83,7 +83,7 @@ def test_attention_takes_half_operands_and_wide_masks(b):
     present = b.concat([past, new], 1)
     op = ops.Attention(sc.argument(0, F32) + sc.argument(1, F32))
     graph = mixed(b, b.add(op, new, present, present, bias), present)
-    assert [one.dtype for one in only(graph, ops.Attention).inputs] == [F16, F16, F16, F32]
+    assert [operand.dtype for operand in only(graph, ops.Attention).inputs] == [F16, F16, F16, F32]
 
 
 @pytest.mark.parametrize(("rows", "scale", "expected"), [(1 << 14, 1, F16), (1 << 14, 1e5, F32), (16, 1, F32)])

@@ -5,8 +5,9 @@ import pytest
 from mlcc.ir import interpret, ops
 from mlcc.ir.printer import format_graph
 from mlcc.options import Options, Precision
-from mlcc.passes.pipeline import PASS_NAMES, apply_precision, canonicalise, optimise
+from mlcc.passes.pipeline import apply_precision, canonicalise
 from tests.support.passes import Case, assert_same_outputs
+from tests.support.plans import optimise
 from tests.support.random_graphs import random_graph
 
 
@@ -37,10 +38,22 @@ def test_random_graphs_cover_every_operator():
 def test_the_records_add_up(b):
     graph = network(b, 3)
     result, records = optimise(graph, Options(Precision.FP16))
-    assert tuple(record.name for record in records) == PASS_NAMES
+    assert [record.name for record in records] == [
+        "dce",
+        "constant-folding",
+        "simplify",
+        "cse",
+        "conv-bn",
+        "merge-elementwise",
+        "layout",
+        "attention",
+        "fold-scales",
+        "substitution",
+        "mixed-precision",
+    ]
     assert (records[0].nodes_before, records[-1].nodes_after) == (graph.operation_count, result.operation_count)
     assert all(first.nodes_after == second.nodes_before for first, second in itertools.pairwise(records))
-    assert [one.nodes_before - one.nodes_after for one in records if one.name == "conv-bn"] == [3]
+    assert [record.nodes_before - record.nodes_after for record in records if record.name == "conv-bn"] == [3]
 
 
 def test_level_0_only_drops_dead_nodes(b):

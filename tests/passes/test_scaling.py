@@ -6,11 +6,12 @@ import pytest
 from mlcc.ir import DType, interpret, ops
 from mlcc.options import Options, Precision
 from mlcc.passes import substitution
-from mlcc.passes.pipeline import apply_precision, canonicalise, optimise
+from mlcc.passes.pipeline import apply_precision, canonicalise
 from mlcc.passes.search.rounds import tidy
 from tests.importer.models import imported, normal, parse
 from tests.support.execution import relative_error
 from tests.support.passes import counts
+from tests.support.plans import optimise
 
 FP16 = Options(precision=Precision.FP16)
 LAYERS = {

@@ -7,12 +7,13 @@ from mlcc.costing import Costing
 from mlcc.ir import DType, ops
 from mlcc.ir import scalar as sc
 from mlcc.options import Options, Precision
-from mlcc.passes.pipeline import canonicalise, group_kernels, optimise
+from mlcc.passes.pipeline import canonicalise, group_kernels
 from mlcc.plan.lowering import make_plan
-from mlcc.plan.problems import Access, AttentionProblem, Format, Product
-from mlcc.schedules.records import Records
-from mlcc.targets.gpus import find_target
+from mlcc.problems import Access, AttentionProblem, Format, Gemm
+from mlcc.schedules.database import Database
+from tests.support.backends import BACKEND
 from tests.support.passes import only
+from tests.support.plans import optimise
 
 F16, F32, I64 = DType.FLOAT16, DType.FLOAT32, DType.INT64
 HALF, TF32, STRICT = Format.FLOAT16, Format.TFLOAT32, Format.FLOAT32
@@ -23,11 +24,11 @@ def planned(b, *outputs, precision=Precision.FP16, level=1, **options):
     """The plan, after checking that its storage types keep the result."""
     options = Options(precision, level, **options)
     graph = b.check(*outputs, run=lambda graph: optimise(graph, options)[0], tolerance=2e-2)
-    return make_plan(group_kernels(graph, options), exact=False)
+    return make_plan(group_kernels(graph, options, BACKEND), BACKEND)
 
 
 def formats(plan):
-    return [kernel.problem.format for kernel in plan.kernels if isinstance(kernel.problem, Product | AttentionProblem)]
+    return [kernel.problem.format for kernel in plan.kernels if isinstance(kernel.problem, Gemm | AttentionProblem)]
 
 
 def written(plan):
@@ -190,5 +191,5 @@ def test_strict_attention_is_split(b):
 
 def test_the_search_costs_the_strict_product(b):
     graph = canonicalise(b.graph(layer(b, b.call("sin", rotary(b)))))
-    costing = Costing(Options(Precision.FP16), find_target("sm_90"), Records.load())
+    costing = Costing(Options(Precision.FP16), Database.load(BACKEND))
     assert formats(costing.plan(graph)) == [STRICT, HALF]

@@ -52,7 +52,7 @@ def test_integer_arithmetic_is_not_treated_as_real(b):
     x = b.fed(value=[-7, -1, 0, 5, 2**53 + 1], dtype=DType.INT64)
     written = (lambda x: x / 3 * 3, lambda x: x & 1, lambda x: x | 1, lambda x: x * 0, power(-1))
     through = [b.cast(b.cast(x, dtype), DType.INT64) for dtype in (DType.INT8, DType.FLOAT32, DType.BOOL)]
-    b.check(*(b.map(one, x) for one in written), *through)
+    b.check(*(b.map(function, x) for function in written), *through)
 
 
 def test_a_division_before_a_step_stays_exact(b):
@@ -113,7 +113,7 @@ def test_a_reduction_of_one_element_is_that_element(b):
 def test_zero_padding_joins_a_convolution(b, height):
     graph = b.check(b.conv(b.pad(b.fed(1, 2, height, 6), [(0, 0), (0, 0), (0, 1), (2, 0)]), 4))
     conv = only(graph, ops.Conv)
-    assert [(one.before, one.after) for one in conv.op.windows] == [(1, 2), (3, 1)]
+    assert [(window.before, window.after) for window in conv.op.windows] == [(1, 2), (3, 1)]
     assert not conv.inputs[0].op.conditions
 
 

@@ -4,7 +4,7 @@ import pytest
 from mlcc.ir import interpret
 from mlcc.options import Precision
 from mlcc.plan.kernels import Home
-from mlcc.plan.problems import Access
+from mlcc.problems import Access
 from tests.support.execution import relative_error
 from tests.support.plans import execute, plan_of
 from tests.support.random_graphs import random_graph
@@ -29,8 +29,9 @@ def check_seed(seed):
 def assert_independent(plan, writer, other):
     def occupied(buffers):
         used = np.zeros(plan.arena.bytes, bool)
-        for buffer in (one for one in buffers if one.home is Home.ARENA):
-            used[plan.arena.offsets[buffer] :][: buffer.most_bytes] = True
+        for buffer in buffers:
+            if buffer.home is Home.ARENA:
+                used[plan.arena.offsets[buffer] :][: buffer.most_bytes] = True
         return used
 
     assert not (occupied(writer.accessed(Access.WRITE)) & occupied(other.buffers)).any()

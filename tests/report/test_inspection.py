@@ -23,13 +23,15 @@ def unsupported(tmp_path):
 def test_json_says_what_the_compiler_would_do(cnn):
     found = mlcc_json("inspect", cnn, "--precision", "fp16", "-t", "sm_80", "--dim", "batch=2")
     assert (found["format"], found["target"], found["precision"], found["problems"]) == (1, "sm_80", "fp16", [])
-    assert [(one["name"], one["dtype"], one["shape"]) for one in found["inputs"]] == [
+    assert [(port["name"], port["dtype"], port["shape"]) for port in found["inputs"]] == [
         ("image", "float32", [2, 3, 32, 32])
     ]
     assert found["operators"]["BatchNormalization"] == 6
-    assert [one["nodes_before"] - one["nodes_after"] for one in found["passes"] if one["name"] == "conv-bn"] == [6]
+    assert [
+        record["nodes_before"] - record["nodes_after"] for record in found["passes"] if record["name"] == "conv-bn"
+    ] == [6]
     assert found["kernels"][0]["nodes"] == ["stem/conv", "stem/norm", "stem/relu"]
-    assert {one["time_source"] for one in found["kernels"]} == {"predicted"}
+    assert {kernel["time_source"] for kernel in found["kernels"]} == {"predicted"}
     assert 0 < found["memory"]["peak_live_bytes"] <= found["memory"]["arena_bytes"]
 
 

@@ -66,7 +66,7 @@ def test_it_refers_to_nothing_outside_itself(page):
 def test_graphs_have_the_edges_of_the_model(page):
     data = data_of(page)
     nodes = {node["name"]: node for node in data["nodes"]}
-    assert [data["nodes"][one]["name"] for one in nodes["block1/add"]["inputs"]] == ["stem/pool", "block1/b/norm"]
+    assert [data["nodes"][row]["name"] for row in nodes["block1/add"]["inputs"]] == ["stem/pool", "block1/b/norm"]
     assert nodes["block1/b/norm"]["operator"] == "BatchNormalization"
     (kernel,) = nodes["block1/add"]["kernels"]
     assert data["kernels"][kernel]["inputs"] == [*nodes["stem/pool"]["kernels"], *nodes["block1/a/conv"]["kernels"]]

@@ -4,11 +4,14 @@ import json
 
 import pytest
 
-from mlcc.building import analyse, choose_target, write_build
+from mlcc.building import analyse, write_build
 from mlcc.description.kernel_forms import form_of, forms_run_on_hardware
 from mlcc.options import Options
-from mlcc.schedules.records import Records
-from mlcc.targets.cuda.template import Schedule
+from mlcc.problems import Format
+from mlcc.schedules.database import Database
+from mlcc.targets.backend import find_backend
+from mlcc.targets.template import Schedule
+from tests.support.backends import BACKEND
 from tests.support.commands import mlcc, mlcc_json, normal, save_model
 
 MARK = "never run on hardware"
@@ -35,8 +38,8 @@ def test_paths_make_a_form_and_sizes_do_not():
 
 
 def test_the_shipped_records_forms_have_run():
-    for record in Records.load().shipped.records:
-        number_format = next((word for word in record.description.split() if "Float" in word), None)
+    for record in Database.load(BACKEND).shipped.records:
+        number_format = next((word for word in record.description.split() if "Float" in word), Format.FLOAT32)
         assert form_of(record.target, record.schedule, number_format) in forms_run_on_hardware()
 
 
@@ -49,7 +52,7 @@ def test_inspect_marks_what_hardware_has_never_run(product, target, has_run):
 
 def test_an_older_manifest_opens_with_no_mark(product, tmp_path):
     folder = tmp_path / "build"
-    write_build(analyse(product, "model", Options(), choose_target("sm_120")), folder, link=False)
+    write_build(analyse(product, "model", Options(), find_backend("sm_120")), folder, link=False)
     assert MARK in mlcc("inspect", folder).stdout
 
     manifest = json.loads((folder / "manifest.json").read_text())

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlcc.runtime import has_gpu
-from mlcc.targets.emulator.build import build_emulated
-from tests.support.execution import target_for
+from tests.support.execution import backend_for
 from tests.support.host_cases import write_affine
 
 SAMPLE = Path(__file__).resolve().parents[2] / "samples/c/run_model.c"
@@ -16,9 +15,9 @@ EXPECTED = ["model, compiled for {}", "y [2, 8]: 1 1.125 1.5 2.125 3 4.125 5.5 7
 
 
 def emulated(folder, name="model"):
-    target = target_for(emulate=True)
-    write_affine(folder, name, target=target, link=False)
-    shutil.copy(build_emulated(folder / "src", target=target), folder / f"lib{name}.so")
+    backend = backend_for(emulate=True)
+    write_affine(folder, name, backend=backend, link=False)
+    shutil.copy(backend.build_emulated(folder), folder / f"lib{name}.so")
     return folder
 
 
@@ -42,9 +41,9 @@ def test_the_sample_runs_on_the_emulator(tmp_path):
 
 
 def test_the_sample_runs_on_a_gpu_or_says_why_not(tmp_path):
-    finished = run_sample(write_affine(tmp_path / "build", target=target_for()), 2)
+    finished = run_sample(write_affine(tmp_path / "build", backend=backend_for()), 2)
     if finished.returncode == 0:
-        assert finished.stdout.splitlines() == [line.format(target_for().name) for line in EXPECTED]
+        assert finished.stdout.splitlines() == [line.format(backend_for().target) for line in EXPECTED]
     else:
         reasons = ["but this GPU is"] if has_gpu() else ["no NVIDIA driver", "no usable GPU", "too old"]
         assert finished.returncode == 3

@@ -9,21 +9,22 @@ import pytest
 
 from mlcc.errors import DeviceError
 from mlcc.runtime import Model
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import DEFAULT_TARGET, TARGETS
+from mlcc.targets.backend import find_backend
+from mlcc.targets.gpus import TARGETS
 from tests.support.host_cases import affine_feeds, check_affine, write_affine
 
 STREAM, OTHER_STREAM = 16, 32  # To the emulator, any number is a stream.
 
 
 class Probe:
-    def __init__(self, folder, target):
-        source = write_affine(folder, target=target, link=False) / "src"
+    def __init__(self, folder, target="sm_90"):
+        backend = find_backend(target)
+        source = write_affine(folder, backend=backend, link=False) / "src"
         for name in ("probe.h", "probe.cpp"):
             shutil.copy(Path(__file__).with_name(name), source / "runtime")
         header = source / "runtime/device.h"
         header.write_text('#include "probe.h"\n' + header.read_text())
-        self.path = build_emulated(source, target=target)
+        self.path = backend.build_emulated(folder)
         self.model, self.native = Model(self.path), ctypes.CDLL(self.path)
         self.native.probe_take_log.restype = ctypes.c_char_p
         self.native.probe_swap_context.restype = ctypes.c_void_p
@@ -36,7 +37,7 @@ class Probe:
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    return Probe(tmp_path_factory.mktemp("probe"), DEFAULT_TARGET)
+    return Probe(tmp_path_factory.mktemp("probe"))
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def tensors(context, rows, seed=0):
 
 def test_a_repeated_shape_is_one_graph_launch(probe, context):
     small, large = tensors(context, 2), tensors(context, 9)
-    logs = [probe.calls(context.enqueue, *one) for one in (small, small, small, large, small)]
+    logs = [probe.calls(context.enqueue, *arrays) for arrays in (small, small, small, large, small)]
     assert logs == ["launch dependent", "capture launch dependent graph", "graph", "launch dependent", "graph"]
 
 
@@ -129,7 +130,7 @@ def test_another_context_of_the_same_gpu_is_refused_and_none_is_left_behind(prob
     ],
 )
 def test_the_wrong_gpu_is_refused(tmp_path, target, fitting, unfit):
-    probe = Probe(tmp_path, TARGETS[target])
+    probe = Probe(tmp_path, target)
     try:
         for capability in fitting:
             probe.native.probe_set_capability(capability)

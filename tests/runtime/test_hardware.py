@@ -10,8 +10,8 @@ import pytest
 
 from mlcc.errors import DeviceError
 from mlcc.runtime import load
-from mlcc.targets.gpus import TARGETS
-from tests.support.execution import load_graph, target_for
+from mlcc.targets.backend import find_backend
+from tests.support.execution import backend_for, load_graph
 from tests.support.host_cases import affine_feeds, affine_graph, check_affine, product_graph, write_affine
 
 pytestmark = pytest.mark.gpu
@@ -68,21 +68,21 @@ def test_enqueue_is_captured_in_the_callers_graph(model, torch):
 
 def test_the_pycuda_sample(tmp_path):
     pytest.importorskip("pycuda")
-    folder = write_affine(tmp_path / "build", target=target_for())
+    folder = write_affine(tmp_path / "build", backend=backend_for())
     assert "y: GPUArray float32[4, 8]" in run_python(ROOT / "samples/pycuda_stream.py", folder)
 
 
 def test_recompiling_gives_the_new_model(tmp_path):
     feeds = affine_feeds(3)
-    models = [load(write_affine(tmp_path / "build", scale=scale, target=target_for())) for scale in (1, 2)]
+    models = [load(write_affine(tmp_path / "build", scale=scale, backend=backend_for())) for scale in (1, 2)]
     for scale, model in enumerate(models, start=1):
         check_affine(model.run(None, feeds), feeds, scale)
 
 
 def test_a_library_for_another_gpu_is_refused(tmp_path):
-    other = TARGETS["sm_80" if target_for().capability >= 90 else "sm_90"]
-    with pytest.raises(DeviceError, match=f"compiled for {other.name}, but this GPU is {target_for().name}"):
-        load(write_affine(tmp_path / "build", target=other))
+    other = find_backend("sm_80" if backend_for().architecture.capability >= 90 else "sm_90")
+    with pytest.raises(DeviceError, match=f"compiled for {other.target}, but this GPU is {backend_for().target}"):
+        load(write_affine(tmp_path / "build", backend=other))
 
 
 def test_measuring_gives_a_time_for_each_round_and_launch():

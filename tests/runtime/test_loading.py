@@ -11,17 +11,13 @@ import pytest
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import Model, find_library, has_gpu, library, load, native_target
-from mlcc.targets.cuda import library as writer
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import DEFAULT_TARGET
+from mlcc.targets.cuda.host import library as writer
+from tests.support.backends import BACKEND
 from tests.support.host_cases import affine_feeds, check_affine, write_affine
 
 ROOT = Path(__file__).resolve().parents[2]
 FEEDS = affine_feeds(3)
-
-
-def build(folder):
-    return build_emulated(folder / "src", target=DEFAULT_TARGET)
+build = BACKEND.build_emulated
 
 
 @pytest.fixture(scope="module")

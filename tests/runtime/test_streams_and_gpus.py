@@ -7,7 +7,6 @@ import pytest
 
 from mlcc.errors import InputError
 from mlcc.runtime import Model
-from mlcc.targets.gpus import DEFAULT_TARGET
 from tests.runtime.test_cuda_calls import OTHER_STREAM, STREAM, Probe, tensors
 from tests.support.host_cases import affine_feeds, check_affine
 
@@ -25,7 +24,7 @@ class Exported:
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    probe = Probe(tmp_path_factory.mktemp("probe"), DEFAULT_TARGET)
+    probe = Probe(tmp_path_factory.mktemp("probe"))
     probe.native.probe_take_orders.restype = ctypes.c_char_p
     return probe
 

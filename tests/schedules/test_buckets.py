@@ -8,8 +8,9 @@ from mlcc.ir import interpret
 from mlcc.schedules.buckets import MOST_VARIANTS
 from mlcc.schedules.ranking import estimate, estimates
 from mlcc.schedules.tasks import Task
+from tests.support.backends import BACKEND
 from tests.support.execution import load_graph, run_model
-from tests.support.tuning import TARGET, layers, program_of
+from tests.support.tuning import layers, program_of
 
 BATCH, LENGTH = ix.size("batch", 1, 2, 32), ix.size("length", 0, 64, 512)
 
@@ -22,15 +23,16 @@ def launch():
 def test_there_are_a_few_variants_with_one_packing(launch):
     limits = [variant.limit for variant in launch.variants]
     assert launch.work == BATCH * LENGTH and 1 < len(limits) <= MOST_VARIANTS
-    assert limits == sorted(set(limits)) and limits[-1] >= 32 * 512 and all(one.bit_count() == 1 for one in limits)
+    assert limits == sorted(set(limits)) and limits[-1] >= 32 * 512
+    assert all(limit.bit_count() == 1 for limit in limits)
     assert all(variant.code.packing == launch.usual.code.packing for variant in launch.variants)
 
 
 def test_the_usual_sizes_get_their_best_schedule_and_the_largest_a_better_one_than_that(launch):
     problem = launch.kernel.problem
-    assert launch.usual.schedule == next(iter(estimates(Task.of(problem), TARGET)))
+    assert launch.usual.schedule == next(iter(estimates(Task.of(problem), BACKEND)))
     largest = Task.of(problem, {"batch": 32, "length": 512})
-    own, usual = (estimate(largest, one.schedule, TARGET) for one in (launch.variants[-1], launch.usual))
+    own, usual = (estimate(largest, variant.schedule, BACKEND) for variant in (launch.variants[-1], launch.usual))
     assert own < 0.8 * usual
 
 

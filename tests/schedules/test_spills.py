@@ -1,33 +1,37 @@
-from mlcc.compiler import lower
+"""A schedule that the compiler finds to spill gives way to another."""
+
+import pytest
+
 from mlcc.ir import Builder, DType
-from mlcc.options import Options
-from mlcc.schedules import spills
-from mlcc.schedules.records import Records
-from mlcc.targets.cuda.nvcc import CompiledKernel
-from mlcc.targets.gpus import DEFAULT_TARGET
+from mlcc.options import Options, Vetting
+from mlcc.targets.cuda import backend
+from mlcc.targets.cuda.toolchain.nvcc import CompiledKernel
+from tests.support.backends import lower_for
 
 
-def mend(monkeypatch, spills_if):
-    """The launch of a softmax before and after, where a kernel spills if `spills_if(source, the first choice's)`."""
+def vetted(monkeypatch, spills_if):
+    """A softmax's variant before and after, where a kernel spills if `spills_if(source, the first choice's)`."""
     b = Builder()
     graph = b.finish({"y": b.softmax(b.input("x", DType.FLOAT32, (64, 768)))})
-    (launch,) = lower(graph, Options(level=1), DEFAULT_TARGET).launches
-    first = launch.usual.code.named(launch.kernel.name)[1]
+    (before,) = lower_for(graph, Options(level=1)).launches
+    code = before.usual.code
+    first = code.source(code.symbol(before.kernel.name))
 
     def compile_kernels(sources, target, progress=None):
-        return [CompiledKernel(b"", 32, 8 * spills_if(source, first), ()) for source in sources]
+        return [CompiledKernel(b"", 32, 8 if spills_if(source, first) else 0, ()) for source in sources]
 
-    monkeypatch.setattr(spills, "compile_kernels", compile_kernels)
-    return launch.usual, spills.avoid_spills([launch], DEFAULT_TARGET, Records.load())[0].usual
+    monkeypatch.setattr(backend, "compile_kernels", compile_kernels)
+    (after,) = lower_for(graph, Options(level=1), vet=Vetting.ALL).launches
+    return before.usual, after.usual
 
 
 def test_a_schedule_that_spills_gives_way(monkeypatch):
-    before, after = mend(monkeypatch, lambda source, first: source == first)
+    before, after = vetted(monkeypatch, lambda source, first: source == first)
     assert after.schedule != before.schedule
-    assert after.code.source != before.code.source
+    assert after.code.digest != before.code.digest
 
 
-def test_it_stays_if_it_is_clean_or_if_all_spill(monkeypatch):
-    for always in (False, True):
-        before, after = mend(monkeypatch, lambda source, first, always=always: always)
-        assert after is before
+@pytest.mark.parametrize("all_spill", [False, True])
+def test_it_stays_if_it_is_clean_or_if_all_spill(monkeypatch, all_spill):
+    before, after = vetted(monkeypatch, lambda source, first: all_spill)
+    assert (after.schedule, after.code.digest) == (before.schedule, before.code.digest)

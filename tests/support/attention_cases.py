@@ -39,7 +39,7 @@ class AttentionGraph:
 
         matrices = split(queries, heads, head), split(keys, key_heads, head), split(keys, key_heads, value_head or head)
         formula, extras, zero_nan_weights = KINDS[kind](Masks(self, heads, queries, keys))
-        arguments = [sc.argument(1 + position, one.dtype) for position, one in enumerate(extras)]
+        arguments = [sc.argument(1 + position, extra.dtype) for position, extra in enumerate(extras)]
         score = formula(sc.argument(0, DType.FLOAT32) * head**-0.5, *arguments)
         result = builder.add(ops.Attention(score, zero_nan_weights), *matrices, *extras)
         self.outputs[name] = builder.transpose(result, (0, 2, 1, 3))

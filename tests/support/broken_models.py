@@ -175,9 +175,9 @@ def producer_deleted(folder: Path) -> bytes:
 def million_squared_mask(folder: Path) -> bytes:
     """A tiny file whose constant, and whose output, would each take 4 TB; nothing should try to allocate it."""
     side = 1_000_000
-    one = numpy_helper.from_array(np.ones(1, np.float32))
+    fill = numpy_helper.from_array(np.ones(1, np.float32))
     nodes = [
-        helper.make_node("ConstantOfShape", ["extent"], ["mask"], value=one),
+        helper.make_node("ConstantOfShape", ["extent"], ["mask"], value=fill),
         helper.make_node("Add", ["x", "mask"], ["y"]),
     ]
     extent = numpy_helper.from_array(np.array([side, side], np.int64), "extent")

@@ -24,11 +24,11 @@ class Layers:
         return self.b.map(lambda total: total / x.shape[-1], self.b.reduce("add", x, [-1]))
 
     def rms_norm(self, x):
-        mean = self.mean(self.b.map(lambda one: one * one, x, dtype=DType.FLOAT32))
-        return self.b.map(lambda one, square: one * sc.call("rsqrt", square + 1e-5), x, mean, dtype=x.dtype)
+        mean = self.mean(self.b.map(lambda value: value * value, x, dtype=DType.FLOAT32))
+        return self.b.map(lambda value, square: value * sc.call("rsqrt", square + 1e-5), x, mean, dtype=x.dtype)
 
     def layer_norm(self, x):
-        normed = self.rms_norm(self.b.map(lambda one, mean: one - mean, x, self.mean(x), dtype=x.dtype))
+        normed = self.rms_norm(self.b.map(lambda value, mean: value - mean, x, self.mean(x), dtype=x.dtype))
         return self.b.map(lambda a, b, c: a * b + c, normed, self.weights(x.shape[-1]), self.weights(x.shape[-1]))
 
     def gated(self, x, columns):
@@ -44,8 +44,8 @@ class Layers:
         """Operands are `[batch, heads, length, head]`, and several heads of `q` may share one of `k` and `v`."""
         sharing = q.shape[1] // k.shape[1]
         k, v = (
-            self.b.view(one, (*q.shape[:2], *one.shape[2:]), lambda n, h, i, j: (n, h // sharing, i, j))
-            for one in (k, v)
+            self.b.view(cache, (*q.shape[:2], *cache.shape[2:]), lambda n, h, i, j: (n, h // sharing, i, j))
+            for cache in (k, v)
         )
         score = sum((sc.argument(1 + at, self.dtype) for at in range(len(masks))), sc.argument(0, self.dtype) * 0.125)
         return self.b.add(ops.Attention(score, zero_nan_weights), q, k, v, *masks)
@@ -62,7 +62,7 @@ class Layers:
                 for start, count in ((0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads))
             )
             new = self.rotate(k, cos, sin), v
-            caches = [b.concat([self.input(1, kv_heads, past, head), one], 2) for one in new]
+            caches = [b.concat([self.input(1, kv_heads, past, head), entry], 2) for entry in new]
             outputs |= dict(zip((f"key{layer}", f"value{layer}"), caches if whole_caches else new, strict=True))
             mixed = b.reshape(self.attend(self.rotate(q, cos, sin), *caches), (1, width))
             x = b.call("add", x, self.linear(mixed, width))
@@ -73,6 +73,6 @@ class Layers:
 def normal_feeds(graph, sizes=None):
     generator = np.random.default_rng(1)
     return {
-        name: generator.normal(size=[ix.concrete(one, sizes) for one in node.shape]).astype(node.dtype.numpy)
+        name: generator.normal(size=[ix.concrete(dim, sizes) for dim in node.shape]).astype(node.dtype.numpy)
         for name, node in graph.inputs.items()
     }

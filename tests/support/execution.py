@@ -8,11 +8,11 @@ import pytest
 
 from mlcc.compiler import lower
 from mlcc.description.kernel_forms import forms_of
+from mlcc.library import write_library
 from mlcc.options import Options, Precision
 from mlcc.runtime import Model, find_library
-from mlcc.targets.cuda.library import write_library
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import find_target
+from mlcc.schedules.database import Database
+from mlcc.targets.backend import find_backend
 
 gpu_target = None  # The GPU's architecture, under --gpu.
 forms_run = set()  # The kernel forms that have run, on the GPU if there is one. The plugin `outcomes` takes them.
@@ -36,35 +36,36 @@ class HardwareModel(TrackedModel):
         pytest.skip("only the emulator counts what it executes")
 
 
-def target_for(name="sm_90", emulate=False):
-    """The target to compile for: on hardware, always the GPU's own."""
-    return find_target(name if emulate or gpu_target is None else gpu_target)
+def backend_for(name="sm_90", emulate=False):
+    """The backend to compile with: on hardware, always that of the GPU's own target."""
+    return find_backend(name if emulate or gpu_target is None else gpu_target)
 
 
-def load_launches(plan, launches, target, *, strict=True, emulate=False, megakernel=None):
-    """The loaded model of a plan that is scheduled for `target_for(...)`."""
+def load_executable(executable, backend, *, strict=True, emulate=False):
+    """The loaded model of a plan that is scheduled for `backend_for(...)`."""
     on_gpu = gpu_target is not None and not emulate
-    forms = _certain_forms(launches, target, megakernel) if on_gpu or gpu_target is None else ()
+    forms = _certain_forms(executable, backend) if on_gpu or gpu_target is None else ()
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "model"
-        write_library(folder, "model", plan, launches, target, {}, megakernel=megakernel, link=on_gpu)
+        write_library(folder, "model", executable, backend, {}, link=on_gpu)
         if on_gpu:
             return HardwareModel(find_library(folder), forms)
-        library = build_emulated(folder / "src", strict=strict, target=target)
+        library = backend.build_emulated(folder, strict=strict)
         return TrackedModel(library, forms, folder=folder, strict=strict)
 
 
-def _certain_forms(launches, target, megakernel):
+def _certain_forms(executable, backend):
     """Leaves out a launch whose form depends on the sizes of the run."""
-    choices = (forms_of(target.name, launch, in_megakernel=megakernel is not None) for launch in launches)
+    in_megakernel = executable.megakernel is not None
+    choices = (forms_of(backend.target, launch, in_megakernel=in_megakernel) for launch in executable.launches)
     return {forms[0] for forms in choices if len(forms) == 1}
 
 
 def load_graph(graph, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True, emulate=False):
     """`(model, program)`. With `emulate` the model is emulated even under --gpu, so that it has `counters()`."""
-    target = target_for(target, emulate)
-    program = lower(graph, Options(precision=Precision(precision), level=level), target, choose=choose)
-    return load_launches(program.plan, program.launches, target, strict=strict, emulate=emulate), program
+    backend = backend_for(target, emulate)
+    program = lower(graph, Options(precision=Precision(precision), level=level), Database.load(backend), choose=choose)
+    return load_executable(program, backend, strict=strict, emulate=emulate), program
 
 
 def run_model(model, feeds):

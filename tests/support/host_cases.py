@@ -4,12 +4,11 @@ import functools
 
 import numpy as np
 
-from mlcc.compiler import lower
 from mlcc.ir import Builder, DType
 from mlcc.ir import index as ix
+from mlcc.library import write_library
 from mlcc.options import Options, Precision
-from mlcc.targets.cuda.library import write_library
-from mlcc.targets.gpus import DEFAULT_TARGET
+from tests.support.backends import BACKEND, lower_for
 
 WIDTH = 8
 
@@ -43,7 +42,7 @@ def check_affine(outputs, feeds, scale=1.0):
 
 
 def product_graph():
-    """Two float16 products, whose kernels reach the input through a tensor map. Returns the graph and its weights."""
+    """Two float16 GEMMs, whose kernels reach the input through a tensor map. Returns the graph and its weights."""
     builder = Builder()
     weights = np.random.default_rng(0).integers(-1, 2, (2, 64, 64)).astype(np.float16)
     x = builder.input("x", DType.FLOAT16, (ix.size("rows", 0, 128, 256), 64))
@@ -54,13 +53,12 @@ def product_graph():
 
 
 @functools.cache
-def affine_program(scale=1.0, target=DEFAULT_TARGET):
-    return lower(affine_graph(scale), Options(precision=Precision.FP32), target)
+def affine_program(scale=1.0, backend=BACKEND):
+    return lower_for(affine_graph(scale), Options(precision=Precision.FP32), backend)
 
 
-def write_affine(folder, name="model", scale=1.0, target=DEFAULT_TARGET, manifest=None, **keywords):
-    program = affine_program(scale, target)
-    write_library(folder, name, program.plan, program.launches, target, manifest or {}, **keywords)
+def write_affine(folder, name="model", scale=1.0, backend=BACKEND, manifest=None, **keywords):
+    write_library(folder, name, affine_program(scale, backend), backend, manifest or {}, **keywords)
     return folder
 
 

@@ -1,12 +1,16 @@
 """Checks many small kernels, each under a schedule of its own, in one emulated library."""
 
 import itertools
+import re
+from typing import NamedTuple
 
 import numpy as np
 
 from mlcc.ir import Builder, DType, interpret
 from mlcc.ir import index as ix
 from mlcc.options import Precision
+from mlcc.targets.cuda.toolchain.nvcc import INCLUDE_FOLDER
+from mlcc.targets.cuda.toolchain.tools import find_toolchain, run_tool, scratch_folder
 from tests.support.execution import load_graph, run_model
 
 # Of the largest expected value. The interpreter rounds after every node, and a kernel only once.
@@ -23,9 +27,8 @@ class Bench(Builder):
     def values(self, dtype, shape):
         if dtype.is_float:
             return self.random.standard_normal(shape).astype(dtype.numpy)
-        return self.random.integers(0 if dtype is DType.BOOL else -50, 2 if dtype is DType.BOOL else 50, shape).astype(
-            dtype.numpy
-        )
+        low, high = (0, 2) if dtype is DType.BOOL else (-50, 50)
+        return self.random.integers(low, high, shape).astype(dtype.numpy)
 
     def tensor(self, dtype, *shape, make=None):
         """`make` takes the concrete shape."""
@@ -54,6 +57,35 @@ class Bench(Builder):
         results = run_model(model, feeds)
         for name, expected in interpret(graph, feeds).items():
             compare(results[name], expected, f"{name} at {given}")
+
+
+class MemoryInstructions(NamedTuple):
+    """The bytes that each global load and store moves, in a kernel as nvcc compiles it."""
+
+    loads_before_wait: list[int]
+    loads_after_wait: list[int]
+    stores: list[int]
+
+
+def ptx_of(code):
+    """What nvcc makes of a generated kernel, for sm_90."""
+    toolchain = find_toolchain()
+    with scratch_folder({"kernel.cu": code.source("kernel")}) as folder:
+        flags = ["-ptx", "-std=c++17", "-O3", "-arch=sm_90a", f"-I{INCLUDE_FOLDER}"]
+        run_tool([toolchain.nvcc, "-ccbin", toolchain.gxx, *flags, "kernel.cu"], folder)
+        return (folder / "kernel.ptx").read_text()
+
+
+def memory_instructions(ptx):
+    def widths(operation, text):
+        found = re.findall(rf"\b{operation}(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)\s", text)
+        return [int(lanes or 1) * int(bits) // 8 for lanes, bits in found]
+
+    # Threads without a task wait too, on a path of their own, which touches no memory.
+    first_load = re.search(r"\bld(?!\.param)\.", ptx).start()
+    first_store = re.search(r"\bst(?!\.shared)\.", ptx).start()
+    wait = max(ptx.rfind("griddepcontrol.launch_dependents", 0, first_store), first_load)
+    return MemoryInstructions(widths("ld", ptx[:wait]), widths("ld", ptx[wait:]), widths("st", ptx))
 
 
 def assert_close(actual, expected, name):

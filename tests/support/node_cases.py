@@ -93,7 +93,7 @@ def core_cases():
 
 def arrays(values):
     """One side of a case's data set, as NumPy arrays."""
-    return [numpy_helper.to_array(one) if isinstance(one, TensorProto) else np.asarray(one) for one in values]
+    return [numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value) for value in values]
 
 
 def assert_matches(case, actual, expected):

@@ -53,7 +53,7 @@ class Case(Builder):
     def norm(self, x, axes=(-1,)):
         centred = self.call("subtract", x, self.mean(x, axes))
         variance = self.mean(self.call("power", centred, self.constant(2, x.dtype)), axes)
-        return self.call("divide", centred, self.call("sqrt", self.map(lambda one: one + 1e-5, variance)))
+        return self.call("divide", centred, self.call("sqrt", self.map(lambda value: value + 1e-5, variance)))
 
     def graph(self, *outputs):
         return drop_dead_nodes(self.finish({f"y{number}": node for number, node in enumerate(outputs)}))

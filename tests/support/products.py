@@ -1,4 +1,4 @@
-"""Graphs of many small products, one of each kind of operand, for testing the matrix templates.
+"""Graphs of many small GEMMs, one of each kind of operand, for testing the GEMM templates.
 
 The data are -1, 0 and 1, so every format computes them exactly and results can be compared for equality.
 """
@@ -7,15 +7,15 @@ import random
 
 import numpy as np
 
-from mlcc.compiler import lower
 from mlcc.ir import Builder, DType, interpret, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.ops import Window
 from mlcc.options import Options, Precision
-from mlcc.plan.problems import Product
-from mlcc.targets.cuda.nvcc import compile_kernels
-from mlcc.targets.gpus import find_target
+from mlcc.problems import Gemm
+from mlcc.targets.backend import find_backend
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
+from tests.support.backends import lower_for
 from tests.support.execution import load_graph, run_model
 
 LENGTH, SIDE = ix.size("length", 1, 70, 150), ix.size("side", 3, 9, 20)
@@ -48,7 +48,7 @@ class Products:
         self.outputs[name] = self.b.matmul(left, right)
 
     def conv(self, name, x, filters, windows, groups=1, weights=None):
-        shape = (filters, *(one.taps for one in windows), x.shape[-1] // groups)
+        shape = (filters, *(window.taps for window in windows), x.shape[-1] // groups)
         op = ops.Conv(tuple(windows), groups)
         self.outputs[name] = self.b.add(op, x, (weights or self.weights)(*shape), self.weights(filters))
 
@@ -120,26 +120,26 @@ def stems(dtype):
 
 
 def sampler(template, seed):
-    """Chooses a random schedule of the template for every product."""
+    """Chooses a random schedule of the template for every GEMM."""
     generator = random.Random(seed)
 
     def choose(problem, schedules):
-        if not isinstance(problem, Product):
+        if not isinstance(problem, Gemm):
             return schedules[0]
-        return generator.choice([one for one in schedules if one.template == template])
+        return generator.choice([schedule for schedule in schedules if schedule.template == template])
 
     return choose
 
 
 def best_of(template):
     """Chooses the template's best schedule wherever it has one."""
-    return lambda problem, schedules: next((one for one in schedules if one.template == template), schedules[0])
+    return lambda problem, schedules: min(schedules, key=lambda schedule: schedule.template != template)
 
 
 def feeds_for(graph, sizes):
     generator = np.random.default_rng(1)
     return {
-        name: generator.integers(-1, 2, [ix.concrete(one, sizes) for one in node.shape]).astype(node.dtype.numpy)
+        name: generator.integers(-1, 2, [ix.concrete(dim, sizes) for dim in node.shape]).astype(node.dtype.numpy)
         for name, node in graph.inputs.items()
     }
 
@@ -156,9 +156,14 @@ def check_exactly(graph, choose, **settings):
     return program
 
 
+def spill_bytes(launches, backend):
+    """What nvcc reports of each launch's usual kernel."""
+    sources = [launch.usual.code.source("kernel") for launch in launches]
+    return [kernel.spill_bytes for kernel in compile_kernels(sources, backend.architecture)]
+
+
 def spills_of(graph, template, target, precision=Precision.TF32):
-    """Compiles the best schedule of the template for each product."""
-    target = find_target(target)
-    launches = lower(graph, Options(precision=precision), target, choose=best_of(template)).launches
-    sources = [one.usual.code.source for one in launches if one.usual.schedule.template == template]
-    return [kernel.spill_bytes for kernel in compile_kernels(sources, target)]
+    """Compiles the best schedule of the template for each GEMM."""
+    backend = find_backend(target)
+    launches = lower_for(graph, Options(precision=precision), backend, choose=best_of(template)).launches
+    return spill_bytes([launch for launch in launches if launch.usual.schedule.template == template], backend)

@@ -29,7 +29,7 @@ class Named(Case):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class FakeKernel:
     key: object
     time_us: float
     measured: bool = False

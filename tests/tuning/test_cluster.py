@@ -10,11 +10,11 @@ import pytest
 
 from mlcc.errors import DeviceError
 from mlcc.ir import DType
-from mlcc.schedules.records import Status, read_records
-from mlcc.tuning.measuring.builder import EmulatedBuilder
-from mlcc.tuning.measuring.cluster import ClusterRig
+from mlcc.targets.measuring import Status
+from mlcc.tuning.measuring.cluster import ClusterRunner
+from tests.support.backends import BACKEND
 from tests.support.nests import Bench
-from tests.support.tuning import TARGET, tuned, workload_of
+from tests.support.tuning import records_in, tuned, workload_of
 
 distributed = pytest.importorskip("distributed")
 
@@ -50,24 +50,28 @@ def test_a_worker_that_is_lost_during_a_job_costs_no_trial(cluster, tmp_path):
     b.keep("y", b.call("exp", b.tensor(DType.FLOAT32, 70, 333)))
     with distributed.Client(cluster) as client:
         client.register_plugin(Sabotage())
-    with closing(ClusterRig(cluster.scheduler_address, TARGET, emulated=True)) as rig:
-        assert rig.slots == 2
-        session = tuned([workload_of(b.finish(b.outputs))], tmp_path / "r", rig, EmulatedBuilder(TARGET), trials=2)
+    with closing(ClusterRunner(cluster.scheduler_address, BACKEND, emulated=True)) as runner:
+        assert runner.slots == 2
+        session = tuned(
+            [workload_of(b.finish(b.outputs))], tmp_path / "r", runner, BACKEND.builder(emulated=True), trials=2
+        )
     assert "measure" in casualty.read_text()
-    records = read_records(tmp_path / "r")
-    assert [(one.status, bool(one.choice)) for one in records] == [(Status.PREDICTED, chosen) for chosen in (0, 0, 1)]
+    records = records_in(tmp_path / "r")
+    assert [(record.status, bool(record.choice)) for record in records] == [
+        (Status.PREDICTED, chosen) for chosen in (0, 0, 1)
+    ]
     assert not session.results[0].measured
 
-    with closing(ClusterRig(cluster.scheduler_address, TARGET, emulated=True, patience=2)) as rig:
+    with closing(ClusterRunner(cluster.scheduler_address, BACKEND, emulated=True, patience=2)) as runner:
         cluster.scale(0)
         with pytest.raises(DeviceError, match="has no workers"):
             for _ in range(600):
                 time.sleep(0.1)
-                rig.card()
+                runner.card()
 
 
 def test_an_address_that_does_not_answer_is_a_clear_error():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(DeviceError, match="no Dask scheduler answers"):
-            ClusterRig(f"tcp://127.0.0.1:{silent.getsockname()[1]}", TARGET, patience=0.2)
+            ClusterRunner(f"tcp://127.0.0.1:{silent.getsockname()[1]}", BACKEND, patience=0.2)

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from mlcc.errors import DeviceError
-from mlcc.schedules.records import Status, read_records
-from mlcc.tuning import command, tuner
+from mlcc.targets.cuda.backend import CudaBackend
+from mlcc.targets.measuring import Status
+from mlcc.tuning import command
 from tests.support.commands import ROOT, mlcc, normal, save_model
-from tests.support.tuning import ImaginaryGpu, NoCompiler
+from tests.support.tuning import ImaginaryGpu, NoCompiler, records_in
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def no_gpu(monkeypatch):
 def test_without_a_gpu_it_says_that_it_predicts(model):
     result = mlcc("tune", model, "--budget", 20)
     assert "cost model" in result.stderr and "(predicted)" in result.stdout
-    assert [one.status for one in read_records(model.with_suffix(".tuning.jsonl"))] == [Status.PREDICTED]
+    assert [record.status for record in records_in(model.with_suffix(".tuning.jsonl"))] == [Status.PREDICTED]
 
 
 def test_records_make_the_same_library_twice_and_it_verifies(model, tmp_path, monkeypatch):
@@ -38,11 +39,11 @@ def test_records_make_the_same_library_twice_and_it_verifies(model, tmp_path, mo
         def close(self):
             pass
 
-    monkeypatch.setattr(command, "_choose_rig", lambda *_: Gpu())
-    monkeypatch.setattr(tuner, "Builder", NoCompiler)
+    monkeypatch.setattr(command, "_choose_runner", lambda *_: Gpu())
+    monkeypatch.setattr(CudaBackend, "builder", lambda backend: NoCompiler())
     path = tmp_path / "my records.jsonl"
     assert "(measured)" in mlcc("tune", model, "--records", path).stdout
-    (choice,) = [one for one in read_records(path) if one.choice]
+    (choice,) = [record for record in records_in(path) if record.choice]
     mlcc("compile", model, "-o", tmp_path / "a", "--records", path, "--depfile", tmp_path / "d")
     path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
     arguments = ["-X", "importtime", "-m", "mlcc", "compile", model, "-o", tmp_path / "b", "--records", path]

@@ -11,52 +11,45 @@ from mlcc.errors import DeviceError
 from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.problems import AttentionProblem, Gemm, RowNest, ScanProblem, ScatterProblem, SortProblem
 from mlcc.runtime import has_gpu
-from mlcc.schedules.ranking import estimates, generate
-from mlcc.schedules.records import Status
-from mlcc.targets.cuda.catalogue import all_templates
-from mlcc.targets.gpus import find_target
-from mlcc.tuning.measuring.builder import Builder, EmulatedBuilder, symbol_of
-from mlcc.tuning.measuring.rig import LocalRig
+from mlcc.schedules.ranking import estimates
+from mlcc.targets.measuring import Status
+from mlcc.tuning.measuring.runner import LocalRunner
 from mlcc.tuning.measuring.trials import Trials
-from mlcc.tuning.workload import Workload
 from tests.support import execution
+from tests.support.backends import BACKEND
 from tests.support.nests import Bench
 from tests.support.products import same
-from tests.support.tuning import TARGET, layers, program_of, tuned, workload_of
+from tests.support.tuning import Sabotaged, layers, tuned, workload_of
 
 HALF, SINGLE = DType.FLOAT16, DType.FLOAT32
 
 
-def trials_of(step, codes, build):
-    return Trials(step, TARGET, True, tuple(codes), (1.0,) * len(codes), build)
-
-
-def sabotaged(code, statement):
-    """The kernel runs `statement` first."""
-    assert "mlcc::launch_tile<" in code.source
-    return replace(code, source=code.source.replace("mlcc::launch_tile<", f"{statement}\n  mlcc::launch_tile<"))
+def trials_of(launch, codes, build):
+    return Trials(launch, BACKEND, True, tuple(codes), (1.0,) * len(codes), build)
 
 
 def scaling(factor):
     b = Bench()
     b.keep("y", b.map(lambda x: x * factor, b.tensor(SINGLE, 70, 333)))
-    step = workload_of(b.finish(b.outputs)).steps[0]
-    return step, generate(step.task.problem, next(iter(estimates(step.task, TARGET))), TARGET)
+    launch = workload_of(b.finish(b.outputs)).launches[0]
+    return launch, BACKEND.generate(launch.task.problem, next(iter(estimates(launch.task, BACKEND))))
 
 
 def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself():
-    (step, right), (_, wrong) = scaling(3.0), scaling(3.3)
+    (launch, right), (_, wrong) = scaling(3.0), scaling(3.3)
     statements = ["if (blockIdx.x == 1) return;", "__builtin_trap();", "for (volatile int spin = 1; spin;) {}"]
-    codes = [wrong, *(sabotaged(right, statement) for statement in statements), right]
-    with closing(LocalRig(TARGET, emulated=True, candidate_seconds=2)) as rig:
-        outcomes = list(rig.measure(trials_of(step, codes, EmulatedBuilder(TARGET).build(codes))))
-    assert [one.status for one in outcomes] == ["wrong", "wrong", "failed", "failed", "predicted"]
-    for outcome, cause in zip(outcomes, ["are off", "not written", "ended", "did not finish", ""], strict=True):
-        assert cause in outcome.detail
+    codes = [wrong, *(Sabotaged.of(right, statement) for statement in statements), right]
+    with closing(LocalRunner(BACKEND, emulated=True, candidate_seconds=2)) as runner:
+        measurements = list(runner.measure(trials_of(launch, codes, BACKEND.builder(emulated=True).build(codes))))
+    assert [measurement.status for measurement in measurements] == ["wrong", "wrong", "failed", "failed", "predicted"]
+    for measurement, cause in zip(measurements, ["are off", "not written", "ended", "did not finish", ""], strict=True):
+        assert cause in measurement.detail
 
 
-def ragged_steps():
+@pytest.fixture(scope="module")
+def ragged_launches():
     """Something for every template."""
     b, length = Bench(), ix.size("length", 1, 37, 90)
     b.keep("product", b.call("tanh", b.matmul(b.tensor(HALF, length + 40, 200), b.weights(HALF, 200, 72))))
@@ -79,25 +72,65 @@ def ragged_steps():
     b.keep("sort", b.add(ops.Sort(1, 10, True), b.tensor(SINGLE, 2, 3000)))
     operands = b.tensor(SINGLE, 300, 10), b.tensor(SINGLE, 900, 10), b.tensor(DType.INT64, 900, 1)
     b.keep("scatter", b.add(ops.Scatter((None, 1), "add"), *operands))
-    steps = workload_of(b.finish(b.outputs)).steps
-    strict = Workload.of("strict", program_of(layers(37, (45, 29), dtype=SINGLE), precision="fp32")).steps
-    return [*steps, *strict]
+    launches = workload_of(b.finish(b.outputs)).launches
+    strict = workload_of(layers(37, (45, 29), dtype=SINGLE), precision="fp32").launches
+    return [*launches, *strict]
 
 
-def test_a_sample_of_every_templates_schedules_is_right():
+def test_a_sample_of_every_templates_schedules_is_right(ragged_launches):
     """Each template is tried on the first task that it applies to, and each task on some template."""
     generator, cases, seen = random.Random(0), [], set()
-    for step in ragged_steps():
-        schedules = list(estimates(step.task, TARGET))
-        for name in sorted({one.template for one in schedules} - seen) or [schedules[0].template]:
-            cases.append((step, generator.choice([one for one in schedules if one.template == name])))
+    for launch in ragged_launches:
+        schedules = list(estimates(launch.task, BACKEND))
+        for name in sorted({schedule.template for schedule in schedules} - seen) or [schedules[0].template]:
+            cases.append((launch, generator.choice([schedule for schedule in schedules if schedule.template == name])))
             seen.add(name)
-    assert seen == all_templates().keys()
-    codes = [generate(step.task.problem, schedule, TARGET) for step, schedule in cases]
-    build = EmulatedBuilder(TARGET).build(codes)
-    for (step, schedule), code in zip(cases, codes, strict=True):
-        _, outcome = trials_of(step, [code], build).run()
-        assert (outcome.status, outcome.detail) == ("predicted", ""), f"{step.task.description}: {schedule}"
+    assert seen == BACKEND.templates.keys()
+    codes = [BACKEND.generate(launch.task.problem, schedule) for launch, schedule in cases]
+    build = BACKEND.builder(emulated=True).build(codes)
+    for (launch, schedule), code in zip(cases, codes, strict=True):
+        _, measurement = trials_of(launch, [code], build).run()
+        assert (measurement.status, measurement.detail) == ("predicted", ""), f"{launch.task.description}: {schedule}"
+
+
+def doubled_scores(problem):
+    return replace(problem, score=problem.score * 2.0)
+
+
+def scaled_stores(problem):
+    return replace(problem, stores=tuple(replace(store, value=store.value * 1.1) for store in problem.stores))
+
+
+# For each kind of problem, how to recognise it, and a mistake that a kernel for it could make.
+MISTAKES = {
+    "two products": (
+        lambda problem: isinstance(problem, Gemm) and len(problem.rights) == 2,
+        lambda problem: replace(problem, rights=problem.rights[::-1]),
+    ),
+    "attention": (lambda problem: isinstance(problem, AttentionProblem) and problem.layouts, doubled_scores),
+    "decoding": (lambda problem: isinstance(problem, AttentionProblem) and not problem.layouts, doubled_scores),
+    "row nest": (lambda problem: isinstance(problem, RowNest), scaled_stores),
+    "scan": (lambda problem: isinstance(problem, ScanProblem), lambda problem: replace(problem, combine="maximum")),
+    "sort": (lambda problem: isinstance(problem, SortProblem), lambda problem: replace(problem, descending=False)),
+    "scatter": (
+        lambda problem: isinstance(problem, ScatterProblem),
+        lambda problem: replace(problem, combine="maximum"),
+    ),
+}
+
+
+def test_the_check_tells_right_from_wrong_for_each_kind_of_problem(ragged_launches):
+    cases = {}
+    for kind, (is_of_kind, mistaken) in MISTAKES.items():
+        launch = next(launch for launch in ragged_launches if is_of_kind(launch.task.problem))
+        problem, schedule = launch.task.problem, next(iter(estimates(launch.task, BACKEND)))
+        cases[kind] = launch, [BACKEND.generate(mistaken(problem), schedule), BACKEND.generate(problem, schedule)]
+    build = BACKEND.builder(emulated=True).build([code for _, codes in cases.values() for code in codes])
+
+    for kind, (launch, codes) in cases.items():
+        _, wrong, right = trials_of(launch, codes, build).run()
+        assert (wrong.status, right.status) == (Status.WRONG, Status.PREDICTED), f"{kind}: {right.detail}"
+        assert "are off" in wrong.detail, kind
 
 
 def test_of_one_batch_only_the_kernel_that_spills_or_does_not_compile_is_pruned():
@@ -105,26 +138,26 @@ def test_of_one_batch_only_the_kernel_that_spills_or_does_not_compile_is_pruned(
     hoard = """float a[300];
   _Pragma("unroll") for (int i = 0; i < 300; ++i) a[i] = ((volatile float*)p.b1)[i];
   _Pragma("unroll") for (int i = 0; i < 300; ++i) ((volatile float*)p.b1)[i] = a[299 - i];"""
-    spilling, broken, builder = sabotaged(right, hoard), sabotaged(right, "nonsense;"), Builder(TARGET)
+    spilling, broken, builder = Sabotaged.of(right, hoard), Sabotaged.of(right, "nonsense;"), BACKEND.builder()
     build = builder.build([spilling, right])
-    assert len(set(build.images.values())) == 1 and list(build.faults) == [symbol_of(spilling)]
-    assert build.faults[symbol_of(spilling)][0] is Status.SPILLS
-    status, detail = builder.build([right, broken]).faults[symbol_of(broken)]
+    assert len(set(build.images.values())) == 1 and list(build.faults) == [spilling.digest]
+    assert build.faults[spilling.digest][0] is Status.SPILLS
+    status, detail = builder.build([right, broken]).faults[broken.digest]
     assert status is Status.FAILED and "nonsense" in detail
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
 def test_the_library_for_hardware_loads_and_says_that_there_is_no_gpu():
-    with closing(LocalRig(TARGET)) as rig, pytest.raises(DeviceError, match=r"no (NVIDIA driver|usable GPU)"):
-        rig.card()
+    with closing(LocalRunner(BACKEND)) as runner, pytest.raises(DeviceError, match=r"no (NVIDIA driver|usable GPU)"):
+        runner.card()
 
 
 @pytest.mark.gpu
 def test_tuning_on_hardware_measures_every_trial(tmp_path):
-    if find_target(execution.gpu_target) != TARGET:
-        pytest.skip(f"needs {TARGET.name}")
-    with closing(LocalRig(TARGET)) as rig:
-        session = tuned([workload_of(layers())], tmp_path / "r.jsonl", rig, Builder(TARGET), trials=5)
+    if execution.gpu_target != BACKEND.target:
+        pytest.skip(f"needs {BACKEND.target}")
+    with closing(LocalRunner(BACKEND)) as runner:
+        session = tuned([workload_of(layers())], tmp_path / "r.jsonl", runner, BACKEND.builder(), trials=5)
     statuses = {record.status for space in session.spaces.values() for record in space.results.values()}
     assert Status.MEASURED in statuses and statuses <= {Status.MEASURED, Status.SPILLS}
     assert session.results[0].measured and np.isfinite(session.results[0].tuned_us)

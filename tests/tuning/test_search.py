@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from mlcc.errors import DeviceError
-from mlcc.schedules.ranking import generate
-from mlcc.schedules.records import Status, read_records
+from mlcc.schedules.tasks import Task
+from mlcc.targets.measuring import Status
 from mlcc.tuning.cost_model import CostModel, Example
-from mlcc.tuning.measuring.builder import BATCH, Builder
 from mlcc.tuning.measuring.descent import descend
-from tests.support.tuning import TARGET, ImaginaryGpu, layers, program_of, schedules_of, tuned, workload_of
+from tests.support.backends import BACKEND
+from tests.support.tuning import BATCH, ImaginaryGpu, layers, program_of, records_in, schedules_of, tuned, workload_of
 
 GRAPH = layers()
 
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 
 def trials_in(path):
-    return [(one.task, one.schedule) for one in read_records(path) if not one.choice]
+    return [(record.task, record.schedule) for record in records_in(path) if not record.choice]
 
 
 def test_an_exhaustive_search_finds_the_best_and_compile_takes_it(workload, path):
@@ -38,8 +38,8 @@ def test_an_exhaustive_search_finds_the_best_and_compile_takes_it(workload, path
     assert all(space.results.keys() == space.estimates.keys() for space in session.spaces.values())
     program, (result,) = program_of(GRAPH, path), session.results
     for launch in program.launches:
-        space = next(one for one in session.spaces.values() if one.task.problem == launch.kernel.problem)
-        codes = (generate(space.task.problem, one, TARGET) for one in space.estimates)
+        space = session.spaces[Task.of(launch.kernel.problem).key]
+        codes = (BACKEND.generate(space.task.problem, schedule) for schedule in space.estimates)
         assert ImaginaryGpu.time_of(launch.usual.code) == min(map(ImaginaryGpu.time_of, codes))
     assert result.measured and result.tuned_us < result.untuned_us
     assert result.tuned_us == pytest.approx(sum(launch.usual.time_us for launch in program.launches), 1e-4)
@@ -47,14 +47,14 @@ def test_an_exhaustive_search_finds_the_best_and_compile_takes_it(workload, path
 
 def test_the_model_as_a_whole_overrules_kernels_on_their_own(workload, path):
     session = tuned([workload], path, ImaginaryGpu(lambda code: 9 - ImaginaryGpu.time_of(code)), trials=6)
-    slowest = [list(session.spaces[step.task.key].times)[-1] for step in workload.steps]
+    slowest = [list(session.spaces[launch.task.key].times)[-1] for launch in workload.launches]
     assert schedules_of(program_of(GRAPH, path)) == slowest
 
 
 def test_the_untuned_model_stays_unless_it_is_beaten(workload, path):
     session = tuned([workload], path, ImaginaryGpu(lambda code: 1.0), trials=10)
     untuned = schedules_of(program_of(GRAPH))
-    assert [next(iter(session.spaces[step.task.key].times)) for step in workload.steps] != untuned
+    assert [next(iter(session.spaces[launch.task.key].times)) for launch in workload.launches] != untuned
     assert schedules_of(program_of(GRAPH, path)) == untuned
 
 
@@ -63,10 +63,10 @@ def test_shared_tasks_are_tried_once_and_costly_ones_first(path):
     gpu = ImaginaryGpu()
     session = tuned([small, large], path, gpu, trials=BATCH)
     assert len(gpu.measured) == len(set(gpu.measured)) == 3 * BATCH and len(session.results) == 2
-    assert list(session.spaces) == [large.steps[position].task.key for position in (0, 2, 1)]
+    assert list(session.spaces) == [large.launches[position].task.key for position in (0, 2, 1)]
 
 
-def test_no_time_means_no_trials_but_still_a_verdict(workload, path):
+def test_no_time_means_no_trials_but_still_a_result(workload, path):
     (result,) = tuned([workload], path, ImaginaryGpu(), seconds=0).results
     assert not trials_in(path) and result.tuned_us == result.untuned_us
 
@@ -74,44 +74,48 @@ def test_no_time_means_no_trials_but_still_a_verdict(workload, path):
 def test_a_killed_tuner_loses_nothing_and_the_next_resumes(workload, path):
     class Doomed(ImaginaryGpu):
         def measure(self, trials):
-            for number, outcome in enumerate(super().measure(trials)):
+            for number, measurement in enumerate(super().measure(trials)):
                 if number == 3:
                     os.kill(os.getpid(), signal.SIGKILL)
-                yield outcome
+                yield measurement
 
-    one_task = replace(workload, steps=workload.steps[:1])
-    tuner = multiprocessing.get_context("fork").Process(target=lambda: tuned([one_task], path, Doomed(), trials=BATCH))
+    single_task = replace(workload, launches=workload.launches[:1])
+    tuner = multiprocessing.get_context("fork").Process(
+        target=lambda: tuned([single_task], path, Doomed(), trials=BATCH)
+    )
     tuner.start()
     tuner.join()
     assert tuner.exitcode == -signal.SIGKILL and len(trials_in(path)) == 3
     gpu = ImaginaryGpu()
-    tuned([one_task], path, gpu, trials=8)
+    tuned([single_task], path, gpu, trials=8)
     assert len(gpu.measured) == 5 and len(set(trials_in(path))) == len(trials_in(path)) == 8
 
 
 def test_a_task_that_cannot_be_set_up_costs_only_itself(workload, path, caplog):
     class Small(ImaginaryGpu):
         def measure(self, trials):
-            if trials.step is workload.steps[0]:
+            if trials.launch is workload.launches[0]:
                 raise DeviceError("out of memory")
             return super().measure(trials)
 
     tuned([workload], path, Small(), trials=BATCH)
-    assert {task for task, _ in trials_in(path)} == {workload.steps[1].task.key} and "out of memory" in caplog.text
+    assert {task for task, _ in trials_in(path)} == {workload.launches[1].task.key} and "out of memory" in caplog.text
 
 
-def test_a_graph_that_the_measurements_change_is_the_one_that_is_settled(workload, path):
+def test_a_graph_that_the_measurements_change_is_the_one_that_is_refined(workload, path):
     other = workload_of(layers(widths=(256, 64, 128)))
-    undecided = replace(workload, alternatives=other.steps[:1])
+    undecided = replace(workload, alternatives=other.launches[:1])
     (result,) = tuned([undecided], path, ImaginaryGpu(), trials=BATCH, replan=lambda names: [other]).results
     assert result.workload is other
-    assert {task for task, _ in trials_in(path)} == {step.task.key for step in (*workload.steps, *other.steps)}
+    assert {task for task, _ in trials_in(path)} == {
+        launch.task.key for launch in (*workload.launches, *other.launches)
+    }
 
 
 def test_without_a_gpu_records_are_predicted_and_written_once(workload, path):
     for _ in range(2):
         (result,) = tuned([workload], path, None).results
-    assert not result.measured and [one.status for one in read_records(path)] == [Status.PREDICTED] * 2
+    assert not result.measured and [record.status for record in records_in(path)] == [Status.PREDICTED] * 2
 
 
 def test_noise_alone_seldom_changes_a_schedule_but_a_gain_does():
@@ -119,11 +123,8 @@ def test_noise_alone_seldom_changes_a_schedule_but_a_gain_does():
         random = np.random.default_rng(seed)
 
         def watch(alternatives):
-            return (
-                300
-                - gain * np.array([picks[0] == 2 for picks in alternatives])
-                + random.normal(0, 0.5, (20, len(alternatives)))
-            )
+            true_times = [300 - gain if picks[0] == 2 else 300 for picks in alternatives]
+            return true_times + random.normal(0, 0.5, (20, len(alternatives)))
 
         return descend([4] * 5, (0,) * 5, [], watch, np.inf).picks
 
@@ -142,5 +143,5 @@ def test_the_cost_model_learns_what_the_estimate_misses():
 
 
 def test_nothing_is_compiled_after_the_deadline(workload, path, caplog):
-    session = tuned([workload], path, ImaginaryGpu(), Builder(TARGET), seconds=0)
-    assert not session.results and not read_records(path) and "the budget ran out" in caplog.text
+    session = tuned([workload], path, ImaginaryGpu(), BACKEND.builder(), seconds=0)
+    assert not session.results and not records_in(path) and "the budget ran out" in caplog.text

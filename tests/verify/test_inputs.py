@@ -24,7 +24,7 @@ def test_each_kind_of_input_gets_its_kind_of_value(tmp_path):
     path = save_model(tmp_path / "m.onnx", text, long=normal(90), short=normal(7), gain=normal(1))
     manifest = mlcc_json("inspect", path, "--dim", "n=1:500:900")
     feeds = seeded_feeds(manifest)
-    assert {name: (one.dtype.name, one.shape) for name, one in feeds.items()} == {
+    assert {name: (array.dtype.name, array.shape) for name, array in feeds.items()} == {
         "ids": ("int32", (500,)), "mask": ("int64", (500,)), "shifted": ("int64", (500,)), "flag": ("bool", (500,)),
         "x": ("float32", (500,)),
     }  # fmt: skip

@@ -7,8 +7,8 @@ import pytest
 
 from mlcc.building import analyse, write_build
 from mlcc.flags import parse_options
-from mlcc.runtime import has_gpu, native_target
-from mlcc.targets.gpus import find_target
+from mlcc.runtime import has_gpu
+from mlcc.targets.backend import find_backend
 from mlcc.verify import kernels
 from tests.support.commands import mlcc, normal, save_model
 
@@ -31,8 +31,8 @@ def layers(path, gain):
 
 def build(model, **flags):
     """As `mlcc compile` does, but with nvcc only where there is a GPU to run on."""
-    target = find_target(native_target() if has_gpu() else "sm_90")
-    write_build(analyse(model, "layers", parse_options("fp16", flags), target), model.parent / "out", link=has_gpu())
+    backend = find_backend("native" if has_gpu() else "sm_90")
+    write_build(analyse(model, "layers", parse_options("fp16", flags), backend), model.parent / "out", link=has_gpu())
     return model.parent / "out"
 
 

@@ -7,7 +7,7 @@ import pytest
 from mlcc.verify import outputs
 from mlcc.verify.quantised import quantisation_spread
 from mlcc.verify.reference import Reference
-from mlcc.verify.running import Run
+from mlcc.verify.running import RunResult
 from mlcc.verify.trials import Trial
 from tests.support.commands import normal, parse_model
 
@@ -38,7 +38,7 @@ def test_the_spread_is_what_rounding_can_change(tmp_path):
 def test_only_a_difference_that_rounding_explains_is_allowed(offset, answer, passes, tmp_path):
     port = {"optional": False, "half_types": []}
     manifest = {"precision": "fp32", "inputs": [{"name": "x", **port}], "outputs": [{"name": "y", **port}]}
-    path, run = save(tmp_path, offset=offset), Run({"y": np.full(64, answer, np.float32)}, {})
+    path, run = save(tmp_path, offset=offset), RunResult({"y": np.full(64, answer, np.float32)}, {})
     assert (
         outputs.judge(path, manifest, Trial(FEEDS, Reference(path).run(FEEDS)), run).comparisons["y"].passed == passes
     )

@@ -63,9 +63,7 @@ class Attention(Op):
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
         q, k, v = map(widen, inputs[:3])
         scores = Evaluator(sizes, arguments=[q @ k.swapaxes(-1, -2), *inputs[3:]]).scalar(self.score)
-        powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights = powers / powers.sum(-1, keepdims=True)
-        return np.asarray((np.where(np.isnan(weights), 0, weights) if self.zero_nan_weights else weights) @ v)
+        return np.asarray(attention_weights(scores, self.zero_nan_weights) @ v)
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
         q, k, v, *extras = inputs
@@ -86,3 +84,9 @@ class Attention(Op):
             return weight * v[(*batch, *key, column)]
 
         return sc.reduction("add", keys, term)
+
+
+def attention_weights(scores: Array, zero_nan_weights: bool) -> Array:
+    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    weights = powers / powers.sum(-1, keepdims=True)
+    return np.asarray(np.where(np.isnan(weights), 0, weights) if zero_nan_weights else weights)

@@ -120,7 +120,7 @@ function drawAxes(plot, xTicks, yTicks, xTitle, area = PLOT) {
 // A logarithmic axis that covers the values with a margin, and has a tick at each power of ten.
 function logAxis(values, from, to) {
   const logs = values.map(Math.log10);
-  const low = -largest(logs.map((one) => -one), -Infinity) - 0.2;
+  const low = -largest(logs.map((log) => -log), -Infinity) - 0.2;
   const high = largest(logs, -Infinity) + 0.3;
   const place = (value) => scale(low, high, from, to)(Math.log10(value));
   const powers = Array.from({ length: Math.floor(high) - Math.ceil(low) + 1 }, (_, step) => Math.ceil(low) + step);
@@ -176,7 +176,8 @@ function drawTimeline() {
   const end = largest(tasks.map((task) => task[4]), 1e-3);
   const x = scale(0, end, area.left, area.right);
   const y = scale(0, blocks, area.top, area.bottom);
-  const step = [1, 2, 5, 10].map((one) => one * 10 ** Math.floor(Math.log10(end / 10))).find((one) => one * 12 >= end);
+  const decade = 10 ** Math.floor(Math.log10(end / 10));
+  const step = [1, 2, 5, 10].map((factor) => factor * decade).find((spacing) => spacing * 12 >= end);
   const xTicks = Array.from({ length: Math.floor(end / step) + 1 }, (_, tick) => [x(tick * step), time(tick * step)]);
   const yTicks = [...new Set([0, 1, 2, 3].map((part) => Math.floor((part * blocks) / 4)))].map((row) => [y(row), String(row)]);
   plot.setAttribute("viewBox", "0 0 1400 320");

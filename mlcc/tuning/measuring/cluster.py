@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 from mlcc.errors import DeviceError, InputError, ToolchainError
-from mlcc.targets.gpus import Target
-from mlcc.tuning.measuring.descent import Verdict
+from mlcc.targets.backend import Backend
+from mlcc.tuning.measuring.descent import Optimum
 from mlcc.tuning.measuring.refinement import Refinement
-from mlcc.tuning.measuring.rig import LocalRig
-from mlcc.tuning.measuring.trials import Outcome, Trials
+from mlcc.tuning.measuring.runner import LocalRunner
+from mlcc.tuning.measuring.trials import Measurement, Trials
 
 Answer = TypeVar("Answer")
 
@@ -24,16 +24,19 @@ _START_A_WORKER = "CUDA_VISIBLE_DEVICES=0 dask worker ADDRESS --nthreads 1"
 _creating = threading.Lock()
 
 
-class ClusterRig:
+class ClusterRunner:
     """Dask gives the jobs of a lost worker to another. A candidate that crashes ends only a child of its worker."""
 
-    def __init__(self, address: str, target: Target, *, emulated: bool = False, patience: float = PATIENCE_SECONDS):
+    def __init__(self, address: str, backend: Backend, *, emulated: bool = False, patience: float = PATIENCE_SECONDS):
         try:
             from distributed import Client
         except ImportError as error:
             raise ToolchainError("--cluster needs Dask", hint="pip install 'mlcc[cluster]'") from error
-        self._address, self._setup, self._patience = address, (target, emulated), patience
-        self._last_worker_seen, self._card = time.monotonic(), ""
+
+        self._address, self._patience = address, patience
+        self._setup = backend, emulated
+        self._last_worker_seen = time.monotonic()
+
         connect: Any = Client
         try:
             self._client = connect(address, timeout=patience, set_as_default=False)
@@ -41,10 +44,10 @@ class ClusterRig:
             raise InputError(f"{address!r} is not a Dask scheduler's address", needed="tcp://HOST:PORT") from error
         except OSError as error:
             raise DeviceError(f"no Dask scheduler answers at {address}", hint="start one: dask scheduler") from error
+
         try:
-            while not (workers := self._count_workers()):
-                time.sleep(0.2)
-            self.slots, self._card = workers, self._common_card()
+            self.slots = self._wait_for_workers()
+            self._card = self._common_card()
         except BaseException:
             self.close()
             raise
@@ -54,10 +57,10 @@ class ClusterRig:
             self._count_workers()
         return self._card
 
-    def measure(self, trials: Trials) -> Iterator[Outcome]:
+    def measure(self, trials: Trials) -> Iterator[Measurement]:
         return iter(self._call(_measure, trials))
 
-    def refine(self, refinement: Refinement) -> Verdict:
+    def refine(self, refinement: Refinement) -> Optimum:
         return self._call(_refine, refinement)
 
     def close(self) -> None:
@@ -68,6 +71,11 @@ class ClusterRig:
         if len(cards) > 1:
             raise DeviceError("the cluster's GPUs differ, so their times would not compare", found=", ".join(cards))
         return str(cards[0])
+
+    def _wait_for_workers(self) -> int:
+        while not (count := self._count_workers()):
+            time.sleep(0.2)
+        return count
 
     def _count_workers(self) -> int:
         """It fails once there have been none for too long."""
@@ -98,24 +106,24 @@ class ClusterRig:
 # ---- On a worker ----
 
 
-def _rig(target: Target, emulated: bool) -> LocalRig:
+def _runner(backend: Backend, emulated: bool) -> LocalRunner:
     with _creating:
-        return _shared_rig(target, emulated)
+        return _shared_runner(backend, emulated)
 
 
 @cache
-def _shared_rig(target: Target, emulated: bool) -> LocalRig:
+def _shared_runner(backend: Backend, emulated: bool) -> LocalRunner:
     """The worker's threads take turns on it, so that they never time two things at once."""
-    return LocalRig(target, emulated=emulated)
+    return LocalRunner(backend, emulated=emulated)
 
 
-def _card(target: Target, emulated: bool) -> str:
-    return _rig(target, emulated).card()
+def _card(backend: Backend, emulated: bool) -> str:
+    return _runner(backend, emulated).card()
 
 
-def _measure(target: Target, emulated: bool, job: bytes) -> list[Outcome]:
-    return list(_rig(target, emulated).measure(pickle.loads(job)))
+def _measure(backend: Backend, emulated: bool, job: bytes) -> list[Measurement]:
+    return list(_runner(backend, emulated).measure(pickle.loads(job)))
 
 
-def _refine(target: Target, emulated: bool, job: bytes) -> Verdict:
-    return _rig(target, emulated).refine(pickle.loads(job))
+def _refine(backend: Backend, emulated: bool, job: bytes) -> Optimum:
+    return _runner(backend, emulated).refine(pickle.loads(job))

@@ -21,23 +21,25 @@ _MOST_SWEEPS = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Optimum:
+    """The best picks that were found, and the whole model's time without and with them."""
+
     picks: Picks
     untuned_us: float
     tuned_us: float
 
 
-def is_faster(challenger: Array, holder: Array) -> bool:
+def is_faster(challenger: Array, incumbent: Array) -> bool:
     """Whether paired timings show a gain beyond their noise. Medians keep a stalled round from deciding it."""
-    gains = holder - challenger
+    gains = incumbent - challenger
     gain = np.median(gains)
     standard_error = 1.86 * np.median(np.abs(gains - gain)) / math.sqrt(len(gains))  # Of a median, if noise is normal.
-    return bool(gain > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * np.median(holder)))
+    return bool(gain > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * np.median(incumbent)))
 
 
 def descend(
     counts: Sequence[int], untuned: Picks, starts: Sequence[Picks], watch: Stopwatch, deadline: float
-) -> Verdict:
+) -> Optimum:
     """Changes one task at a time, in their order, from the best of `starts`. It keeps `untuned` unless beaten."""
     best = _winner(untuned, starts, watch)
     for _ in range(_MOST_SWEEPS):
@@ -47,21 +49,24 @@ def descend(
                 best = _winner(best, [(*best[:task], pick, *best[task + 1 :]) for pick in range(count)], watch)
         if best == before:
             break
+
     times = np.concatenate([watch([untuned, best]), watch([best, untuned])[:, ::-1]])
     untuned_us, tuned_us = map(float, np.median(times, axis=0))
     if best != untuned and is_faster(times[:, 1], times[:, 0]):
-        return Verdict(best, untuned_us, tuned_us)
-    return Verdict(untuned, untuned_us, untuned_us)
+        return Optimum(best, untuned_us, tuned_us)
+    return Optimum(untuned, untuned_us, untuned_us)
 
 
-def _winner(holder: Picks, challengers: Sequence[Picks], watch: Stopwatch) -> Picks:
+def _winner(incumbent: Picks, challengers: Sequence[Picks], watch: Stopwatch) -> Picks:
     """The fastest of many is partly the luckiest, so it has to win a second time, on its own and going first."""
-    challengers = [one for one in dict.fromkeys(challengers) if one != holder]
+    challengers = [picks for picks in dict.fromkeys(challengers) if picks != incumbent]
     if not challengers:
-        return holder
-    times = watch([holder, *challengers])
+        return incumbent
+
+    times = watch([incumbent, *challengers])
     fastest = int(np.argmin(np.median(times[:, 1:] - times[:, :1], axis=0)))
     if not is_faster(times[:, 1 + fastest], times[:, 0]):
-        return holder
-    again = watch([challengers[fastest], holder])
-    return challengers[fastest] if is_faster(again[:, 0], again[:, 1]) else holder
+        return incumbent
+
+    again = watch([challengers[fastest], incumbent])
+    return challengers[fastest] if is_faster(again[:, 0], again[:, 1]) else incumbent

@@ -1,7 +1,7 @@
 """Chooses among each task's best few schedules by timing the whole model.
 
 A kernel that is chained behind itself is flattered if it leaves room for a copy of itself. In a model, what counts is
-how it shares the GPU with its real neighbours.
+how it shares the device with its real neighbours.
 """
 
 from __future__ import annotations
@@ -16,13 +16,12 @@ import numpy as np
 from mlcc.ir import Array
 from mlcc.plan.kernels import Home
 from mlcc.schedules.tasks import Task
-from mlcc.targets.cuda.template import KernelCode
-from mlcc.targets.gpus import Target
-from mlcc.tuning.measuring.builder import Build
-from mlcc.tuning.measuring.descent import Picks, Verdict, descend
-from mlcc.tuning.measuring.device import Device, Launch
-from mlcc.tuning.measuring.trials import contents
-from mlcc.tuning.workload import Step, Workload
+from mlcc.targets.backend import Backend
+from mlcc.targets.measuring import Build, Call, Device, Span
+from mlcc.targets.template import KernelCode
+from mlcc.tuning.measuring.data import contents, upload_repeated
+from mlcc.tuning.measuring.descent import Optimum, Picks, descend
+from mlcc.tuning.workload import Workload
 
 _TIMING_US = 6000  # For each alternative in a comparison.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
@@ -40,76 +39,78 @@ class Refinement:
     """A job for the measuring process. `finalists` has every task that has work to do, the most costly first."""
 
     workload: Workload
-    target: Target
+    backend: Backend
     finalists: tuple[Finalists, ...]
     untuned: Picks
     starts: tuple[Picks, ...]
     seconds: float
     build: Build
 
-    def run(self) -> Iterator[Verdict]:
+    def run(self) -> Iterator[Optimum]:
         deadline = time.monotonic() + self.seconds
-        with Device(self.build, self.target) as device:
-            counts = [len(one.codes) for one in self.finalists]
-            verdict = descend(counts, self.untuned, self.starts, _Model(self, device).time, deadline)
-        yield verdict
+        with self.backend.open_device(self.build) as device:
+            counts = [len(finalists.codes) for finalists in self.finalists]
+            optimum = descend(counts, self.untuned, self.starts, _LoadedModel(self, device).time, deadline)
+        yield optimum
 
 
-class _Model:
+class _LoadedModel:
     """The model's launches on the device, with its real arena and random weights."""
 
     def __init__(self, job: Refinement, device: Device) -> None:
-        self._job, self._device, self._steps = job, device, job.workload.steps
-        numbers = {one.task: number for number, one in enumerate(job.finalists)}
-        self._active = {position: numbers[step.task] for position, step in enumerate(self._steps) if step.time_us}
+        self._finalists, self._device, self._launches = job.finalists, device, job.workload.launches
+        numbers = {finalists.task: number for number, finalists in enumerate(job.finalists)}
+        # For each launch that has work to do, the number of its task.
+        self._active = {at: numbers[launch.task] for at, launch in enumerate(self._launches) if launch.time_us}
         self._arena = device.allocate(job.workload.arena_bytes)
         device.fill(self._arena, 0, job.workload.arena_bytes)
-        self._addresses: dict[tuple[int, object], int] = {}
-        self._lengths: dict[int, int] = {}
+        self._spans: dict[tuple[int, object], Span] = {}
         self._originals: dict[tuple[Task, int, object], int] = {}
-        self._launcher = cache(lambda task, pick: device.launcher(*self._kernel(task, pick)))
-        self._launch = cache(self._make_launch)
+        self._call = cache(self._make_call)
 
-    def _kernel(self, task: int, pick: int) -> tuple[KernelCode, dict[str, int]]:
-        finalists = self._job.finalists[task]
-        return finalists.codes[pick], dict(finalists.task.at)
+    def _make_call(self, position: int, pick: int, prefetch: Span) -> Call:
+        launch = self._launches[position]
+        addresses = [self._place(position, pick, slot).address for slot in range(len(launch.buffers))]
+        overlaps = launch.overlaps_previous and position - 1 in self._active
+        return Call(self._code(position, pick), launch.task.sizes, addresses, overlaps, prefetch)
 
-    def _make_launch(self, position: int, pick: int, prefetch: tuple[int, int]) -> Launch:
-        step, task = self._steps[position], self._active[position]
-        code = self._job.finalists[task].codes[pick]
-        addresses = [self._address(step, slot, code) for slot in range(len(step.regions))]
-        return self._launcher(task, pick)(addresses, step.overlaps_previous and position - 1 in self._active, prefetch)
+    def _code(self, position: int, pick: int) -> KernelCode:
+        return self._finalists[self._active[position]].codes[pick]
 
-    def _prefetch(self, position: int, picks: Picks) -> tuple[int, int]:
-        later, slot = self._steps[position].prefetches or (None, 0)
-        if later is None or later not in self._active:
-            return 0, 0
-        task = self._active[later]
-        address = self._address(self._steps[later], slot, self._job.finalists[task].codes[picks[task]])
-        return address, self._lengths[address] // 16 * 16
+    def _prefetched(self, position: int, picks: Picks) -> Span:
+        prefetch = self._launches[position].prefetch
+        if prefetch is None or prefetch.launch not in self._active:
+            return Span()
+        return self._place(prefetch.launch, picks[self._active[prefetch.launch]], prefetch.slot)
 
-    def _address(self, step: Step, slot: int, code: KernelCode) -> int:
-        region, packing = step.regions[slot], code.packing.get(slot)
-        if region.home is Home.ARENA:
-            return self._arena + region.arena_offset
-        if (region.number, packing) not in self._addresses:
-            array, count = contents(step, slot, packing)
-            address = self._addresses[region.number, packing] = self._device.allocate(count)
-            self._lengths[address] = count
-            original = self._originals.setdefault((step.task, slot, packing), address) if packing else address
+    def _place(self, position: int, pick: int, slot: int) -> Span:
+        launch = self._launches[position]
+        buffer, packing = launch.buffers[slot], self._code(position, pick).packing.get(slot)
+        if buffer.home is Home.ARENA:
+            return Span(self._arena + buffer.arena_offset, buffer.bytes)
+
+        if (buffer.number, packing) not in self._spans:
+            array, count = contents(launch, slot, packing)
+            address = self._device.allocate(count)
+            self._spans[buffer.number, packing] = Span(address, count)
+            # Equal layers get the same packed values, which are quicker to copy on the device than to upload.
+            original = self._originals.setdefault((launch.task, slot, packing), address) if packing else address
             if original == address:
-                self._device.upload(address, array, count)
+                upload_repeated(self._device, address, array, count)
             else:
                 self._device.copy(address, original, count)
-        return self._addresses[region.number, packing]
+        return self._spans[buffer.number, packing]
 
     def time(self, alternatives: Sequence[Picks]) -> Array:
         """On the emulator, which has no clock, an alternative's time is the sum of its kernels' predictions."""
-        active, finalists = self._active, self._job.finalists
-        sums = [sum(finalists[task].times_us[picks[task]] for task in active.values()) for picks in alternatives]
-        chains = [
-            [self._launch(position, picks[task], self._prefetch(position, picks)) for position, task in active.items()]
-            for picks in alternatives
-        ]
-        times = self._device.time(chains, min(max(round(_TIMING_US / sums[0]), _FEWEST_ROUNDS), _MOST_ROUNDS))
-        return np.array([sums]) if self._device.is_emulated else times
+        sums_us = [self._sum_of_kernels_us(picks) for picks in alternatives]
+        rounds = min(max(round(_TIMING_US / sums_us[0]), _FEWEST_ROUNDS), _MOST_ROUNDS)
+        times = self._device.time([self._chain(picks) for picks in alternatives], rounds, Span())
+        return np.array([sums_us]) if self._device.is_emulated else times
+
+    def _sum_of_kernels_us(self, picks: Picks) -> float:
+        return sum(self._finalists[task].times_us[picks[task]] for task in self._active.values())
+
+    def _chain(self, picks: Picks) -> list[Call]:
+        launches = self._active.items()
+        return [self._call(position, picks[task], self._prefetched(position, picks)) for position, task in launches]

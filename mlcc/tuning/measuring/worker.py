@@ -12,20 +12,17 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from mlcc.errors import MlccError
-from mlcc.runtime.gpu import find_gpu
-from mlcc.targets.gpus import Target
-from mlcc.tuning.measuring.device import open_library
+from mlcc.targets.backend import Backend
 
 
 @dataclass(frozen=True)
 class Greeting:
-    """A job that starts CUDA, and answers with the card's name."""
+    """A job that starts the device, and answers with the card's name."""
 
-    target: Target
+    backend: Backend
 
     def run(self) -> Iterator[str]:
-        open_library(self.target)
-        yield find_gpu().name
+        yield self.backend.start_device()
 
 
 def serve(jobs: Connection, results: Connection) -> None:
@@ -42,7 +39,7 @@ def serve(jobs: Connection, results: Connection) -> None:
 
 
 def _end_with_parent(parent: int) -> None:
-    """A kernel that hangs must not hold the GPU after the tuner is killed."""
+    """A kernel that hangs must not hold the device after the tuner is killed."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlcc.plan.problems import Problem
-from mlcc.targets.cuda import source
-from mlcc.targets.cuda.template import SYMBOL, KernelCode, Launch
+from mlcc.problems import Problem
+from mlcc.targets.cuda.codegen import source
+from mlcc.targets.cuda.codegen.parameters import KernelSignature, Member, Role
+from mlcc.targets.cuda.host.model_source import LibraryKernel
+from mlcc.targets.cuda.kernel import CudaKernel
+from mlcc.targets.executable import Launch
 from mlcc.targets.gpus import Target
 
 CONTROLLER_THREADS = 32
@@ -17,85 +21,98 @@ _TASK_REGISTERS = 8  # For the loops over tasks and tiles.
 
 
 @dataclass(frozen=True)
-class Room:
-    """What a part may use. Each of a multiprocessor's four schedulers has 512 registers for each lane."""
+class PartLimits:
+    """What a part may use. More threads leave each fewer registers."""
 
     threads: int
     registers: int
 
-    def holds(self, problem: Problem, code: KernelCode, shared_bytes: int) -> bool:
+    def admit(self, code: CudaKernel, shared_bytes: int) -> bool:
         """A part's pointers are in registers, where a kernel of its own has them in constant memory."""
-        registers = code.registers + _TASK_REGISTERS + 2 * min(len(problem.slots), 8)
-        return code.threads <= self.threads and registers <= self.registers and code.shared_bytes <= shared_bytes
+        registers = code.registers + _TASK_REGISTERS + 2 * min(len(code.problem.slots), 8)
+        fits = code.threads <= self.threads and registers <= self.registers and code.shared_bytes <= shared_bytes
+        return fits and code.cluster == 1
 
 
-ROOMS = (Room(384 - CONTROLLER_THREADS, 168), Room(256 - CONTROLLER_THREADS, 255))
-LAST_RESORT = Room(1024 - CONTROLLER_THREADS, 1 << 16)  # It may spill.
+PART_LIMITS = (PartLimits(384 - CONTROLLER_THREADS, 168), PartLimits(256 - CONTROLLER_THREADS, 255))
+LAST_RESORT = PartLimits(1024 - CONTROLLER_THREADS, 1 << 16)  # It may spill.
 
 
 def part_shared_bytes(problems: Sequence[Problem], target: Target) -> int:
     """The shared memory that is left for the parts."""
-    return (target.shared_bytes_per_block - _desk_bytes(problems)) // _ALIGNMENT * _ALIGNMENT
+    return (target.shared_bytes_per_block - _mailbox_bytes(problems)) // _ALIGNMENT * _ALIGNMENT
 
 
 def _most_buffers(problems: Sequence[Problem]) -> int:
     return max(len(problem.slots) for problem in problems)
 
 
-def _desk_bytes(problems: Sequence[Problem]) -> int:
+def _mailbox_bytes(problems: Sequence[Problem]) -> int:
     return 8 + 2 * (16 + 8 * _most_buffers(problems))
 
 
-def distinct_parts(launches: Sequence[Launch]) -> dict[str, Launch]:
+def distinct_parts(launches: Sequence[Launch[CudaKernel]]) -> dict[str, Launch[CudaKernel]]:
     """The first launch of each kernel, by digest."""
-    parts: dict[str, Launch] = {}
+    parts: dict[str, Launch[CudaKernel]] = {}
     for launch in launches:
         parts.setdefault(launch.usual.code.digest, launch)
     return parts
 
 
-def megakernel_code(launches: Sequence[Launch], blocks: int, bases: int, argument_maps: int) -> KernelCode:
-    """The kernel that holds all the parts. Its arguments are `argument_maps` tensor maps and a `Run<bases>`."""
-    parts = list(distinct_parts(launches).values())
-    problems = [part.kernel.problem for part in parts]
-    workers = max(part.usual.code.threads for part in parts)
-    desk = -(-max(part.usual.code.shared_bytes for part in parts) // _ALIGNMENT) * _ALIGNMENT
-    shared_bytes = desk + _desk_bytes(problems)
-    config = {"WORKERS": workers, "BASES": bases, "BUFFERS": _most_buffers(problems), "DESK_OFFSET": desk}
-    maps = [f"ptx::TensorMap maps[{argument_maps}];"] if argument_maps else []
-    symbols, texts = zip(*map(_part, parts), strict=True)
-    space, listed = f"{SYMBOL}_parts", "".join(f",\n    {symbol}_parts::Part" for symbol in symbols)
-    sections = [
-        "#include <mlcc/megakernel.cuh>",
-        *texts,
-        f"namespace {space} {{",
-        source.struct("Config", source.constants({**config, "SHARED_BYTES": shared_bytes})),
-        source.struct("Arguments", [*maps, "mlcc::megakernel::Run<Config::BASES> run;"]),
-        f"}}  // namespace {space}",
-        source.entry_point(
-            workers + CONTROLLER_THREADS,
-            1,
-            f"{space}::Arguments",
-            f"mlcc::megakernel::run_queue<{space}::Config{listed}>(p.run, {'p.maps' if maps else 'nullptr'});",
-        ),
-    ]
-    return KernelCode("\n\n".join(sections) + "\n", blocks, workers + CONTROLLER_THREADS, (), shared_bytes)
+def megakernel_signature(bases: int, argument_maps: int) -> KernelSignature:
+    buffers = (
+        Member(Role.BUFFERS, "char*", "bases", bases, "the arena, the weights, the inputs and the outputs"),
+        Member(Role.BUFFERS, "const uint64_t*", "places", remark="of each launch: a base in 16 bits, and an offset"),
+        Member(Role.BUFFERS, "const megakernel::TileTask*", "tasks", remark="[step][block], then two rows of zeros"),
+        Member(Role.BUFFERS, "uint32_t*", "counters", remark="first, each block's count of the runs so far"),
+        Member(Role.BUFFERS, "const ptx::TensorMap*", "fixed_maps"),
+        Member(Role.BUFFERS, "uint32_t*", "failure", remark="in the host's memory"),
+    )
+    return KernelSignature(argument_maps, buffers, ("patience",))
 
 
-def _part(launch: Launch) -> tuple[str, str]:
-    """A kernel's symbol, and its definitions followed by the `Part` that the workers know it by."""
-    code = launch.usual.code
-    symbol, text = code.named(launch.kernel.name)
-    values = [f"maps.from<{len(code.maps)}>(task.first_map)"] if code.maps else []
-    for position, slot in enumerate(launch.kernel.problem.slots):
-        values.append(f"task.template buffer<{source.C_TYPES[slot.dtype]}>({position})")
+def megakernel_of(launches: Sequence[Launch[CudaKernel]], bases: int, argument_maps: int) -> LibraryKernel:
+    """The kernel that holds all the parts."""
+    parts = {
+        f"{launch.usual.code.symbol(launch.kernel.name)}_parts": launch.usual.code
+        for launch in distinct_parts(launches).values()
+    }
+    problems = [code.problem for code in parts.values()]
+    workers = max(code.threads for code in parts.values())
+    threads = workers + CONTROLLER_THREADS
+
+    part_bytes = max(code.shared_bytes for code in parts.values())
+    mailbox = part_bytes + -part_bytes % _ALIGNMENT
+    shared_bytes = mailbox + _mailbox_bytes(problems)
+
+    signature = megakernel_signature(bases, argument_maps)
+    settings = {"WORKERS": workers, "BUFFERS": _most_buffers(problems), "MAILBOX_OFFSET": mailbox}
+    config = [*source.constants({**settings, "SHARED_BYTES": shared_bytes}), "using Run = Parameters;"]
+    own = ["using namespace mlcc;", signature.declaration(), source.struct("Config", config)]
+    bodies = [code.body(space, borrows_maps=True, more=[_part_definition(code)]) for space, code in parts.items()]
+
+    symbol = f"megakernel_{hashlib.sha256(''.join([*bodies, *own]).encode()).hexdigest()[:8]}"
+    space = f"{symbol}_parts"
+    listed = "".join(f",\n    {part}::Part" for part in parts)
+    run = f"mlcc::megakernel::run_queue<{space}::Config{listed}>(p, {'p.maps' if argument_maps else 'nullptr'});"
+    entry = source.entry_point(symbol, threads, 1, space, run)
+    sections = ["#include <mlcc/megakernel.cuh>", *bodies, source.namespace(space, own), entry]
+    return LibraryKernel(symbol, "\n\n".join(sections) + "\n", threads, shared_bytes, 1, signature)
+
+
+def _part_definition(code: CudaKernel) -> str:
+    """What the workers know a kernel by."""
+    types = (source.C_TYPES[slot.dtype] for slot in code.problem.slots)
+    values = {
+        Role.MAPS: [f"maps.from<{len(code.maps)}>(task.first_map)"],
+        Role.BUFFERS: [f"task.template buffer<{element}>({slot})" for slot, element in enumerate(types)],
+    }
+    listed = ",\n        ".join(code.signature.initialiser(values))
+    head = "Parameters parameters(const Assignment& task, megakernel::Maps maps)"
     members = [
-        f"using Kernel = {symbol}_parts::Kernel;",
+        "using Body = Kernel;",
         *source.constants({"THREADS": code.threads}),
         "template <class Assignment>",
-        source.method(
-            "Parameters parameters(const Assignment& task, megakernel::Maps maps)",
-            ["return {" + ",\n        ".join(values) + "};"],
-        ),
+        source.method(head, [f"return {{{listed}}};"]),
     ]
-    return symbol, f"{source.as_part(text)}namespace {symbol}_parts {{\n{source.struct('Part', members)}\n}}"
+    return source.struct("Part", members)

@@ -34,13 +34,16 @@ def derive_counters(
     """For launches with these regions and numbers of tasks."""
     starts = [0, *itertools.accumulate(counts)]
     needs = _direct_needs(regions, starts, arena_offsets)
-    wanted: list[dict[int, None]] = [{} for _ in counts]
-    for launch, tasks in itertools.chain(*(one.items() for one in needs)):
-        wanted[launch][tasks] = None
+
+    awaited: list[dict[int, None]] = [{} for _ in counts]  # For each launch, the distinct sets of its tasks.
+    for task_needs in needs:
+        for launch, tasks in task_needs.items():
+            awaited[launch][tasks] = None
+
     signals: list[int | None] = [None] * starts[-1]
     counters_for: dict[tuple[int, int], list[int]] = {}
     first = 0
-    for launch, sets in enumerate(wanted):
+    for launch, sets in enumerate(awaited):
         groups = _groups(list(sets))
         for counter, group in enumerate(groups, first):
             for task in _members(group):
@@ -48,8 +51,11 @@ def derive_counters(
         for tasks in sets:
             counters_for[launch, tasks] = [counter for counter, group in enumerate(groups, first) if group & tasks]
         first += len(groups)
-    waits = (tuple(counter for need in sorted(one.items()) for counter in counters_for[need]) for one in needs)
-    return Counters(tuple(signals), tuple(waits))
+
+    def waits_for(task_needs: Mapping[int, int]) -> tuple[int, ...]:
+        return tuple(counter for need in sorted(task_needs.items()) for counter in counters_for[need])
+
+    return Counters(tuple(signals), tuple(map(waits_for, needs)))
 
 
 def _members(tasks: int) -> Iterator[int]:
@@ -75,23 +81,38 @@ def _direct_needs(
 
     for launch, own in enumerate(regions):
         count = starts[launch + 1] - starts[launch]
-        known, common = [0] * count, 0
-        needs += [{} for _ in known]
+        needs += [{} for _ in range(count)]
+        followed = [0] * count  # What each of its tasks is known to come after.
+        followed_by_all = 0
+
         for earlier in reversed(range(launch)):
-            unknown = ~common & ((1 << starts[earlier + 1]) - 1)
-            if not unknown or not count:
+            unordered = ~followed_by_all & ((1 << starts[earlier + 1]) - 1)
+            if not unordered or not count:
                 break
-            pairs = itertools.product(own, regions[earlier] if unknown >> starts[earlier] else ())
-            found = [matrix for pair in pairs if (matrix := conflicts(*pair, arena_offsets)) is not None]
-            if not found:
+            if not unordered >> starts[earlier]:
                 continue
-            for task, row in enumerate(np.packbits(np.any(found, axis=0), axis=1, bitorder="little")):
-                if tasks := int.from_bytes(row.tobytes(), "little") & ~(known[task] >> starts[earlier]):
+
+            for task, conflicting in enumerate(_conflicting_tasks(own, regions[earlier], arena_offsets)):
+                if tasks := conflicting & ~(followed[task] >> starts[earlier]):
                     needs[starts[launch] + task][earlier] = tasks
-                    known[task] |= implied(earlier, tasks)
-            common = functools.reduce(operator.and_, known)
-        finished += [one | 1 << task for task, one in enumerate(known, starts[launch])]
+                    followed[task] |= implied(earlier, tasks)
+            followed_by_all = functools.reduce(operator.and_, followed)
+
+        finished += [before | 1 << task for task, before in enumerate(followed, starts[launch])]
     return needs
+
+
+def _conflicting_tasks(
+    later: Sequence[Region], earlier: Sequence[Region], arena_offsets: Mapping[Buffer, int]
+) -> list[int]:
+    """For each task of the later launch, the set of the earlier one's that it must follow. Empty if none must."""
+    found = (conflicts(*pair, arena_offsets) for pair in itertools.product(later, earlier))
+    matrices = [matrix for matrix in found if matrix is not None]
+    if not matrices:
+        return []
+
+    rows = np.packbits(np.any(matrices, axis=0), axis=1, bitorder="little")
+    return [int.from_bytes(row.tobytes(), "little") for row in rows]
 
 
 def _groups(sets: Sequence[int]) -> list[int]:
@@ -99,6 +120,7 @@ def _groups(sets: Sequence[int]) -> list[int]:
     by_waiters: dict[tuple[bool, ...], int] = defaultdict(int)
     for task in _members(functools.reduce(operator.or_, sets, 0)):
         by_waiters[tuple(bool(tasks >> task & 1) for tasks in sets)] |= 1 << task
+
     groups = list(by_waiters.values())
     while any(sum(bool(group & tasks) for group in groups) > _MOST_COUNTERS_OF_A_LAUNCH for tasks in sets):
         groups = [sum(groups[first : first + 2]) for first in range(0, len(groups), 2)]

@@ -9,15 +9,15 @@ import numpy as np
 from mlcc.errors import ModelError
 from mlcc.ir import index as ix
 from mlcc.plan.kernels import Buffer, Home, Plan
-from mlcc.targets.cuda.host import ModelSource, NamedKernel
-from mlcc.targets.cuda.megakernel.block import distinct_parts, megakernel_code
-from mlcc.targets.cuda.megakernel.table import Operands, counter_count, task_rows
-from mlcc.targets.cuda.megakernel.tasks import Megakernel
-from mlcc.targets.cuda.prefetch import plan_prefetches
-from mlcc.targets.cuda.source import block
-from mlcc.targets.cuda.template import KernelCode, Launch
-from mlcc.targets.cuda.weights import WeightWriter
+from mlcc.targets.cuda.codegen.source import block
+from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource, initialised
+from mlcc.targets.cuda.host.prefetch import plan_prefetches
+from mlcc.targets.cuda.kernel import CudaKernel
+from mlcc.targets.cuda.megakernel.block import distinct_parts, megakernel_of, megakernel_signature
+from mlcc.targets.cuda.megakernel.table import PartOperands, counter_count, task_rows
+from mlcc.targets.executable import Executable, Launch, Megakernel
 from mlcc.targets.gpus import Target
+from mlcc.targets.weights import WeightWriter
 
 _MOST_ARGUMENT_BYTES = 32764
 _BASE_SHIFT = 48
@@ -25,7 +25,8 @@ _BASE_SHIFT = 48
 
 def _maps_follow_ports(launch: Launch) -> bool:
     """Such maps change with each call, so they are arguments: a run that is already enqueued keeps its own."""
-    return any(launch.kernel.buffers[one.buffer].home in (Home.INPUT, Home.OUTPUT) for one in launch.usual.code.maps)
+    mapped = (launch.kernel.buffers[tensor.buffer] for tensor in launch.usual.code.maps)
+    return any(buffer.home in (Home.INPUT, Home.OUTPUT) for buffer in mapped)
 
 
 def _argument_maps(launches: Sequence[Launch]) -> int:
@@ -38,7 +39,7 @@ def _bases(plan: Plan) -> int:
 
 def check_arguments(plan: Plan, launches: Sequence[Launch]) -> None:
     """Refuses a model whose inputs and outputs, with their tensor maps, are more than one launch can take."""
-    needed = 128 * _argument_maps(launches) + 8 * _bases(plan) + 128
+    needed = megakernel_signature(_bases(plan), _argument_maps(launches)).layout()[-1]
     if needed > _MOST_ARGUMENT_BYTES:
         raise ModelError(
             "the model has too many inputs and outputs for a megakernel",
@@ -48,31 +49,32 @@ def check_arguments(plan: Plan, launches: Sequence[Launch]) -> None:
         )
 
 
-def name_megakernel(plan: Plan, launches: Sequence[Launch], megakernel: Megakernel) -> NamedKernel:
+def name_megakernel(plan: Plan, launches: Sequence[Launch]) -> LibraryKernel:
     """The library's only kernel."""
-    code = megakernel_code(launches, megakernel.queues, _bases(plan), _argument_maps(launches))
-    return NamedKernel(0, *code.named("megakernel"), code)
+    return megakernel_of(launches, _bases(plan), _argument_maps(launches))
 
 
 class MegakernelSource(ModelSource):
     def __init__(
         self,
-        plan: Plan,
-        launches: Sequence[Launch],
+        executable: Executable[CudaKernel],
         megakernel: Megakernel,
-        kernel: NamedKernel,
+        kernel: LibraryKernel,
         weights: WeightWriter,
         target: Target,
     ) -> None:
-        super().__init__(plan, (), {kernel.code.digest: kernel}, weights, target)
+        plan, launches = executable.plan, executable.launches
+        super().__init__(plan, (), {kernel.symbol: kernel}, weights, target)
         self._bases = {port.buffer: base for base, port in enumerate((*plan.inputs, *plan.outputs), 2)}
         self._parts = {digest: number for number, digest in enumerate(distinct_parts(launches), 1)}
         self._places: list[int] = []
         self._fixed_maps: list[str] = []
         self._argument_maps: list[str] = []
+
         prefetches = plan_prefetches([launch.kernel for launch in launches], target)
-        prefetched = {early: self._weight_bytes(launches[later], slot) for early, (later, slot) in prefetches.items()}
+        prefetched = {early: self._weight_range(launches[later], slot) for early, (later, slot) in prefetches.items()}
         operands = [self._operands(launch, prefetched.get(number, range(0))) for number, launch in enumerate(launches)]
+
         rows = task_rows(megakernel, operands)
         queues = np.array([task.queue for task in megakernel.tasks], np.int32)
         self._info = {
@@ -84,42 +86,41 @@ class MegakernelSource(ModelSource):
             "fixed_map_count": len(self._fixed_maps),
             "fixed_maps": "fixed_maps",
         }
+
         buffers = [
             *("arena(0)", "weights(0)", *self._ports.values()),
             f"weights({weights.add(np.array(self._places, np.uint64))})",
             *(f"queues(QueueMemory::{name})" for name in ("Tasks", "Counters", "Maps", "Failure")),
         ]
         lists = (buffers, [str(megakernel.patience)], self._argument_maps)
-        arguments = "".join(",\n          {" + ",\n           ".join(one) + "}" for one in lists)
+        arguments = "".join(",\n          {" + ",\n           ".join(items) + "}" for items in lists)
         self._launches = [f"to.launch(k_{kernel.symbol}, {megakernel.queues}, Order::AfterPrevious{arguments});"]
 
-    def _weight_bytes(self, launch: Launch, slot: int) -> range:
-        offset = self._weights.add_buffer(launch.kernel.buffers[slot], launch.usual.code.packing.get(slot))
-        return range(offset, offset + self._weights.lengths[offset])
-
-    def _operands(self, launch: Launch, prefetched: range) -> Operands:
+    def _operands(self, launch: Launch, prefetched: range) -> PartOperands:
         code, buffers = launch.usual.code, launch.kernel.buffers
         first_place = len(self._places)
         self._places += [self._encoded_place(buffer, code, slot) for slot, buffer in enumerate(buffers)]
-        maps = self._argument_maps if _maps_follow_ports(launch) else self._fixed_maps
-        first_map = len(maps) if maps is self._fixed_maps else ~len(maps)
-        maps += [self._map(one, self._place(buffers[one.buffer], code, one.buffer)) for one in code.maps]
-        part, tiles = self._parts[code.digest], ix.concrete(code.blocks)
-        return Operands(part, first_place, len(buffers), first_map, len(code.maps), tiles, prefetched)
 
-    def _encoded_place(self, buffer: Buffer, code: KernelCode, slot: int) -> int:
+        if _maps_follow_ports(launch):
+            maps, first_map = self._argument_maps, ~len(self._argument_maps)
+        else:
+            maps, first_map = self._fixed_maps, len(self._fixed_maps)
+        maps += [self._map(tensor, self._place(buffers[tensor.buffer], code, tensor.buffer)) for tensor in code.maps]
+
+        part, tiles = self._parts[code.digest], ix.concrete(code.blocks)
+        return PartOperands(part, first_place, len(buffers), first_map, len(code.maps), tiles, prefetched)
+
+    def _encoded_place(self, buffer: Buffer, code: CudaKernel, slot: int) -> int:
         if buffer.home is Home.WEIGHT:
             return 1 << _BASE_SHIFT | self._weights.add_buffer(buffer, code.packing.get(slot))
         return self._plan.arena.offsets[buffer] if buffer.home is Home.ARENA else self._bases[buffer] << _BASE_SHIFT
 
     def _launch_all(self) -> Iterator[str]:
         yield from super()._launch_all()
-        yield block(
-            "void fixed_maps([[maybe_unused]] MapLayout* map)", (f"*map++ = {one};" for one in self._fixed_maps)
-        )
-        yield block(
-            "const MegakernelInfo megakernel =", (f"/* {key} */ {one}," for key, one in self._info.items()), ";"
-        )
+
+        assignments = (f"*map++ = {layout};" for layout in self._fixed_maps)
+        yield block("void fixed_maps([[maybe_unused]] MapLayout* map)", assignments)
+        yield initialised("const MegakernelInfo megakernel", self._info)
 
     def _megakernel(self) -> str:
         return "&megakernel"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,8 @@ from mlcc.ir.index import Atom, Index
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
 from mlcc.plan.kernels import Buffer, Home, Plan
-from mlcc.plan.problems import Access, AttentionProblem, Image, Problem, Product
-from mlcc.targets.cuda.template import Coverage, Interval
+from mlcc.problems import Access, Problem
+from mlcc.targets.cuda.templates.base import Coverage, Interval
 
 _MOST_REGIONS = 6  # In one buffer, as for queries, keys and values. More accesses than this become one region.
 
@@ -38,7 +38,7 @@ def interval(index: Index, ranges: Mapping[Index, Interval]) -> Interval:
     for atoms, factor in ix.terms_of(index).items():
         least = most = np.full(1, factor, np.int64)
         for atom in atoms:
-            corners = np.broadcast_arrays(*(one * end for one in (least, most) for end in _of_atom(atom, ranges)))
+            corners = np.broadcast_arrays(*(bound * end for bound in (least, most) for end in _of_atom(atom, ranges)))
             least, most = np.min(corners, axis=0), np.max(corners, axis=0)
         low, high = low + least, high + most
     return low, high
@@ -65,10 +65,17 @@ def pitches_of(plan: Plan) -> dict[Buffer, int]:
     pitches: dict[Buffer, int] = {}
     for kernel in plan.kernels:
         for store in kernel.problem.stores:
-            along = (stride_along(store.offset, one) for one in kernel.problem.variables()[-2::-1] if one != 0)
-            strides = [one[1] for one in along if one and isinstance(one[1], int) and one[1] > 1]
-            pitches.setdefault(kernel.buffers[store.buffer], strides[0] if strides else 1)
+            pitches.setdefault(kernel.buffers[store.buffer], _pitch(store.offset, kernel.problem.variables()))
     return pitches
+
+
+def _pitch(offset: Index, axes: Sequence[Index]) -> int:
+    """The innermost fixed stride above 1, leaving out the last axis."""
+    for axis in reversed(axes[:-1]):
+        along = stride_along(offset, axis) if axis != 0 else None
+        if along and isinstance(along[1], int) and along[1] > 1:
+            return along[1]
+    return 1
 
 
 def regions_of(
@@ -77,51 +84,48 @@ def regions_of(
     """Of each buffer that can change during a run. Task i is the tiles from `cuts[i]` up to `cuts[i + 1]`."""
 
     def per_task(bounds: list[Interval], count: int) -> Interval:
-        low, high = (np.array([np.broadcast_to(one[end], cuts[-1]) for one in bounds]) for end in (0, 1))
-        low, high = np.minimum.reduceat(low.min(0), cuts[:-1]), np.maximum.reduceat(high.max(0), cuts[:-1])
+        tiles = cuts[-1]
+        low = np.minimum.reduceat(np.min([np.broadcast_to(least, tiles) for least, _ in bounds], axis=0), cuts[:-1])
+        high = np.maximum.reduceat(np.max([np.broadcast_to(most, tiles) for _, most in bounds], axis=0), cuts[:-1])
         return np.maximum(low, 0), np.minimum(high, count - 1)  # Masked accesses may point outside.
 
     regions = []
     accesses = list(dict.fromkeys(_accesses(problem, coverage)))
     for slot, buffer in enumerate(buffers):
-        if buffer.home in (Home.ARENA, Home.OUTPUT):
-            count, pitch = ix.upper(buffer.elements), pitches.get(buffer, 1)
-            anywhere = [ix.variable("anywhere", count)]
-            offsets = [offset for one, offset in accesses if one == slot] or anywhere
-            for together in [[one] for one in offsets] if len(offsets) <= _MOST_REGIONS else [offsets]:
-                elements = per_task([interval(offset, coverage.ranges) for offset in together], count)
-                columns = per_task([interval(offset % pitch, coverage.ranges) for offset in together], pitch)
-                regions.append(Region(buffer, problem.slots[slot].access is Access.WRITE, elements, columns))
+        if buffer.home not in (Home.ARENA, Home.OUTPUT):
+            continue
+
+        count, pitch = ix.upper(buffer.elements), pitches.get(buffer, 1)
+        offsets = [offset for accessed, offset in accesses if accessed == slot] or [ix.variable("anywhere", count)]
+        groups = [[offset] for offset in offsets] if len(offsets) <= _MOST_REGIONS else [offsets]
+        for group in groups:
+            elements = per_task([interval(offset, coverage.ranges) for offset in group], count)
+            columns = per_task([interval(offset % pitch, coverage.ranges) for offset in group], pitch)
+            regions.append(Region(buffer, problem.slots[slot].access is Access.WRITE, elements, columns))
     return regions
 
 
 def _accesses(problem: Problem, coverage: Coverage) -> Iterator[tuple[int, Index]]:
     """The slot and the offset of every load and store."""
-    stores = problem.stores if coverage.stores is None else coverage.stores
-    values = [*(problem.expressions() if coverage.stores is None else (one.value for one in stores)), *coverage.values]
-    indices = [index for store in stores for index in (store.offset, *store.mask)]
-    values += [leaf.value for index in indices for leaf in ix.leaves(index) if isinstance(leaf, sc.Lookup)]
+    if coverage.stores is None:
+        stores, values = problem.stores, list(problem.expressions())
+    else:
+        stores, values = coverage.stores, [store.value for store in coverage.stores]
     yield from ((store.buffer, store.offset) for store in stores)
-    # A reduction's own variables run in full, even where one has the name of a variable that the tile covers.
+
+    indices = [index for store in stores for index in (store.offset, *store.mask)]
+    values += coverage.values
+    values += [leaf.value for index in indices for leaf in ix.leaves(index) if isinstance(leaf, sc.Lookup)]
     while values:
-        nodes, values = list(sc.walk(*values)), []
+        nodes = list(sc.walk(*values))
         yield from ((node.buffer, node.offset) for node in nodes if isinstance(node, sc.Load))
+
+        # A reduction's own variables run in full, even where one has the name of a variable that the tile covers.
+        values = []
         for node in nodes:
-            if isinstance(node, sc.Reduction) and any(one in coverage.ranges for one in node.variables):
-                renamed = [ix.variable(f"{one}_inner", ix.upper(one) + 1) for one in node.variables]
+            if isinstance(node, sc.Reduction) and any(variable in coverage.ranges for variable in node.variables):
+                renamed = [ix.variable(f"{variable}_inner", ix.upper(variable) + 1) for variable in node.variables]
                 values.append(sc.substitute(node.body, ix.bind(node.variables, renamed)))
-    if isinstance(problem, AttentionProblem):
-        for matrix, outer, inner in (
-            (problem.queries, problem.query, problem.depth),
-            (problem.keys, problem.key, problem.depth),
-            (problem.values, problem.key, problem.column),
-        ):
-            yield matrix.buffer, matrix.start + outer * matrix.outer_stride + inner * matrix.depth_stride
-    if isinstance(problem, Product) and isinstance(problem.left.layout, Image) and problem.batch != 0:
-        # A group's last step runs on into the next group's channels. They meet zeros, but must not be NaN.
-        groups = ix.bind([problem.batch], [ix.variable("any_group", ix.upper(problem.batch) + 1)])
-        loads = (node for node in sc.walk(problem.left.element) if isinstance(node, sc.Load))
-        yield from ((load.buffer, ix.substitute(load.offset, groups)) for load in loads)
 
 
 def conflicts(later: Region, earlier: Region, arena_offsets: Mapping[Buffer, int]) -> Array | None:
@@ -132,10 +136,13 @@ def conflicts(later: Region, earlier: Region, arena_offsets: Mapping[Buffer, int
         return _overlap(later.elements, earlier.elements) & _overlap(later.columns, earlier.columns)
     if later.buffer not in arena_offsets or earlier.buffer not in arena_offsets:
         return None
-    one, other = arena_offsets[later.buffer], arena_offsets[earlier.buffer]
-    if one >= other + earlier.buffer.most_bytes or other >= one + later.buffer.most_bytes:
+
+    later_start, earlier_start = arena_offsets[later.buffer], arena_offsets[earlier.buffer]
+    if later_start >= earlier_start + earlier.buffer.most_bytes:
         return None
-    return _overlap(_bytes(later, one), _bytes(earlier, other))
+    if earlier_start >= later_start + later.buffer.most_bytes:
+        return None
+    return _overlap(_bytes(later, later_start), _bytes(earlier, earlier_start))
 
 
 def _bytes(region: Region, start: int) -> Interval:

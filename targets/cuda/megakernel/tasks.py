@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mlcc.ir import index as ix
 from mlcc.ir.types import Array
 from mlcc.plan.kernels import Plan
-from mlcc.plan.problems import Problem
-from mlcc.targets.cuda.catalogue import all_templates
+from mlcc.problems import Problem
 from mlcc.targets.cuda.megakernel.dependencies import Counters, derive_counters
 from mlcc.targets.cuda.megakernel.regions import pitches_of, regions_of
-from mlcc.targets.cuda.template import Coverage, Launch
+from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
+from mlcc.targets.executable import Launch, Megakernel, TileTask
 from mlcc.targets.gpus import Target
 
 MOST_WAITS = 11  # Of a task, as in megakernel.cuh.
@@ -27,58 +26,31 @@ _LEAST_PATIENCE = 1 << 21  # Polls, each a trip to L2: about a second.
 _POLLS_PER_PREDICTED_US = 20
 
 
-@dataclass(frozen=True)
-class Task:
-    """Some tiles of a launch. One with no tiles only waits, for a task that has too many counters to poll at once.
-
-    The times are predictions: when the queue gets to it, when its inputs are there too, and when it ends.
-    """
-
-    launch: int
-    tiles: range
-    queue: int
-    waits: tuple[int, ...]
-    signal: int | None
-    start_us: float
-    ready_us: float
-    end_us: float
-
-
-@dataclass(frozen=True)
-class Megakernel:
-    """Each task comes after all that it waits for, and each queue keeps that order."""
-
-    tasks: tuple[Task, ...]
-    patience: int  # Polls before a wait gives up.
-
-    @property
-    def queues(self) -> int:
-        return max(task.queue for task in self.tasks) + 1
-
-    @property
-    def time_us(self) -> float:
-        return _LAUNCH_US + max(task.end_us for task in self.tasks)
-
-
 def task_time_us(launch_us: float, tiles: int, target: Target) -> float:
     """How long each task of a launch takes. Blocks that would have shared a multiprocessor now take turns on it."""
     return max(launch_us - _LAUNCH_US, 0) + _TILE_US * -(-tiles // target.multiprocessors)
 
 
-def plan_megakernel(plan: Plan, launches: Sequence[Launch], target: Target) -> Megakernel:
+def plan_megakernel(
+    plan: Plan, launches: Sequence[Launch], templates: Mapping[str, CudaTemplate], target: Target
+) -> Megakernel:
     """For launches of fixed sizes and no clusters."""
     cuts = [_cuts(ix.concrete(launch.usual.code.blocks), target) for launch in launches]
-    pitches, regions = pitches_of(plan), []
+    pitches = pitches_of(plan)
+
+    regions = []
     coverages: dict[tuple[Problem, str], Coverage] = {}
-    for launch, own in zip(launches, cuts, strict=True):
+    for launch, own_cuts in zip(launches, cuts, strict=True):
         problem, schedule = launch.kernel.problem, launch.usual.schedule
-        if (key := (problem, launch.usual.code.digest)) not in coverages:
-            template = all_templates()[schedule.template]
-            coverages[key] = template.coverage(problem, schedule.knobs, target, np.arange(own[-1]))
-        regions.append(regions_of(problem, launch.kernel.buffers, coverages[key], own, pitches))
-    counters = derive_counters(regions, [len(own) - 1 for own in cuts], plan.arena.offsets)
-    tasks = tuple(_place(launches, cuts, counters, target))
-    return Megakernel(tasks, _LEAST_PATIENCE + int(_POLLS_PER_PREDICTED_US * max(task.end_us for task in tasks)))
+        key = problem, launch.usual.code.digest
+        if key not in coverages:
+            coverages[key] = templates[schedule.template].coverage(problem, schedule.knobs, np.arange(own_cuts[-1]))
+        regions.append(regions_of(problem, launch.kernel.buffers, coverages[key], own_cuts, pitches))
+
+    counters = derive_counters(regions, [len(own_cuts) - 1 for own_cuts in cuts], plan.arena.offsets)
+    tasks = tuple(_list_schedule(launches, cuts, counters, target))
+    end_us = max(task.end_us for task in tasks)
+    return Megakernel(tasks, _LAUNCH_US + end_us, _LEAST_PATIENCE + int(_POLLS_PER_PREDICTED_US * end_us))
 
 
 def _cuts(tiles: int, target: Target) -> Array:
@@ -87,19 +59,24 @@ def _cuts(tiles: int, target: Target) -> Array:
     return np.arange(count + 1) * tiles // count
 
 
-def _place(launches: Sequence[Launch], cuts: Sequence[Array], counters: Counters, target: Target) -> Iterator[Task]:
+def _list_schedule(
+    launches: Sequence[Launch], cuts: Sequence[Array], counters: Counters, target: Target
+) -> Iterator[TileTask]:
     """Each task goes to the multiprocessor that is free first, which has the longest to load its weights."""
     free = [(0.0, queue) for queue in range(target.multiprocessors)]
-    complete: dict[int | None, float] = {}
+    complete: dict[int | None, float] = {}  # When each counter is.
     links = zip(counters.signals, counters.waits, strict=True)
-    for number, (launch, own) in enumerate(zip(launches, cuts, strict=True)):
-        duration = task_time_us(launch.usual.time_us, int(own[-1]), target)
-        for first, end in itertools.pairwise(own.tolist()):
-            (start, queue), (signal, waits) = heapq.heappop(free), next(links)
+    for number, (launch, own_cuts) in enumerate(zip(launches, cuts, strict=True)):
+        duration = task_time_us(launch.usual.time_us, int(own_cuts[-1]), target)
+        for first, end in itertools.pairwise(own_cuts.tolist()):
+            start, queue = heapq.heappop(free)
+            signal, waits = next(links)
             ready = max([start, *(complete[counter] + _HANDOVER_US for counter in waits)])
+
             while len(waits) > MOST_WAITS:
-                yield Task(number, range(0), queue, waits[:MOST_WAITS], None, start, start, start)
+                yield TileTask(number, range(0), queue, waits[:MOST_WAITS], None, start, start, start)
                 waits = waits[MOST_WAITS:]
-            yield Task(number, range(first, end), queue, waits, signal, start, ready, ready + duration)
+            yield TileTask(number, range(first, end), queue, waits, signal, start, ready, ready + duration)
+
             complete[signal] = max(complete.get(signal, 0.0), ready + duration)
             heapq.heappush(free, (ready + duration, queue))

@@ -117,14 +117,14 @@ void Context::stage(Inputs host_inputs) {
 
 // ---- Running ------------------------------------------------------------------------------------
 
-void Context::launch_directly(const std::vector<Step>& steps, cudaStream_t stream) {
-  for (const Step& step : steps) launch_step(*model_, step, addresses_, stream);
+void Context::launch_directly(const std::vector<Launch>& launches, cudaStream_t stream) {
+  for (const Launch& launch : launches) resolve(*model_, launch, addresses_).enqueue(stream);
 }
 
 // Another thread can spoil a capture by synchronising the whole device. Then the next run tries again.
 bool Context::try_to_capture(KnownSizes& known) {
   try {
-    known.replay.emplace(*model_, known.steps, known.steps.size(), addresses_, capture_stream());
+    known.replay.emplace(*model_, known.launches, known.launches.size(), addresses_, capture_stream());
     return true;
   } catch (const Failure& failure) {
     if (failure.cause != cudaErrorStreamCaptureInvalidated) throw;
@@ -139,16 +139,17 @@ void Context::check_waits() {
 void Context::enqueue(cudaStream_t stream) {
   check_waits();
   // A graph would save nothing on a megakernel's one launch.
-  if (queues_ || is_capturing(stream)) return launch_directly(record_steps(model_->device(), sizes()), stream);
-  const auto known = std::find_if(known_.begin(), known_.end(), [&](const auto& one) { return one.sizes == sizes_; });
+  if (queues_ || is_capturing(stream)) return launch_directly(record_launches(model_->device(), sizes()), stream);
+  const auto known =
+      std::find_if(known_.begin(), known_.end(), [&](const auto& entry) { return entry.sizes == sizes_; });
   if (known == known_.end()) {  // A graph costs more to make than it saves on sizes that come only once.
-    known_.push_front({sizes_, record_steps(model_->device(), sizes()), std::nullopt});
+    known_.push_front({sizes_, record_launches(model_->device(), sizes()), std::nullopt});
     if (known_.size() > MOST_KNOWN_SIZES) known_.pop_back();
-    return launch_directly(known_.front().steps, stream);
+    return launch_directly(known_.front().launches, stream);
   }
   known_.splice(known_.begin(), known_, known);
-  if (known->replay || (!known->steps.empty() && try_to_capture(*known))) known->replay->launch(addresses_, stream);
-  else launch_directly(known->steps, stream);
+  if (known->replay || (!known->launches.empty() && try_to_capture(*known))) known->replay->launch(addresses_, stream);
+  else launch_directly(known->launches, stream);
 }
 
 void Context::run(Inputs host_inputs, Outputs host_outputs) {

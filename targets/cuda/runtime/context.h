@@ -33,7 +33,7 @@ class Context {
  private:
   struct KnownSizes {
     std::vector<int64_t> sizes;
-    std::vector<Step> steps;
+    std::vector<Launch> launches;
     std::optional<Replay> replay;  // made when the sizes come a second time
   };
   struct Staging {
@@ -44,7 +44,7 @@ class Context {
   void compute_shapes();
   void bind_port(int port, const void* pointer);
   void* staging_for(int port);
-  void launch_directly(const std::vector<Step>& steps, cudaStream_t stream);
+  void launch_directly(const std::vector<Launch>& launches, cudaStream_t stream);
   bool try_to_capture(KnownSizes& known);
 
   std::shared_ptr<const Model> model_;

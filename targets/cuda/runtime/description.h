@@ -1,5 +1,6 @@
 // What the generated model.cpp tells the runtime, and the words that it says it in.
 #pragma once
+#include <cstddef>
 #include <initializer_list>
 
 #include "types.h"
@@ -12,7 +13,20 @@ inline int64_t floor_divide(int64_t top, int64_t bottom) { return bottom ? top /
 inline int64_t modulo(int64_t top, int64_t bottom) { return bottom ? top - floor_divide(top, bottom) * bottom : 0; }
 inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
 
-using Numbers = std::initializer_list<int64_t>;
+// A list that someone else owns. In braces, it lasts as long as the call that it is passed to.
+class Numbers {
+ public:
+  Numbers(const std::initializer_list<int64_t>& items) : Numbers(items.begin(), items.size()) {}
+  Numbers(const int64_t* first, size_t count) : first_(first), count_(count) {}
+
+  const int64_t* begin() const { return first_; }
+  const int64_t* end() const { return first_ + count_; }
+  size_t size() const { return count_; }
+
+ private:
+  const int64_t* first_;
+  size_t count_;
+};
 
 // ---- Places in memory, which become addresses only when a kernel is launched. ----
 
@@ -40,17 +54,16 @@ struct MapLayout {
   Place place;
   int64_t start;
   MapFormat format;
-  int rank, swizzle_bytes;
+  int rank;
   bool is_im2col;
   uint64_t shape[MOST_AXES], strides[MOST_AXES];  // strides[0] is that of axis 1
   uint32_t box[MOST_AXES], steps[MOST_AXES];      // im2col's box is {channels, pixels}
   int lower[MOST_AXES], upper[MOST_AXES];
 };
 
-MapLayout tiled_map(Place place, int64_t start, MapFormat format, Numbers shape, Numbers strides, Numbers box,
-                    int swizzle_bytes);
-MapLayout im2col_map(Place place, int64_t start, MapFormat format, Numbers shape, Numbers strides, Numbers lower,
-                     Numbers upper, Numbers steps, int channels, int pixels, int swizzle_bytes);
+// An im2col map is one that has corners. All use the 128-byte swizzle.
+MapLayout tensor_map(Place place, int64_t start, MapFormat format, Numbers shape, Numbers strides, Numbers box,
+                     Numbers lower, Numbers upper, Numbers steps);
 
 // ---- Launches. ----
 
@@ -75,9 +88,16 @@ class Launcher {
   ~Launcher() = default;
 };
 
+// Where each kind of argument lies in a kernel's parameter struct. The compiler decides, and the launcher follows.
+struct ParameterLayout {
+  int maps, buffers, prefetch, sizes, prefetch_bytes, overlaps_previous;
+  int bytes;
+};
+
 struct KernelInfo {
   const char* symbol;
   int threads, shared_bytes, cluster;
+  ParameterLayout parameters;
 };
 
 // Where an optional input's default value lies among the weights.

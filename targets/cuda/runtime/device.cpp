@@ -102,15 +102,6 @@ CUtensorMapDataType data_type(MapFormat format) {
   }
 }
 
-CUtensorMapSwizzle swizzle(int bytes) {
-  switch (bytes) {
-    case 128: return CU_TENSOR_MAP_SWIZZLE_128B;
-    case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
-    case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
-    default: return CU_TENSOR_MAP_SWIZZLE_NONE;
-  }
-}
-
 }  // namespace
 
 Device::Device() {
@@ -153,7 +144,7 @@ void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const
   void* address = base + layout.start * element_bytes;
   auto encode_with = [&](auto function, auto... box) {
     return function(map, data_type(layout.format), layout.rank, address, layout.shape, byte_strides, box...,
-                    layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(layout.swizzle_bytes),
+                    layout.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   const CUresult result = layout.is_im2col

@@ -21,7 +21,6 @@ namespace mlcc {
 namespace {
 
 constexpr size_t CHUNK_BYTES = 32 << 20;
-constexpr int PORTABLE_CLUSTER = 8;
 
 void upload(char* destination, const char* source, size_t bytes, cudaStream_t stream) {
   check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyHostToDevice, stream), "copying the weights to the GPU");
@@ -76,19 +75,7 @@ void Model::upload_weights(const char* folder) {
 void Model::load_kernel(int index) {
   const KernelInfo& info = description.kernels[index];
   const void* image = mlcc_images ? mlcc_images[index] : nullptr;
-  cudaLibrary_t library;
-  check(cudaLibraryLoadData(&library, image, nullptr, nullptr, 0, nullptr, nullptr, 0), "loading kernel", info.symbol);
-  libraries_.emplace_back(library);
-  check(cudaLibraryGetKernel(&kernels_.emplace_back(), library, info.symbol), "finding kernel", info.symbol);
-  check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributeMaxDynamicSharedMemorySize, info.shared_bytes),
-        "reserving shared memory for kernel", info.symbol);
-  // A multiprocessor changes its split between shared memory and L1 only when it is idle, so kernels that ask for
-  // different splits cannot overlap.
-  check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributePreferredSharedMemoryCarveout, 100),
-        "dividing the cache for kernel", info.symbol);
-  if (info.cluster > PORTABLE_CLUSTER)
-    check(cudaFuncSetAttribute(kernel(index), cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-          "allowing large clusters for kernel", info.symbol);
+  kernels_.emplace_back(libraries_.emplace_back(load_kernels(image, info.symbol)).get(), info);
 }
 
 }  // namespace mlcc

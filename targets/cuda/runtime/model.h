@@ -2,7 +2,7 @@
 #pragma once
 #include <vector>
 
-#include "device.h"
+#include "launch.h"
 
 namespace mlcc {
 
@@ -12,7 +12,7 @@ class Model {
   explicit Model(const char* folder);
 
   const Device& device() const { return device_; }
-  const void* kernel(int index) const { return kernels_[index]; }
+  const Kernel& kernel(int index) const { return kernels_[index]; }
   char* weights() const { return static_cast<char*>(weights_.get()); }
 
  private:
@@ -22,7 +22,7 @@ class Model {
   Device device_;
   DeviceMemory weights_;
   std::vector<KernelLibrary> libraries_;
-  std::vector<cudaKernel_t> kernels_;
+  std::vector<Kernel> kernels_;
 };
 
 // Inputs and outputs are numbered together as ports, inputs first.

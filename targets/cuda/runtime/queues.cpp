@@ -8,7 +8,7 @@ namespace {
 constexpr size_t COUNTER_BYTES = 128;
 
 // The host only moves these. mlcc/megakernel.cuh says what is in them.
-struct Task {
+struct TileTask {
   char bytes[128];
 };
 
@@ -59,10 +59,10 @@ Queues::Queues(const Model& model, char* arena, cudaStream_t stream)
 // each comes after all that it waits for, so the first unfinished task can always run.
 DeviceMemory Queues::deal_tasks(const Model& model, cudaStream_t stream) const {
   const MegakernelInfo& info = *description.megakernel;
-  const auto tasks = download<Task>(model.weights() + info.tasks_offset, info.task_count, stream);
+  const auto tasks = download<TileTask>(model.weights() + info.tasks_offset, info.task_count, stream);
   const auto queues = download<int32_t>(model.weights() + info.queues_offset, info.task_count, stream);
   std::vector<size_t> lengths(blocks_);
-  std::vector<Task> dealt(2 * blocks_);
+  std::vector<TileTask> dealt(2 * blocks_);
   for (size_t i = 0; i < tasks.size(); ++i) {
     const size_t block = queues[i] % blocks_, step = lengths[block]++;
     dealt.resize(std::max(dealt.size(), (step + 3) * blocks_));

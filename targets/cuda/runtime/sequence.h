@@ -18,8 +18,9 @@ struct Prefetch {
   int bytes = 0;
 };
 
-struct Step {
-  int launch;  // its position among all launches, the skipped ones included
+// A launch whose places are not yet addresses.
+struct Launch {
+  int position;  // among all launches, the skipped ones included
   int kernel;
   unsigned blocks;
   bool dependent;  // It may start before the previous kernel has finished.
@@ -31,29 +32,28 @@ struct Step {
 };
 
 // What the generated launch_all asks for on this GPU at these sizes, less the launches that have no blocks.
-std::vector<Step> record_steps(const Device& device, const int64_t* sizes);
+std::vector<Launch> record_launches(const Device& device, const int64_t* sizes);
 
-void launch_step(const Model& model, const Step& step, const Addresses& addresses, cudaStream_t stream);
+KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses);
 
-// The first `count` steps as a CUDA graph. The model and the steps must outlive it.
+// The first `count` launches as a CUDA graph. The model and the launches must outlive it.
 class Replay {
  public:
   // `idle_stream` is used only for capturing.
-  Replay(const Model& model, const std::vector<Step>& steps, size_t count, const Addresses& addresses,
+  Replay(const Model& model, const std::vector<Launch>& launches, size_t count, const Addresses& addresses,
          cudaStream_t idle_stream);
 
   // Ports whose address has changed are patched first. Runs that are already enqueued keep their addresses.
   void launch(const Addresses& addresses, cudaStream_t stream);
 
  private:
-  void capture(size_t count, const Addresses& addresses, cudaStream_t stream);
   void patch(const Addresses& addresses);
 
   const Model& model_;
-  const std::vector<Step>& steps_;
+  const std::vector<Launch>& launches_;
   std::vector<void*> ports_;                // the addresses that the graph holds now
-  std::vector<std::vector<size_t>> users_;  // the steps that use each port
-  std::vector<cudaGraphNode_t> nodes_;      // of each step
+  std::vector<std::vector<size_t>> users_;  // the launches that use each port
+  std::vector<cudaGraphNode_t> nodes_;      // of each launch
   Graph graph_;                             // kept because it owns the nodes
   ExecutableGraph executable_;
 };

@@ -56,14 +56,14 @@ double median(std::vector<double>& values) {
   return *middle;
 }
 
-// Times the graphs of the first `first`, `first + 1`, ..., `last` steps, and credits each difference to the step that
+// Times the graphs of the first `first`, `first + 1`, ..., `last` launches, and credits each difference to the launch that
 // makes it. Neighbours are timed side by side, which cancels drift in the clock rate.
-void time_steps(Context& context, const std::vector<Step>& steps, size_t first, size_t last, int samples,
+void time_prefixes(Context& context, const std::vector<Launch>& launches, size_t first, size_t last, int samples,
                 double* times) {
   const cudaStream_t stream = context.stream();
   std::vector<std::optional<Replay>> prefixes(last - first + 1);
   for (size_t count = std::max<size_t>(first, 1); count <= last; ++count) {
-    prefixes[count - first].emplace(context.model(), steps, count, context.addresses(), context.capture_stream());
+    prefixes[count - first].emplace(context.model(), launches, count, context.addresses(), context.capture_stream());
     prefixes[count - first]->launch(context.addresses(), stream);  // A graph's first launch also uploads it.
   }
   std::vector<Interval> intervals(prefixes.size());
@@ -78,7 +78,7 @@ void time_steps(Context& context, const std::vector<Step>& steps, size_t first, 
     for (size_t i = 0; i < added.size(); ++i)
       added[i].push_back(intervals[i + 1].microseconds() - intervals[i].microseconds());
   }
-  for (size_t i = 0; i < added.size(); ++i) times[steps[first + i].launch] = std::max(median(added[i]), 0.0);
+  for (size_t i = 0; i < added.size(); ++i) times[launches[first + i].position] = std::max(median(added[i]), 0.0);
 }
 
 }  // namespace
@@ -93,12 +93,12 @@ void time_runs(Context& context, Inputs inputs, Outputs outputs, int rounds, int
 void time_launches(Context& context, Inputs inputs, double seconds, double* times) {
   double run_microseconds;
   time_runs(context, inputs, nullptr, 1, 1, &run_microseconds);
-  const std::vector<Step> steps = record_steps(context.model().device(), context.sizes());
-  const double sample_seconds = 1.5e-6 * std::max(run_microseconds, 1.0) * (steps.size() + 1);
+  const std::vector<Launch> launches = record_launches(context.model().device(), context.sizes());
+  const double sample_seconds = 1.5e-6 * std::max(run_microseconds, 1.0) * (launches.size() + 1);
   const int samples = std::clamp(seconds / sample_seconds, FEWEST_SAMPLES, MOST_SAMPLES);
   std::fill_n(times, description.info.launch_count, 0.0);
-  for (size_t first = 0; first < steps.size(); first += GRAPHS_AT_ONCE)
-    time_steps(context, steps, first, std::min(first + GRAPHS_AT_ONCE, steps.size()), samples, times);
+  for (size_t first = 0; first < launches.size(); first += GRAPHS_AT_ONCE)
+    time_prefixes(context, launches, first, std::min(first + GRAPHS_AT_ONCE, launches.size()), samples, times);
 }
 
 }  // namespace mlcc

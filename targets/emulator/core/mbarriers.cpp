@@ -78,7 +78,7 @@ void mbarrier_init(uint64_t* pointer, int arrivals) {
   if (arrivals < 1 || arrivals > MOST_COUNTED)
     fault(thread, cudaErrorIllegalInstruction, "an mbarrier cannot count %d arrivals", arrivals);
   auto slot = std::find_if(block.mbarriers.begin(), block.mbarriers.end(),
-                           [&](const Mbarrier& one) { return one.offset == offset; });
+                           [&](const Mbarrier& barrier) { return barrier.offset == offset; });
   if (slot == block.mbarriers.end()) slot = block.mbarriers.emplace(slot);
   else if (options.strict && slot->arrivals)
     fault(thread, cudaErrorIllegalInstruction, "the mbarrier at shared offset %u was never invalidated", offset);

@@ -1,10 +1,11 @@
 """Windows stand for their part of a graph: in meaning, and in the kernels that they compile to."""
 
+from collections import Counter
+
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.costing import Costing
-from mlcc.ir import Graph, Node, ops
+from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import scalar as sc
 from mlcc.options import Options, Precision
 from mlcc.passes.pipeline import canonicalise
@@ -12,14 +13,15 @@ from mlcc.passes.search.costs import total_us
 from mlcc.passes.search.rounds import tidy
 from mlcc.passes.search.structure import structure
 from mlcc.passes.search.windows import cut_windows, splice
-from mlcc.schedules.records import Records
-from mlcc.targets.gpus import DEFAULT_TARGET
+from mlcc.schedules.database import Database
+from mlcc.schedules.tasks import Task
+from tests.support.backends import BACKEND, lower_for
 from tests.support.passes import SEQUENCE
 from tests.support.search import Named, products
 
 
-def blocks(b, count, rows=16):
-    x = b.fed(rows, 32)
+def blocks(b, count, rows=16, x=None):
+    x = x or b.fed(rows, 32)
     for _ in range(count):
         x = b.norm(b.call("add", x, b.product(b.layer(x, 64), 32)))
     return x
@@ -31,7 +33,22 @@ def branches(b):
     return b.convolution(b.concat([left, b.relu(b.convolution(x, 24, 3)), x], -1), 8, 1)
 
 
-GRAPHS = {"blocks": lambda b: blocks(b, 3), "variable": lambda b: blocks(b, 2, SEQUENCE), "branches": branches}
+def embedded(b, vocabulary, tokens=24, normed=False):
+    """Mixed precision narrows a large table, and leaves a small one wide."""
+    x = b.take(b.weight(vocabulary, 32), b.fed(value=range(tokens), dtype=DType.INT64), 0)
+    return blocks(b, 3, x=b.norm(x) if normed else x)
+
+
+GRAPHS = {
+    "blocks": lambda b: blocks(b, 3),
+    "variable": lambda b: blocks(b, 2, SEQUENCE),
+    "branches": branches,
+    "large embedding": lambda b: embedded(b, 1 << 15),
+    "large embedding, normed": lambda b: embedded(b, 1 << 15, normed=True),
+    "large embedding, one token": lambda b: embedded(b, 1 << 15, tokens=1),
+    "small embedding": lambda b: embedded(b, 50),
+    "small embedding, normed": lambda b: embedded(b, 50, normed=True),
+}
 
 
 @pytest.mark.parametrize("precision", [Precision.FP16, Precision.TF32])
@@ -39,12 +56,23 @@ GRAPHS = {"blocks": lambda b: blocks(b, 3), "variable": lambda b: blocks(b, 2, S
 def test_costs_are_those_of_the_real_kernels(name, precision):
     b, options = Named(), Options(precision, level=1)
     graph = canonicalise(b.graph(GRAPHS[name](b)))
-    cost, program = Costing(options, DEFAULT_TARGET, Records.load()), lower(graph, options, DEFAULT_TARGET)
+    cost, program = Costing(options, Database.load(BACKEND)), lower_for(graph, options)
     problems = [kernel.problem for kernel in program.plan.kernels]
     assert [kernel.problem for kernel in cost.plan(graph).kernels] == problems
     assert total_us(cost(graph)) == pytest.approx(sum(launch.usual.time_us for launch in program.launches))
-    for window in cut_windows(graph):
-        assert {kernel.problem for kernel in cost.plan(window.graph).kernels} <= set(problems)
+
+
+@pytest.mark.parametrize("precision", [Precision.FP16, Precision.TF32])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_window_is_costed_as_the_kernels_of_its_part_of_the_graph(name, precision):
+    b, options = Named(), Options(precision, level=1)
+    graph = canonicalise(b.graph(GRAPHS[name](b)))
+    cost = Costing(options, Database.load(BACKEND))
+    real = Counter(Task.of(kernel.problem).key for kernel in lower_for(graph, options).plan.kernels)
+
+    costed = [Counter(kernel.key for kernel in cost(window.graph)) for window in cut_windows(graph, BACKEND)]
+    assert all(keys <= real for keys in costed)
+    assert set().union(*costed) == set(real)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -52,7 +80,7 @@ def test_splicing_a_window_back_changes_nothing(name):
     b = Named()
     output = GRAPHS[name](b)
     graph = canonicalise(b.graph(output))
-    for window in cut_windows(graph):
+    for window in cut_windows(graph, BACKEND):
         spliced = b.check(output, run=lambda _, window=window: splice(graph, [(window, window.graph)]))
         assert structure(tidy(spliced)) == structure(graph)
 
@@ -60,16 +88,16 @@ def test_splicing_a_window_back_changes_nothing(name):
 def test_equal_layers_have_equal_small_windows():
     def windows(count):
         b = Named()
-        return cut_windows(canonicalise(b.graph(blocks(b, count))))
+        return cut_windows(canonicalise(b.graph(blocks(b, count))), BACKEND)
 
-    assert len({one.key for one in windows(4)}) == len({one.key for one in windows(12)}) < 8
-    assert max(len(products(one.graph)) for one in windows(12)) <= 3
+    assert len({window.key for window in windows(4)}) == len({window.key for window in windows(12)}) < 8
+    assert max(len(products(window.graph)) for window in windows(12)) <= 3
 
 
 def test_costing_takes_no_memory_for_weights():
     b = Named()
     graph = b.graph(b.product(b.fed(8, 512), 512))
-    (kernel,) = Costing(Options(Precision.FP16), DEFAULT_TARGET, Records.load()).plan(graph).kernels[-1:]
+    (kernel,) = Costing(Options(Precision.FP16), Database.load(BACKEND)).plan(graph).kernels[-1:]
     assert [buffer.array.strides[-1] for buffer in kernel.buffers if buffer.array is not None] == [0]
 
 
@@ -79,7 +107,7 @@ def test_a_cycle_through_the_rest_of_the_graph_is_refused():
     around = b.layer(b.layer(b.layer(first, 8), 8), 8)
     second = b.call("tanh", b.product(b.call("sin", first), 8))
     graph = tidy(b.graph(b.call("add", b.product(b.call("add", second, around), 8), first)))
-    window = cut_windows(graph)[0]
+    window = cut_windows(graph, BACKEND)[0]
     later = products(graph)[-1]
     early = next(iter(window.results))
     source = Node(ops.Input("later", later.type), (), later.type)

@@ -1,5 +1,6 @@
 from mlcc.ir import DType, ops
-from mlcc.passes.pipeline import Runner, canonicalise
+from mlcc.passes.manager import PassManager
+from mlcc.passes.pipeline import canonicalise
 from tests.support.passes import SEQUENCE, counts, formula, nodes_of, only
 
 
@@ -13,7 +14,7 @@ def widths(graph):
 
 def test_biases_and_scales_are_folded_before_the_split(b):
     x = b.fed(3, 5)
-    parts = b.linear(x, 8), b.linear(x, 16, bias=False), b.map(lambda one: one * 0.5, b.linear(x, 8))
+    parts = b.linear(x, 8), b.linear(x, 16, bias=False), b.map(lambda value: value * 0.5, b.linear(x, 8))
     graph = b.check(*consumed(b, *parts))
     assert widths(graph) == [32]
     assert formula(only(graph, ops.Elementwise)) == "(x0 + x1)"
@@ -51,11 +52,11 @@ def test_each_application_is_reported_with_its_rule_and_nodes(b):
         b.origins = (name,)
         parts.append(b.linear(x, 8))
     b.origins = ()
-    runner = Runner(graph := b.graph(*consumed(b, *parts)))
-    assert widths(canonicalise(graph, runner)) == [24]
+    passes = PassManager(graph := b.graph(*consumed(b, *parts)))
+    assert widths(canonicalise(graph, passes)) == [24]
     rules = "matmul-matmul-to-concat-matmul-split", "split-bias-bias-to-concat-bias-split"
     expected = [(rule, nodes) for nodes in (("query", "key"), ("query", "key", "value")) for rule in rules]
-    assert [(one.name, one.nodes) for one in runner.rewrites] == expected
+    assert [(rewrite.name, rewrite.nodes) for rewrite in passes.rewrites] == expected
 
 
 def test_the_first_layers_of_an_inception_block_become_one(b):
@@ -75,5 +76,5 @@ def test_many_half_precision_layers_merge_in_their_order(b):
 
 def test_an_activation_may_change_the_type(b):
     x = b.fed(3, 5)
-    signs = [b.map(lambda one: one > 0, b.linear(x, 8)) for _ in range(2)]
+    signs = [b.map(lambda value: value > 0, b.linear(x, 8)) for _ in range(2)]
     assert widths(b.check(b.concat(signs, 0))) == [16]

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from mlcc.ir import DType, interpret, ops, verify
-from mlcc.passes.pipeline import DCE, LOCAL, SHAPING, WEIGHTS, Runner
+from mlcc.passes.manager import PassManager
+from mlcc.passes.pipeline import DCE, FOLD_SCALES, LOCAL, SHAPING
 from mlcc.passes.substitution import moves
 from tests.support.passes import SEQUENCE, assert_same_outputs, counts, nodes_of, only
 from tests.support.random_graphs import random_graph
@@ -14,7 +15,7 @@ ENLARGE = "conv-to-enlarge-conv"
 
 def tidy(graph):
     """Canonical, but with nothing merged greedily."""
-    return Runner(graph).run_to_fixed_point((DCE, *LOCAL, *SHAPING, WEIGHTS[0]), graph)
+    return PassManager(graph).run_to_fixed_point((DCE, *LOCAL, *SHAPING, FOLD_SCALES), graph)
 
 
 def after(b, outputs, *names, tolerance=1e-4):
@@ -41,7 +42,7 @@ def inception(b):
     reduced = [b.relu(b.conv(x, filters, 1)) for filters in (3, 2)]
     pooled = b.channels_last(ops.Pool("maximum", (ops.Window(3, before=1, after=1),) * 2), x)
     branches = b.conv(x, 5, 1), b.conv(reduced[0], 4, 3), b.conv(reduced[1], 2, 5), b.conv(pooled, 3, 1)
-    return b.concat([b.relu(one) for one in branches], 1)
+    return b.concat([b.relu(branch) for branch in branches], 1)
 
 
 def test_an_inception_block_merges_with_its_biases_and_activations(b):
@@ -68,7 +69,7 @@ def test_parallel_convolutions_that_are_summed_become_one(b):
     x = b.fed(1, 3, 5, 5)
     total = b.relu(b.call("add", b.conv(x, 4, 3), b.conv(x, 4, 1)))
     conv = only(after(b, [total], "conv-conv-add-to-enlarge-add-conv"), ops.Conv)
-    assert [one.shape for one in conv.inputs[1:]] == [(4, 3, 3, 3), (4,)]
+    assert [operand.shape for operand in conv.inputs[1:]] == [(4, 3, 3, 3), (4,)]
 
 
 def test_a_sum_of_convolutions_becomes_one_over_both_inputs(b):
@@ -86,7 +87,7 @@ def test_a_sum_of_linear_layers_becomes_one_however_it_is_spelled(b):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(DType.FLOAT32, 1e-4), (DType.FLOAT16, 1e-2)])
 def test_a_low_rank_adapter_folds_into_its_layer(b, dtype, tolerance):
     x = b.fed(2, SEQUENCE, 6, dtype=dtype)
-    adapter = b.map(lambda one: one * 2, b.linear(b.linear(x, 2, bias=False), 8, bias=False))
+    adapter = b.map(lambda value: value * 2, b.linear(b.linear(x, 2, bias=False), 8, bias=False))
     total = b.call("add", b.linear(x, 8), adapter)
     steps = "matmul-matmul-to-matmul-matmul-reversed", "matmul-matmul-add-to-add-matmul"
     graph = after(b, [total], *steps, tolerance=tolerance)

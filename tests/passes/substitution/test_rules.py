@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from mlcc.ir import interpret, verify
 from mlcc.passes.substitution.__main__ import discover, main
 from mlcc.passes.substitution.editing import Edit
-from mlcc.passes.substitution.generator import FAMILIES, Input
+from mlcc.passes.substitution.generator import FAMILIES, InputSpec
 from mlcc.passes.substitution.matching import Matcher, shipped_rules
 from mlcc.passes.substitution.prover import Prover
 from mlcc.passes.substitution.pruning import is_instance, most_general
@@ -81,7 +81,7 @@ def test_every_shipped_rule_keeps_the_values_of_a_graph():
 
 
 def test_the_generator_finds_the_merge_by_itself():
-    inputs = [Input("A", "matrix", (2, 3)), Input("B", "matrix", (3, 4)), Input("C", "matrix", (3, 4))]
+    inputs = [InputSpec("A", "matrix", (2, 3)), InputSpec("B", "matrix", (3, 4)), InputSpec("C", "matrix", (3, 4))]
     found = discover([inputs], most_operators=3)
     assert any(is_instance(MERGE, rule) for rule in found)
     assert any(is_instance(MERGE, rule) for rule in RULES)

@@ -9,9 +9,9 @@ import pytest
 from mlcc.ir import Builder, DType, interpret, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.plan.problems import AttentionProblem
+from mlcc.problems import AttentionProblem
 from tests.support.attention_cases import KINDS, AttentionGraph
-from tests.support.execution import load_graph, run_graph, run_model, target_for
+from tests.support.execution import backend_for, load_graph, run_graph, run_model
 
 TEMPLATES = ["wgmma_attention", "mma_attention"]
 # Weights and results are each rounded once: to 11 bits, or to bfloat16's 8.
@@ -20,15 +20,16 @@ TOLERANCES = {DType.FLOAT16: 2e-3, DType.FLOAT32: 1e-3, DType.BFLOAT16: 1.6e-2}
 
 def choosing(template, *wishes):
     """Gives each attention, in turn, the next of the wishes for knobs, and otherwise any schedule of the template."""
-    if template == "wgmma_attention" and not target_for().has_wgmma:
+    if template == "wgmma_attention" and not backend_for().architecture.has_wgmma:
         pytest.skip("this GPU has no wgmma")
     generator, coming = random.Random(0), itertools.cycle(wishes or [{}])
 
     def choose(problem, schedules):
         if not isinstance(problem, AttentionProblem):
             return schedules[0]
-        own, wish = [one for one in schedules if one.template == template], next(coming).items()
-        return generator.choice([one for one in own if wish <= one.knobs.items()] or own)
+        own = [schedule for schedule in schedules if schedule.template == template]
+        wish = next(coming).items()
+        return generator.choice([schedule for schedule in own if wish <= schedule.knobs.items()] or own)
 
     return choose
 
@@ -36,14 +37,14 @@ def choosing(template, *wishes):
 def check(cases, choose, sizes=({},), target="sm_90"):
     graph = cases.finish()
     model, program = load_graph(graph, choose=choose, target=target)
-    assert sum(isinstance(one.problem, AttentionProblem) for one in program.plan.kernels) == len(cases.outputs)
+    assert sum(isinstance(kernel.problem, AttentionProblem) for kernel in program.plan.kernels) == len(cases.outputs)
     with model:
-        for one in sizes:
-            feeds = cases.feeds(one)
+        for given in sizes:
+            feeds = cases.feeds(given)
             actual, tolerance = run_model(model, feeds), TOLERANCES[cases.dtype]
             for name, expected in interpret(graph, feeds).items():
                 pair = (values.astype(np.float32) for values in (actual[name], expected))
-                np.testing.assert_allclose(*pair, rtol=tolerance, atol=tolerance, err_msg=f"{name} at {one}")
+                np.testing.assert_allclose(*pair, rtol=tolerance, atol=tolerance, err_msg=f"{name} at {given}")
 
 
 @pytest.mark.parametrize(("template", "dtype"), [("wgmma_attention", DType.FLOAT16), ("mma_attention", DType.FLOAT32)])
@@ -51,7 +52,7 @@ def test_every_kind_of_score(template, dtype):
     cases = AttentionGraph(dtype)
     for kind in KINDS:
         cases.add(kind, kind, queries=131, keys=197, head=32)
-    check(cases, choosing(template, {"keys": 64, "teams": 1}, {"keys": 64, "teams": 2}, {}))
+    check(cases, choosing(template, {"tile_n": 64, "depth_groups": 1}, {"tile_n": 64, "depth_groups": 2}, {}))
 
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])
@@ -79,8 +80,14 @@ def test_variable_lengths(template):
     cases = AttentionGraph(DType.FLOAT16)
     for kind in ("causal_padded", "window_padded", "causal_bias", "padding_nan"):
         cases.add(kind, kind, queries=queries, keys=keys, head=16)
-    sizes = [{"queries": one, "keys": other} for one, other in ((3, 0), (1, 1), (1, 257), (130, 64), (200, 661))]
-    wishes = ({"teams": 2, "stages": 2}, {"queries": 128, "stages": 2}, {"teams": 1, "stages": 4}, {"teams": 2})
+    lengths = (3, 0), (1, 1), (1, 257), (130, 64), (200, 661)
+    sizes = [{"queries": rows, "keys": columns} for rows, columns in lengths]
+    wishes = (
+        {"depth_groups": 2, "stages": 2},
+        {"tile_m": 128, "stages": 2},
+        {"depth_groups": 1, "stages": 4},
+        {"depth_groups": 2},
+    )
     check(cases, choosing(template, *wishes), sizes)
 
 
@@ -90,7 +97,7 @@ def test_masked_blocks_are_skipped_unless_a_row_needs_them(template):
     cases.add("result", "causal_unpadded", queries=256, keys=256)
     feeds = cases.feeds()
     mask = next(values for values in feeds.values() if values.dtype == np.int64)
-    model, _ = load_graph(cases.finish(), choose=choosing(template, {"queries": 64, "keys": 64}), emulate=True)
+    model, _ = load_graph(cases.finish(), choose=choosing(template, {"tile_m": 64, "tile_n": 64}), emulate=True)
 
     def visited_blocks():
         run_model(model, feeds)

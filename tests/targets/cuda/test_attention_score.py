@@ -4,21 +4,21 @@ import math
 
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.ir import DType
 from mlcc.ir import index as ix
 from mlcc.options import Options
-from mlcc.plan.problems import ACCUMULATOR, AttentionProblem
-from mlcc.schedules.selection import generate, rank
-from mlcc.targets.cuda.templates.attention_score import analyse_score
-from mlcc.targets.gpus import DEFAULT_TARGET, TARGETS
+from mlcc.problems import ACCUMULATOR, AttentionProblem
+from mlcc.targets.backend import find_backend
+from mlcc.targets.cuda.templates.attention.score import analyse_score
+from mlcc.targets.gpus import TARGETS
 from tests.support.attention_cases import AttentionGraph
+from tests.support.backends import lower_for, schedules_for
 
 
 def problem_of(kind, dtype=DType.FLOAT16, **shape):
     cases = AttentionGraph(dtype)
     cases.add("result", kind, **shape)
-    plan = lower(cases.finish(), Options(), DEFAULT_TARGET).plan
+    plan = lower_for(cases.finish(), Options()).plan
     (problem,) = (kernel.problem for kernel in plan.kernels if isinstance(kernel.problem, AttentionProblem))
     return problem
 
@@ -69,6 +69,9 @@ def test_terms_are_computed_once(kind, counts):
 @pytest.mark.parametrize("head", [8, 128, 256])
 def test_every_target_has_schedules_that_fit(dtype, head):
     problem = problem_of("causal_padded", dtype, queries=1000, keys=1000, head=head)
-    for target in TARGETS.values():
-        for candidate in rank(problem, target, {}):
-            assert generate(problem, candidate.schedule, target).shared_bytes <= target.shared_bytes_per_block
+    for name, target in TARGETS.items():
+        backend = find_backend(name)
+        schedules = schedules_for(problem, backend)
+        assert schedules
+        for schedule in schedules:
+            assert backend.generate(problem, schedule).shared_bytes <= target.shared_bytes_per_block

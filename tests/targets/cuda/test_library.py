@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.errors import InputError, ModelError
+from mlcc.library import write_library
 from mlcc.options import Options
 from mlcc.runtime import Model
-from mlcc.targets.cuda import host
-from mlcc.targets.cuda.library import SlowKernelWarning, write_library
-from mlcc.targets.cuda.toolchain import find_toolchain
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import DEFAULT_TARGET
+from mlcc.targets.cuda.host import model_source
+from mlcc.targets.cuda.host.library import SlowKernelWarning
+from mlcc.targets.cuda.toolchain.tools import find_toolchain
+from mlcc.targets.executable import Executable
+from tests.support.backends import BACKEND, lower_for
 from tests.support.host_cases import (
     affine_feeds,
     affine_graph,
@@ -33,7 +33,7 @@ from tests.support.host_cases import (
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    manifest = {"precision": "fp32", "kernels": [{"name": "first"}, {"name": "second"}], "memory": {"other": 1}}
+    manifest = {"precision": "fp32", "kernels": [{"name": "first"}, {"name": "second"}]}
     return write_affine(tmp_path_factory.mktemp("with space, comma é") / "build", "my model", manifest=manifest)
 
 
@@ -42,12 +42,20 @@ def output_of(*command, **keywords):
 
 
 def load_emulated(folder, plan, launches, name="model"):
-    write_library(folder, name, plan, launches, DEFAULT_TARGET, {}, link=False)
-    return Model(build_emulated(folder / "src", strict=True, target=DEFAULT_TARGET), strict=True)
+    write_library(folder, name, Executable(plan, tuple(launches)), BACKEND, {}, link=False)
+    return Model(BACKEND.build_emulated(folder, strict=True), strict=True)
 
 
 def with_code(variant, **changes):
     return replace(variant, code=replace(variant.code, **changes))
+
+
+def with_body(launch, statements, **changes):
+    """The launch, with a kernel that runs the statements. To them, `result` points to its output."""
+    slot = launch.kernel.problem.stores[0].buffer
+    run = "template <class Hooks> static DEVICE void run(const Parameters& p, int, unsigned char*, Hooks&)"
+    kernel = f"struct Kernel {{ {run} {{ auto* result = p.b{slot}; {statements} }} }};"
+    return replace(launch, variants=(with_code(launch.usual, definitions=[kernel], **changes),))
 
 
 def test_the_manifest_keeps_what_it_is_given_and_adds_the_rest(folder):
@@ -56,7 +64,7 @@ def test_the_manifest_keeps_what_it_is_given_and_adds_the_rest(folder):
     assert (manifest["library"], manifest["prefix"]) == ("libmy model.so", "my_model")
     assert manifest["inputs"][2] == {"name": "shift", "dtype": "float32", "shape": [8], "optional": True}
     assert manifest["sizes"] == [{"name": "rows", "low": 0, "usual": 4, "high": 100}]
-    assert (manifest["memory"]["other"], manifest["memory"]["weights_bytes"]) == (1, 512)
+    assert manifest["memory"]["weights_bytes"] == 512
     assert sorted(manifest["files"]) == sorted(contents(folder))
     assert [kernel["name"] for kernel in manifest["kernels"]] == ["first", "second"]
     for kernel in manifest["kernels"]:
@@ -102,16 +110,16 @@ def test_new_weights_need_only_the_linker(tmp_path, monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda command, **rest: commands.append(command) or run(command, **rest))
     after = contents(write_affine(tmp_path, scale=3))
     assert ["-shared" in command for command in commands] == [True]
-    assert {path for path in after if after[path] != before[path]} == {
-        "libmodel.so",
-        "src/weights.bin",
-        "src/weights.S",
-    }
+    changed = {path for path in after if after[path] != before[path]}
+    assert changed == {"libmodel.so", "src/weights.bin", "src/weights.S", "manifest.json"}
+
+    old, new = (json.loads(files["manifest.json"]) for files in (before, after))
+    assert {key for key in new if new[key] != old[key]} == {"library_sha256"}
 
 
 def test_names_stay_text(tmp_path):
     names = ('x"); evil(); //', "*/ \\", "y??/\n#error é\x1b[31m", "%s%n $prefix ${x}", "rows\\\n")
-    program = lower(affine_graph(names=names), Options(), DEFAULT_TARGET)
+    program = lower_for(affine_graph(names=names), Options())
     launches = [replace(launch, kernel=replace(launch.kernel, origins=names * 9)) for launch in program.launches]
     name = '9 "lives" $x \\'
     model = load_emulated(tmp_path, program.plan, launches, name)
@@ -130,14 +138,14 @@ def test_a_name_that_is_no_file_name_is_refused(tmp_path, name):
 
 
 def test_a_null_character_in_a_name_is_refused(tmp_path):
-    program = lower(affine_graph(names=("x\0", "shift", "y", "total", "rows")), Options(), DEFAULT_TARGET)
+    program = lower_for(affine_graph(names=("x\0", "shift", "y", "total", "rows")), Options())
     with pytest.raises(ModelError, match="null character"):
         load_emulated(tmp_path, program.plan, program.launches)
 
 
 def test_the_work_picks_the_variant_and_each_has_its_own_packing(tmp_path, monkeypatch):
     """The packings here change the values, which shows the variant that ran."""
-    monkeypatch.setattr(host, "_LAUNCHES_PER_FUNCTION", 1)
+    monkeypatch.setattr(model_source, "_LAUNCHES_PER_FUNCTION", 1)
     program = affine_program()
 
     def with_variants(launch):
@@ -160,28 +168,24 @@ def test_the_work_picks_the_variant_and_each_has_its_own_packing(tmp_path, monke
 @pytest.mark.parametrize(("blocks", "overlaps"), [((1, 1, 1), 1), ((1, 0, 1), 0), ((0, 0, 1), 0)])
 def test_a_launch_overlaps_only_a_launch_that_ran(tmp_path, blocks, overlaps):
     program = affine_program()
-    source = """#include <mlcc/kernel.cuh>
-        struct KERNEL_SYMBOL_parameters { int* total; char* prefetch; int bytes, overlaps_previous; };
-        extern "C" __global__ void KERNEL_SYMBOL(KERNEL_SYMBOL_parameters p) {
-          ptx::pdl_wait();
-          *p.total = p.overlaps_previous;
-        }"""
-    launch = program.launches[0]
-    kernel = replace(launch.kernel, buffers=(program.plan.outputs[1].buffer,), overlaps_previous=True)
-    variants = [with_code(launch.usual, source=source, sizes=(), threads=1, blocks=count) for count in blocks]
-    model = load_emulated(tmp_path, program.plan, [replace(launch, kernel=kernel, variants=(one,)) for one in variants])
+    (launch,) = (launch for launch in program.launches if program.plan.outputs[1].buffer in launch.kernel.buffers)
+    launch = replace(launch, kernel=replace(launch.kernel, overlaps_previous=True))
+    statements = "ptx::pdl_wait(); *result = p.overlaps_previous;"
+    launches = [with_body(launch, statements, threads=1, blocks=count) for count in blocks]
+
+    model = load_emulated(tmp_path, program.plan, launches)
     assert model.run(["total"], affine_feeds(1)) == [overlaps]
     assert model.counters()["launches"] == sum(blocks)
 
 
 def test_spills_are_recorded_and_warned_of(tmp_path):
     program = affine_program()
-    source = """extern "C" __global__ __launch_bounds__(1024, 2) void KERNEL_SYMBOL(volatile float* p) {
-          float held[48];
-          _Pragma("unroll") for (int i = 0; i < 48; ++i) held[i] = p[i];
-          _Pragma("unroll") for (int i = 0; i < 48; ++i) p[i] = held[47 - i];
-        }"""
-    launch = replace(program.launches[0], variants=(with_code(program.launches[0].usual, source=source),))
+    statements = """
+        auto* memory = reinterpret_cast<volatile float*>(result);
+        float held[48];
+        EACH_LANE(48) held[lane] = memory[lane];
+        EACH_LANE(48) memory[lane] = held[47 - lane];"""
+    launch = with_body(program.launches[0], statements, threads=1024, resident=2)
     with pytest.warns(SlowKernelWarning, match=r"spills \d+ bytes"):
-        write_library(tmp_path, "m", program.plan, [launch], DEFAULT_TARGET, {})
+        write_library(tmp_path, "m", Executable(program.plan, (launch,)), BACKEND, {})
     assert json.loads((tmp_path / "manifest.json").read_text())["kernels"][0]["spill_bytes"] > 0

@@ -1,17 +1,13 @@
 """The loop-nest template against the interpreter, under each kind of schedule."""
 
-import re
-
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.schedules.selection import rank
-from mlcc.targets.gpus import DEFAULT_TARGET
-from tests.support.nests import Bench, above, preferring, sampling
+from tests.support.backends import lower_for, schedules_for
+from tests.support.nests import Bench, above, memory_instructions, preferring, ptx_of, sampling
 
 HALF, BRAIN, SINGLE = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32
 
@@ -63,8 +59,8 @@ def variable_cases():
 
 VARIABLE_SIZES = [{"m": m, "n": n} for m, n in ((1, 1), (7, 19), (0, 5), (16, 64))]
 CHOICES = {
-    "wide": preferring(width=above(2), tile=1, flat=1),
-    "tiled": preferring(width=above(2), tile=above(2)),
+    "wide": preferring(width=above(2), items=1, flat=1),
+    "tiled": preferring(width=above(2), items=above(2)),
     "sampled": sampling(0),
 }
 
@@ -79,38 +75,38 @@ def test_variable_shapes(choice):
     variable_cases().check(CHOICES[choice], VARIABLE_SIZES)
 
 
-def source_of(b, node, choose=None):
-    (launch,) = lower(b.finish({"y": node}), Options(), DEFAULT_TARGET, choose=choose).launches
-    return launch.usual.code.source
+def compiled(b, node, choose=None):
+    (launch,) = lower_for(b.finish({"y": node}), Options(), choose=choose).launches
+    return ptx_of(launch.usual.code)
 
 
 def test_a_tile_shares_its_windows_and_loads_weights_before_the_wait():
     b = Bench()
-    text = source_of(b, depthwise(b, HALF, (1, 16, 16, 32), 3), preferring(width=8, tile=4))
-    before, after = text.split("hooks.wait_inputs();")
-    assert before.count("load<8, 8>") == 9 + 1
-    assert after.count("load<8, 8>") == 3 * (4 + 2)
+    found = memory_instructions(compiled(b, depthwise(b, HALF, (1, 16, 16, 32), 3), preferring(width=8, items=4)))
+    assert found.loads_before_wait == [16] * (9 + 1)
+    assert found.loads_after_wait == [16] * 3 * (4 + 2)
 
 
 def test_no_candidate_holds_more_of_a_window_than_there_are_registers():
     b = Bench()
     graph = b.finish({"y": depthwise(b, HALF, (8, 56, 56, 144), 5, stride=2)})
-    (kernel,) = lower(graph, Options(), DEFAULT_TARGET).plan.kernels
-    tiles = {
-        (one.schedule.knobs["width"], one.schedule.knobs["tile"]) for one in rank(kernel.problem, DEFAULT_TARGET, {})
-    }
+    (kernel,) = lower_for(graph, Options()).plan.kernels
+    tiles = {(schedule.knobs["width"], schedule.knobs["items"]) for schedule in schedules_for(kernel.problem)}
     assert (4, 4) in tiles
     assert (8, 4) not in tiles
 
 
 def test_a_large_transposition_moves_vectors_on_both_sides():
     b = Bench()
-    text = source_of(b, b.transpose(b.tensor(HALF, 2048, 1024), (1, 0)))
-    assert set(re.findall(r"\b(load|store)([(<])", text)) == {("load", "<"), ("store", "<")}
+    found = memory_instructions(compiled(b, b.transpose(b.tensor(HALF, 2048, 1024), (1, 0))))
+    assert min(found.loads_after_wait) > HALF.bytes
+    assert min(found.stores) > HALF.bytes
 
 
 def test_dense_axes_merge_so_that_a_ragged_last_one_vectorises():
     b = Bench()
-    text = source_of(b, b.call("tanh", b.tensor(HALF, 4096, 64, 7)))
-    assert "load<8, 8>" in text
-    assert "quotient" not in text
+    ragged = compiled(b, b.call("tanh", b.tensor(HALF, 4096, 64, 7)))
+    assert set(memory_instructions(ragged).loads_after_wait) == {16}
+
+    b = Bench()
+    assert ragged == compiled(b, b.call("tanh", b.tensor(HALF, 4096 * 64 * 7)))  # So it divides no index.

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.errors import ToolchainError
 from mlcc.ir import Builder, DType
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.targets.cuda import build_cache, nvcc, toolchain
+from mlcc.targets.cuda.toolchain import build_cache, nvcc, tools
+from mlcc.targets.disk import write_files
 from mlcc.targets.gpus import DEFAULT_TARGET, TARGETS
+from tests.support.backends import lower_for
 
 KERNEL = '#include <mlcc/outer.cuh>\nextern "C" __global__ void fill(int* p) { *p = VALUE; }\n'
 FATBIN_MAGIC = bytes.fromhex("50ed55ba")
@@ -27,7 +28,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def headers(tmp_path, monkeypatch):
     files = {"outer.cuh": '#include <stdint.h>\n#include "parts/inner.cuh"\n', "parts/inner.cuh": "#define VALUE 1\n"}
-    toolchain.write_files(tmp_path / "include/mlcc", files | {"unused.cuh": ""})
+    write_files(tmp_path / "include/mlcc", files | {"unused.cuh": ""})
     monkeypatch.setattr(nvcc, "INCLUDE_FOLDER", tmp_path / "include")
     return tmp_path / "include/mlcc"
 
@@ -53,12 +54,11 @@ def test_the_key_is_the_source_its_headers_and_the_target(headers, cache):
     assert entries_after(TARGETS["sm_80"]) == 3
 
 
-def test_a_failure_is_raised_or_returned(headers):
-    broken = "#error planted\n" + KERNEL
-    failure, success = nvcc.try_compile_kernels([broken, KERNEL], DEFAULT_TARGET)
-    assert isinstance(failure, ToolchainError) and isinstance(success, nvcc.CompiledKernel)
+def test_a_failure_names_its_kernel_and_spoils_no_other(headers):
     with pytest.raises(ToolchainError, match=r"(?s)nvcc failed on kernel fill.*planted"):
-        nvcc.compile_kernels([KERNEL, broken], DEFAULT_TARGET)
+        nvcc.compile_kernels([KERNEL, "#error planted\n" + KERNEL], DEFAULT_TARGET)
+    (kernel,) = nvcc.compile_kernels([KERNEL], DEFAULT_TARGET)
+    assert kernel.image.startswith(FATBIN_MAGIC)
 
 
 def test_the_log_is_read():
@@ -71,27 +71,27 @@ def test_the_log_is_read():
 
 
 def test_a_script_on_the_path_leads_to_its_toolkit(tmp_path, monkeypatch):
-    real = toolchain.find_toolchain()
+    real = tools.find_toolchain()
     script(tmp_path / "bin/nvcc", f'exec "{real.nvcc}" "$@"')
-    monkeypatch.setattr(toolchain, "_nvcc_from_pip", lambda: None)
+    monkeypatch.setattr(tools, "_nvcc_from_pip", lambda: None)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    found = toolchain.find_toolchain()
+    found = tools.find_toolchain()
     assert found.nvcc == str(tmp_path / "bin/nvcc")
     assert (found.include_flags, found.library_flags) == (real.include_flags, real.library_flags)
 
 
 def test_a_missing_or_old_compiler_comes_with_the_command_that_installs_it(tmp_path, monkeypatch):
     gxx = shutil.which("g++")
-    monkeypatch.setattr(toolchain, "_nvcc_from_pip", lambda: None)
+    monkeypatch.setattr(tools, "_nvcc_from_pip", lambda: None)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ToolchainError, match=r"(?s)g\+\+ was not found.*apt install g\+\+"):
-        toolchain.find_toolchain()
+        tools.find_toolchain()
     (tmp_path / "g++").symlink_to(gxx)
     with pytest.raises(ToolchainError, match=r"(?s)nvcc was not found.*pip install 'cuda-toolkit"):
-        toolchain.find_toolchain()
+        tools.find_toolchain()
     script(tmp_path / "nvcc", "echo Cuda compilation tools, release 11.8, V11.8.89")
     with pytest.raises(ToolchainError, match=r"(?s)too old.*release 11\.8.*pip install"):
-        toolchain.find_toolchain()
+        tools.find_toolchain()
 
 
 def test_a_damaged_entry_is_built_again(cache):
@@ -132,7 +132,9 @@ def test_writers_readers_and_trimmers_can_race(monkeypatch):
         assert all(pool.map(use, range(300)))
 
 
-def test_a_deep_formula_with_shared_values_compiles():
+def test_a_deep_formula_with_shared_values_compiles_quickly(tmp_path, monkeypatch):
+    """If nvcc tries to fold its locals, that takes exponential time."""
+
     def step(x):
         top = sc.call("maximum", x, 1)
         is_infinite = sc.call("equal", top, float("inf")) | sc.call("equal", top, -float("inf"))
@@ -142,7 +144,9 @@ def test_a_deep_formula_with_shared_values_compiles():
     x = b.input("x", DType.FLOAT32, (1,))
     for _ in range(12):
         x = b.map(step, x)
-    launches = lower(b.finish({"y": x}), Options(level=1), DEFAULT_TARGET).launches
-    sources = [launch.usual.code.source for launch in launches]
-    assert not any("const bool" in source or "const float v" in source for source in sources)
+    launches = lower_for(b.finish({"y": x}), Options(level=1)).launches
+    sources = [launch.usual.code.source("kernel") for launch in launches]
+
+    script(tmp_path / "bin/nvcc", f'ulimit -t 15; exec "{tools.find_toolchain().nvcc}" "$@"')  # Seconds of CPU time.
+    monkeypatch.setattr(tools, "_nvcc_from_pip", lambda: str(tmp_path / "bin/nvcc"))
     assert all(kernel.image.startswith(FATBIN_MAGIC) for kernel in nvcc.compile_kernels(sources, DEFAULT_TARGET))

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlcc.building import choose_target
-from mlcc.compiler import lower
 from mlcc.errors import DeviceError
 from mlcc.ir import DType, interpret
 from mlcc.ir import index as ix
+from mlcc.library import write_library
 from mlcc.options import Options
 from mlcc.runtime import Model
-from mlcc.targets.cuda.library import write_library
-from mlcc.targets.cuda.nvcc import compile_kernels
-from mlcc.targets.cuda.persistence import fitted
+from mlcc.targets.backend import find_backend
+from mlcc.targets.cuda.backend import CudaBackend
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
 from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.gpus import TARGETS
+from tests.support.backends import lower_for
 from tests.support.products import Products, feeds_for, same
 
 SMALL_CARD = replace(TARGETS["sm_90"], multiprocessors=3)
@@ -38,20 +38,23 @@ extern "C" __global__ void copy(const char* source) {
 
 
 def persistent_schedule(problem, ranked):
-    return next(one for one in ranked if one.template == "stem" or one.knobs.get("order") == "persistent")
+    return next(
+        schedule for schedule in ranked if schedule.template == "stem" or schedule.knobs.get("order") == "persistent"
+    )
 
 
 @pytest.fixture(scope="module")
 def persistent(tmp_path_factory):
-    """A product and a stem whose blocks take several tiles each, with a probe that sees their grids."""
+    """A GEMM and a stem whose blocks take several tiles each, with a probe that sees their grids."""
     products = Products(DType.FLOAT16)
-    products.matmul("product", products.input(1400, 64), products.weights(64, 128))
+    products.matmul("gemm", products.input(1400, 64), products.weights(64, 128))
     products.conv("stem", products.planar(16, 40, 40, 3), 16, [same(3), same(3)])
     graph = products.finish()
-    program = lower(graph, Options(), SMALL_CARD, choose=persistent_schedule)
+    backend = CudaBackend(SMALL_CARD)
+    program = lower_for(graph, Options(), backend, choose=persistent_schedule)
 
     folder = tmp_path_factory.mktemp("persistent") / "build"
-    write_library(folder, "model", program.plan, program.launches, SMALL_CARD, {}, link=False)
+    write_library(folder, "model", program, backend, {}, link=False)
     for name in ("probe.h", "probe.cpp"):
         shutil.copy(PROBE / name, folder / "src/runtime")
     header = folder / "src/runtime/device.h"
@@ -72,19 +75,19 @@ def test_persistent_grids_follow_the_card(multiprocessors, persistent):
     take_grids.restype = ctypes.c_char_p
     grids = list(map(int, take_grids().split()))
     assert grids == [code.grid.resident * multiprocessors for code in codes]
-    assert grids == [ix.concrete(fitted(code, multiprocessors).blocks) for code in codes]  # What the tuner measures.
+    assert grids == [ix.concrete(code.fitted(multiprocessors).blocks) for code in codes]  # What the tuner measures.
 
 
 @pytest.mark.parametrize("name", ["sm_87", "sm_103", "sm_121"])
 def test_native_is_a_target_on_every_supported_gpu(name, monkeypatch):
-    monkeypatch.setattr("mlcc.building.native_target", lambda: name)
-    assert choose_target("native") is choose_target(name) is TARGETS[name]
+    monkeypatch.setattr("mlcc.runtime.gpu.native_target", lambda: name)
+    assert find_backend("native").architecture is find_backend(name).architecture is TARGETS[name]
 
 
 def test_native_on_an_unsupported_gpu_names_it(monkeypatch):
-    monkeypatch.setattr("mlcc.building.native_target", lambda: "sm_75")
+    monkeypatch.setattr("mlcc.runtime.gpu.native_target", lambda: "sm_75")
     with pytest.raises(DeviceError, match="this GPU, which is sm_75"):
-        choose_target("native")
+        find_backend("native")
 
 
 @pytest.mark.parametrize("name", ["sm_120", "sm_121"])

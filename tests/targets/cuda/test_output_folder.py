@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from mlcc import library, output_folder
 from mlcc.errors import InputError
-from mlcc.targets.cuda import library, output_folder
 from tests.support.host_cases import contents, write_affine
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -35,7 +35,7 @@ def own_files(request):
 def test_a_new_build_replaces_all_of_the_old_and_nothing_else(tmp_path, own_files, monkeypatch):
     folder = tmp_path / "build"
     with monkeypatch.context() as patch:
-        patch.setattr(library, "MOST_EMBEDDED_BYTES", 0)
+        patch.setattr("mlcc.targets.cuda.host.library.MOST_EMBEDDED_BYTES", 0)
         write(folder, extra_files={"src/kernels/old.cu": b""})
     kept = add_files(folder, *own_files)
     assert contents(write(folder, scale=2)) == contents(write(tmp_path / "fresh", scale=2)) | kept
@@ -64,7 +64,7 @@ def test_a_killed_build_leaves_the_previous_one_and_is_cleaned_up(tmp_path, own_
     before = contents(tmp_path)
     script = (
         "import os, pathlib, sys\n"
-        "from mlcc.targets.cuda.output_folder import replacing\n"
+        "from mlcc.output_folder import replacing\n"
         "with replacing(pathlib.Path(sys.argv[1])) as staging:\n"
         "    (staging / 'model.h').write_text('half')\n"
         "    os.kill(os.getpid(), 9)\n"

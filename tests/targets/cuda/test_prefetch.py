@@ -5,7 +5,7 @@ import numpy as np
 from mlcc.ir import Builder, DType, interpret
 from mlcc.ir import scalar as sc
 from mlcc.targets import gpus
-from mlcc.targets.cuda.prefetch import LAUNCHES_AHEAD, plan_prefetches
+from mlcc.targets.cuda.host.prefetch import LAUNCHES_AHEAD, plan_prefetches
 from tests.support.execution import relative_error, run_graph
 from tests.support.plans import plan_of
 
@@ -21,7 +21,7 @@ def layers(rows):
     return b.finish({"y": x})
 
 
-def test_each_product_is_prefetched_by_an_earlier_launch():
+def test_each_gemm_is_prefetched_by_an_earlier_launch():
     prefetches = plan_prefetches(plan_of(layers(32)).kernels, SMALL_CACHE)
     assert prefetches == {early: (early + LAUNCHES_AHEAD, 1) for early in range(6 - LAUNCHES_AHEAD)}
 

@@ -40,8 +40,8 @@ def add_primitives(b, dtype, unary, binary, values=None):
     left, right = (b.tensor(dtype, 1, side.size, make=side.reshape) for side in sides)
     results = [b.call(name, left) for name in unary] + [b.call(name, left, right) for name in binary]
     results.append(b.map(lambda x, y: sc.where(x < y, x, y), left, right))
-    for kind in dict.fromkeys(one.dtype for one in results):
-        b.keep(f"{dtype}_to_{kind}", b.concat([one for one in results if one.dtype is kind], 0))
+    for kind in dict.fromkeys(result.dtype for result in results):
+        b.keep(f"{dtype}_to_{kind}", b.concat([result for result in results if result.dtype is kind], 0))
 
 
 def within(relative, absolute, actual, expected, name):

@@ -1,17 +1,14 @@
 """The row-nest template against the interpreter, with teams from one thread to a cluster."""
 
-import re
-
 import numpy as np
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.ir import DType
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.targets.gpus import DEFAULT_TARGET
-from tests.support.nests import Bench, above, preferring, sampling
+from tests.support.backends import lower_for
+from tests.support.nests import Bench, above, memory_instructions, preferring, ptx_of, sampling
 
 HALF, SINGLE = DType.FLOAT16, DType.FLOAT32
 
@@ -78,7 +75,7 @@ def variable_cases():
 VARIABLE_SIZES = [{"m": m, "n": n} for m, n in ((1, 1), (5, 333), (0, 4), (3, 0), (2, 2049))]
 CHOICES = {
     "best": None,
-    "wide_teams": preferring(width=above(2), steps=1, cluster=1),
+    "wide_teams": preferring(width=above(2), items=1, split_k=1),
     "sampled": sampling(0),
 }
 
@@ -88,9 +85,9 @@ def test_static_shapes(choice):
     static_cases().check(CHOICES[choice])
 
 
-@pytest.mark.parametrize("cluster", [1, 8])
-def test_long_rows(cluster):
-    long_cases().check(preferring(cluster=cluster, members=lambda members: members <= 256))
+@pytest.mark.parametrize("split_k", [1, 8])
+def test_long_rows(split_k):
+    long_cases().check(preferring(split_k=split_k, members=lambda members: members <= 256))
 
 
 @pytest.mark.parametrize("choice", ["best", "sampled"])
@@ -99,20 +96,20 @@ def test_variable_shapes(choice):
 
 
 def test_a_row_that_may_be_empty_is_not_read():
-    b = Bench()
-    graph = b.finish({"y": b.reduce("add", b.tensor(SINGLE, 3, ix.size("n", 0, 1, 1)), [1])})
-    (launch,) = lower(graph, Options(), DEFAULT_TARGET).launches
-    assert re.findall(r"load\(.*, (.*)\)", launch.usual.code.source) == ["p.size0 >= 1"]
+    """The last empty tail starts past the end of its tensor, where the strict emulator would report a load."""
+    b, n = Bench(), ix.size("n", 0, 1, 1)
+    b.keep("sum", b.reduce("add", b.tensor(SINGLE, 3, n), [1]))
+    b.keep("tail", b.reduce("add", b.slice(b.tensor(SINGLE, 3, 64), 1, 64 - n, n), [1]))
+    b.check(sizes=[{"n": 0}, {"n": 1}])
 
 
 def test_a_layer_norm_reads_its_row_once_and_its_weights_before_the_wait():
     b = Bench()
     graph = b.finish({"y": norm(b, b.tensor(HALF, 4096, 768), [1])})
+    (launch,) = lower_for(graph, Options(), choose=preferring(width=8)).launches
+    knobs = launch.usual.schedule.knobs
+    assert knobs["items"] * knobs["members"] * 8 >= 768  # Or it would loop over the row.
 
-    def widest(problem, schedules):
-        return next(one for one in schedules if one.knobs["width"] == 8)
-
-    (launch,) = lower(graph, Options(), DEFAULT_TARGET, choose=widest).launches
-    steps = launch.usual.schedule.knobs["steps"]
-    before, after = launch.usual.code.source.split("hooks.wait_inputs();")
-    assert (before.count("load<8, 8>"), after.count("load"), after.count("for (")) == (2 * steps, steps, 0)
+    found = memory_instructions(ptx_of(launch.usual.code))
+    assert found.loads_before_wait == [16] * 2 * knobs["items"]
+    assert found.loads_after_wait == [16] * knobs["items"]

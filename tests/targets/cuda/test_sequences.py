@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.options import Options
-from mlcc.targets.gpus import DEFAULT_TARGET
+from tests.support.backends import lower_for
 from tests.support.nests import Bench, preferring, sampling
 
 SINGLE = DType.FLOAT32
@@ -43,7 +42,7 @@ def scatters(b):
     b.keep("points", b.add(ops.Scatter((None, None), "add"), *operands))
 
 
-@pytest.mark.parametrize("choose", [None, preferring(members=128, rows=8, threads=32, capacity=64), sampling(1)])
+@pytest.mark.parametrize("choose", [None, preferring(members=128, tile_m=8, threads=32, capacity=64), sampling(1)])
 def test_results(choose):
     b = Bench()
     for family in (scans, sorts, scatters):
@@ -61,6 +60,6 @@ def test_a_sort_of_more_than_the_buffer_holds():
 def test_long_sequences_get_their_own_templates(family, template):
     b = Bench()
     family(b)
-    launches = lower(b.finish(b.outputs), Options(), DEFAULT_TARGET).launches
+    launches = lower_for(b.finish(b.outputs), Options()).launches
     templates = [launch.usual.schedule.template for launch in launches]
     assert templates.count(template) == sum(node.op.name.lower() == template for node in b.nodes)

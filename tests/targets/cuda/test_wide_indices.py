@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlcc.compiler import lower
 from mlcc.errors import ModelError
 from mlcc.ir import Builder, DType, interpret, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options, Precision
-from mlcc.targets.cuda.nvcc import compile_kernels
-from tests.support.execution import load_graph, load_launches, relative_error, run_graph, target_for
+from mlcc.targets.cuda.codegen.source import namespace
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
+from tests.support.backends import lower_for
+from tests.support.execution import backend_for, load_executable, load_graph, relative_error, run_graph
 from tests.support.nests import preferring
 from tests.support.products import best_of
 
@@ -80,7 +81,7 @@ def reading(name, pitch):
 )
 def test_rows_that_start_past_32_bits_are_read(name):
     template, rows = READERS[name][0], normal(ROWS, WIDTH)
-    if template.startswith("wgmma") and not target_for().has_wgmma:
+    if template.startswith("wgmma") and not backend_for().architecture.has_wgmma:
         pytest.skip("this GPU has no wgmma")
     model, program = load_graph(reading(name, PITCH), precision="fp16", choose=best_of(template), strict=False)
     assert [launch.usual.schedule.template for launch in program.launches] == [template]
@@ -96,29 +97,27 @@ def test_rows_that_start_past_32_bits_are_read(name):
 def last_tiles_of(launch, count):
     """The launch without all but its last tiles."""
     code = launch.usual.code
-    definition = next(line for line in code.source.splitlines() if line.startswith("using Kernel = "))
-    shifted = f"""{definition.replace("using Kernel", "using Whole")}
-    struct Kernel {{
+    shifted = f"""struct Kernel {{
       template <class Hooks>
       static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {{
-        Whole::run(p, tile + {code.blocks - count}, shared, hooks);
+        whole::Kernel::run(p, tile + {code.blocks - count}, shared, hooks);
       }}
     }};"""
-    code = replace(code, source=code.source.replace(definition, shifted), blocks=count)
+    code = replace(code, definitions=[namespace("whole", code.definitions), shifted], blocks=count)
     return replace(launch, variants=(replace(launch.usual, code=code),))
 
 
 def run_the_end(graph, choose, input_end, output_shape):
     """The end of the output, from the last tiles of each kernel."""
-    program = lower(graph, FP16, target_for(), choose=choose)
-    launches = [last_tiles_of(launch, 8) for launch in program.launches]
-    with load_launches(program.plan, launches, target_for(), strict=False) as model, model.context() as context:
+    program = lower_for(graph, FP16, backend_for(), choose=choose)
+    shortened = replace(program, launches=tuple(last_tiles_of(launch, 8) for launch in program.launches))
+    with load_executable(shortened, backend_for(), strict=False) as model, model.context() as context:
         x = untouched(context, graph.inputs["x"].shape, input_end.dtype)
         write(x, graph.inputs["x"].type.elements - input_end.size, input_end)
         return read_end(context.run(None, {"x": x})[0], output_shape)
 
 
-def padded_product(rows):
+def padded_gemm(rows):
     """Between its two kernels, each row of 12 is padded to 16."""
     b = Builder()
     return b.finish({"y": b.matmul(b.call("tanh", b.input("x", F16, (rows, 12))), b.constant(normal(12, 8)))})
@@ -126,16 +125,16 @@ def padded_product(rows):
 
 def test_padding_may_take_rows_past_32_bits():
     end = normal(16, 12)
-    found = run_the_end(padded_product(170_000_000), best_of("mma"), end, (16, 8))
-    assert relative_error(found, interpret(padded_product(16), {"x": end})["y"]) < 2e-3
+    found = run_the_end(padded_gemm(170_000_000), best_of("mma"), end, (16, 8))
+    assert relative_error(found, interpret(padded_gemm(16), {"x": end})["y"]) < 2e-3
 
 
 @pytest.mark.gpu
-def test_all_of_a_product_whose_padded_rows_pass_32_bits():
+def test_all_of_a_gemm_whose_padded_rows_pass_32_bits():
     block = normal(17, 12)
     feeds = {"x": np.tile(block, (10_000_000, 1))}
-    found = run_graph(padded_product(170_000_000), feeds, precision="fp16")["y"].reshape(-1, 17, 8)
-    assert relative_error(found[0], interpret(padded_product(17), {"x": block})["y"]) < 2e-3
+    found = run_graph(padded_gemm(170_000_000), feeds, precision="fp16")["y"].reshape(-1, 17, 8)
+    assert relative_error(found[0], interpret(padded_gemm(17), {"x": block})["y"]) < 2e-3
     assert (found == found[0]).all()
 
 
@@ -173,21 +172,21 @@ def spelled_out_attention(heads, tokens):
 
 @pytest.mark.parametrize(("heads", "tokens"), [(32, 8192), (8, 32768)])
 def test_scores_that_are_never_stored_may_be_huge(heads, tokens):
-    assert lower(spelled_out_attention(heads, tokens), FP16, target_for()).plan.arena.bytes == 0
+    assert lower_for(spelled_out_attention(heads, tokens), FP16, backend_for()).plan.arena.bytes == 0
 
 
 def test_what_no_kernel_can_do_is_refused():
     b = Builder()
     x = b.input("x", DType.INT8, (3, 2**30, 32))
     with pytest.raises(ModelError, match="3,221,225,472 rows"):
-        lower(b.finish({"y": b.add(ops.Scan("maximum", 2), x)}), FP16, target_for())
+        lower_for(b.finish({"y": b.add(ops.Scan("maximum", 2), x)}), FP16, backend_for())
     with pytest.raises(ModelError, match="too large for a GPU's memory"):
-        lower(b.finish({"y": b.cast(x, DType.INT64)}), FP16, target_for())
+        lower_for(b.finish({"y": b.cast(x, DType.INT64)}), FP16, backend_for())
 
 
 @pytest.mark.slow
 def test_nvcc_accepts_wide_kernels():
-    target = target_for()
-    programs = [lower(reading(name, PITCH), FP16, target, choose=best_of(READERS[name][0])) for name in READERS]
-    sources = [launch.usual.code.source for program in programs for launch in program.launches]
-    assert all(kernel.image for kernel in compile_kernels(sources, target))
+    backend = backend_for()
+    programs = [lower_for(reading(name, PITCH), FP16, backend, choose=best_of(READERS[name][0])) for name in READERS]
+    sources = [launch.usual.code.source("kernel") for program in programs for launch in program.launches]
+    assert all(kernel.image for kernel in compile_kernels(sources, backend.architecture))

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlcc.errors import InputError, ToolchainError
-from mlcc.targets.cuda.nvcc import INCLUDE_FOLDER
+from mlcc.targets.cuda.toolchain.nvcc import INCLUDE_FOLDER
 from mlcc.targets.emulator.build import build_emulated
+from mlcc.targets.emulator.object_cache import CHECKSUM_BYTES, ObjectCache
 from mlcc.targets.emulator.sources import KernelEntry, find_kernels
-from mlcc.targets.emulator.store import CHECKSUM_BYTES, Store
 from tests.targets.emulator.machine import HOPPER, write_source
 
 
@@ -91,12 +91,12 @@ def test_all_kernel_headers_fit_in_one_file(tmp_path):
     assert len(headers) > 1 and build_emulated(tmp_path, target=HOPPER).is_file()
 
 
-def test_the_store_drops_what_was_used_longest_ago(tmp_path):
-    store = Store(tmp_path, most_bytes=25 + 2 * CHECKSUM_BYTES)
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
+    cache = ObjectCache(tmp_path, most_bytes=25 + 2 * CHECKSUM_BYTES)
     for age, name in enumerate("abcd"):
-        os.utime(store.get(name, lambda path: path.write_bytes(bytes(10))), (1000 - age, 1000 - age))
-    store.get("d", pytest.fail)
-    store.trim()
+        os.utime(cache.get(name, lambda path: path.write_bytes(bytes(10))), (1000 - age, 1000 - age))
+    cache.get("d", pytest.fail)
+    cache.trim()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "d"]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlcc.targets.cuda.nvcc import compile_kernels
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
 from mlcc.targets.gpus import TARGETS
 from tests.targets.emulator.machine import HERE
 

@@ -26,7 +26,7 @@ constexpr int COUNTER_WORDS = 32;                 // A cache line for each.
 constexpr int PART_BARRIER = 13, TILE_BARRIER = 14, TASK_BARRIER = 15;  // Parts may use the numbers below these.
 
 // A row of the table that megakernel/table.py writes. One of all zeros ends a queue.
-struct alignas(16) Task {
+struct alignas(16) TileTask {
   struct alignas(8) Work {
     int part;  // Counted from 1.
     int first_tile, end_tile;
@@ -39,19 +39,7 @@ struct alignas(16) Task {
     uint32_t counter, tasks;  // How many tasks signal it in each run. 0 if there is nothing to wait for.
   } waits[MOST_WAITS];
 };
-static_assert(sizeof(Task) == 128);
-
-// The kernel's arguments, after the tensor maps of inputs and outputs.
-template <int BASES> struct Run {
-  char* bases[BASES];      // The arena, the weights, the inputs and the outputs.
-  const uint64_t* places;  // The buffers of each launch: a base in the top 16 bits, and an offset from it.
-  const Task* tasks;       // [step][block], and two rows of zeros beyond the longest queue.
-  uint32_t* counters;      // First, each block's count of the runs so far.
-  const ptx::TensorMap* maps;
-  uint32_t* failure;  // In the host's memory.
-  const char* unused;
-  int patience;  // Polls before a wait gives up.
-};
+static_assert(sizeof(TileTask) == 128);
 
 // A task as the workers see it.
 template <int BUFFERS> struct Assignment {
@@ -70,13 +58,13 @@ struct Maps {
 };
 
 // What lies in shared memory behind the parts' own. Tasks take turns with the assignments and the barrier's parity.
-template <class Config> struct Desk {
+template <class Config> struct Mailbox {
   uint64_t inputs_ready;
   Assignment<Config::BUFFERS> assignments[2];
 
-  static DEVICE Desk& get() {
-    static_assert(Config::DESK_OFFSET + sizeof(Desk) <= Config::SHARED_BYTES);
-    return *reinterpret_cast<Desk*>(ptx::shared_base() + Config::DESK_OFFSET);
+  static DEVICE Mailbox& get() {
+    static_assert(Config::MAILBOX_OFFSET + sizeof(Mailbox) <= Config::SHARED_BYTES);
+    return *reinterpret_cast<Mailbox*>(ptx::shared_base() + Config::MAILBOX_OFFSET);
   }
 };
 
@@ -86,14 +74,14 @@ template <int THREADS> DEVICE void meet(int barrier) { __syncwarp(), ptx::named_
 template <class Config> struct TaskHooks {
   int turn;
 
-  DEVICE void wait_inputs() const { ptx::mbar_await(&Desk<Config>::get().inputs_ready, turn); }
+  DEVICE void wait_inputs() const { ptx::mbar_await(&Mailbox<Config>::get().inputs_ready, turn); }
   DEVICE void signal_done() const {}  // The controller does, after the barrier that ends the task.
   // Only parts that fit in an even share of the registers are chosen.
   template <int REGISTERS> DEVICE void shrink_registers() const {}
   template <int REGISTERS> DEVICE void grow_registers() const {}
 };
 
-// `Part` is generated, and has `Kernel`, THREADS, and `parameters(assignment, maps)`.
+// `Part` is generated, and has `Body`, THREADS, and `parameters(assignment, maps)`.
 template <class Part> struct PartRunner {
   template <class Config> static DEVICE void run(int turn, int tile, int warp, Maps maps) {
     if (warp >= Part::THREADS / 32) return;
@@ -101,8 +89,8 @@ template <class Part> struct PartRunner {
 #if __CUDA_ARCH__ >= 900
     ptx::fence_proxy_async();  // TMA may now write shared memory that the last tile's threads wrote.
 #endif
-    Part::Kernel::run(Part::parameters(Desk<Config>::get().assignments[turn], maps), tile, ptx::shared_base(), hooks);
-    retire<typename Part::Kernel>(warp, 0);
+    Part::Body::run(Part::parameters(Mailbox<Config>::get().assignments[turn], maps), tile, ptx::shared_base(), hooks);
+    retire<typename Part::Body>(warp, 0);
     finish_copies();
   }
 
@@ -124,7 +112,7 @@ template <class Part> struct PartRunner {
 template <class Config, class... Parts> DEVICE void work(int warp, Maps maps) {
   UNROLL(1) for (int turn = 0;; turn ^= 1) {
     meet<Config::WORKERS + 32>(TASK_BARRIER);
-    const auto& assignment = Desk<Config>::get().assignments[turn];
+    const auto& assignment = Mailbox<Config>::get().assignments[turn];
     // The shuffles prove to ptxas that a warp stays whole, or it would serialise wgmma.
     if (__shfl_sync(~0u, assignment.part, 0) == 0) return;
     UNROLL(1) for (int tile = __shfl_sync(~0u, assignment.first_tile, 0); tile >= 0;) {
@@ -140,14 +128,15 @@ template <class Config, class... Parts> DEVICE void work(int warp, Maps maps) {
 
 template <class Config> class Controller {
  public:
-  DEVICE explicit Controller(const Run<Config::BASES>& run) : run_(run), lane_(threadIdx.x % 32), patience_(run.patience) {}
+  DEVICE explicit Controller(const typename Config::Run& run)
+      : run_(run), lane_(threadIdx.x % 32), patience_(run.patience) {}
 
   // The table is read two tasks ahead and the places one ahead, so that no trip to memory delays a signal or a poll.
   DEVICE void control() {
-    const Task* row = run_.tasks + blockIdx.x;
+    const TileTask* row = run_.tasks + blockIdx.x;
     Fetched current = fetch(row), next = fetch(row += gridDim.x);
     runs_ = *counter(blockIdx.x) + 1;
-    if (lane_ == 0) ptx::mbar_init(&Desk<Config>::get().inputs_ready, 1);
+    if (lane_ == 0) ptx::mbar_init(&Mailbox<Config>::get().inputs_ready, 1);
     assign(0, current.work, own_place(current.work));
     UNROLL(1) for (int turn = 0, signal = 0;; turn ^= 1) {
       meet<Config::WORKERS + 32>(TASK_BARRIER);
@@ -165,18 +154,18 @@ template <class Config> class Controller {
 
  private:
   struct Fetched {
-    Task::Work work;
-    Task::Wait wait;  // This lane's.
+    TileTask::Work work;
+    TileTask::Wait wait;  // This lane's.
   };
 
-  DEVICE Fetched fetch(const Task* task) const { return {task->work, task->waits[min(lane_, MOST_WAITS - 1)]}; }
+  DEVICE Fetched fetch(const TileTask* task) const { return {task->work, task->waits[min(lane_, MOST_WAITS - 1)]}; }
   DEVICE uint32_t* counter(int number) const { return run_.counters + number * COUNTER_WORDS; }
-  DEVICE uint64_t own_place(const Task::Work& work) const {
+  DEVICE uint64_t own_place(const TileTask::Work& work) const {
     return lane_ < work.places ? run_.places[work.first_place + lane_] : 0;
   }
 
-  DEVICE void assign(int turn, const Task::Work& work, uint64_t place) const {
-    auto& assignment = Desk<Config>::get().assignments[turn];
+  DEVICE void assign(int turn, const TileTask::Work& work, uint64_t place) const {
+    auto& assignment = Mailbox<Config>::get().assignments[turn];
     for (int slot = lane_; slot < work.places; slot += 32) {
       if (slot >= 32) place = run_.places[work.first_place + slot];
       assignment.buffers[slot] = run_.bases[place >> 48] + (place << 16 >> 16);
@@ -187,11 +176,11 @@ template <class Config> class Controller {
 #if __CUDA_ARCH__ >= 900
     // The host wrote them, perhaps where an earlier context kept other maps that TMA still has in its cache.
     if (work.first_map >= 0)
-      for (int map = 0; map < work.maps; ++map) ptx::acquire_tensor_map(run_.maps + work.first_map + map);
+      for (int map = 0; map < work.maps; ++map) ptx::acquire_tensor_map(run_.fixed_maps + work.first_map + map);
 #endif
   }
 
-  DEVICE void prefetch(const Task::Work& work) const {
+  DEVICE void prefetch(const TileTask::Work& work) const {
     constexpr uint32_t PIECE = 1024;
     const uint4* weights = reinterpret_cast<const uint4*>(run_.bases[1]) + work.first_prefetched;
     if (lane_ > 0) return;
@@ -201,7 +190,7 @@ template <class Config> class Controller {
 
   // Counters only grow, so a run's target is a multiple of the number of runs, and may wrap around. A block that has
   // given up waits no more, but it still runs and signals every task. So the run ends, and the counters stay in step.
-  DEVICE void wait_for(Task::Wait wait) {
+  DEVICE void wait_for(TileTask::Wait wait) {
     bool gave_up = false;
     if (lane_ < MOST_WAITS && wait.tasks) {
       const uint32_t target = runs_ * wait.tasks;
@@ -213,21 +202,21 @@ template <class Config> class Controller {
 #if __CUDA_ARCH__ >= 900
     ptx::fence_proxy_async_global();
 #endif
-    if (lane_ == 0) ptx::mbar_arrive(&Desk<Config>::get().inputs_ready);
+    if (lane_ == 0) ptx::mbar_arrive(&Mailbox<Config>::get().inputs_ready);
     if (__any_sync(~0u, gave_up)) patience_ = 0;
   }
 
-  const Run<Config::BASES>& run_;
+  const typename Config::Run& run_;
   int lane_, patience_;
   uint32_t runs_;  // Including this one.
 };
 
-// `Config` has WORKERS, BASES, BUFFERS (the most of any part), DESK_OFFSET and SHARED_BYTES.
+// `Config` has WORKERS, BUFFERS (the most of any part), MAILBOX_OFFSET, SHARED_BYTES, and the parameter struct `Run`.
 template <class Config, class... Parts>
-DEVICE void run_queue(const Run<Config::BASES>& run, const ptx::TensorMap* argument_maps) {
+DEVICE void run_queue(const typename Config::Run& run, const ptx::TensorMap* argument_maps) {
   const int warp = warp_index();
   if (warp == Config::WORKERS / 32) Controller<Config>(run).control();
-  else work<Config, Parts...>(warp, {argument_maps, run.maps});
+  else work<Config, Parts...>(warp, {argument_maps, run.fixed_maps});
 }
 
 }  // namespace mlcc::megakernel

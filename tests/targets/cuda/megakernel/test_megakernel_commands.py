@@ -13,12 +13,11 @@ from mlcc.files import read_arrays
 from mlcc.ir import index as ix
 from mlcc.options import Options, Precision
 from mlcc.runtime import Model
-from mlcc.targets.emulator.build import build_emulated
-from mlcc.targets.gpus import DEFAULT_TARGET
-from mlcc.tuning.forms import race_forms
+from mlcc.tuning.races import race_megakernel
 from mlcc.verify.reference import Reference
 from samples.make_cnn import make_cnn
 from tests.report.test_page import data_of, evaluate, needs_browser
+from tests.support.backends import BACKEND
 from tests.support.commands import mlcc, mlcc_json
 from tests.support.execution import relative_error, run_model
 from tests.support.megakernels import encoder, lower_megakernel, shuffle
@@ -39,7 +38,7 @@ def test_the_manifest_has_one_launch_and_all_the_parts(cnn):
 
 def test_variable_sizes_are_refused():
     with pytest.raises(InputError, match="--dim tokens=24"):
-        lower_megakernel(encoder(tokens=ix.size("tokens", 1, 24, 40), layers=1), DEFAULT_TARGET)
+        lower_megakernel(encoder(tokens=ix.size("tokens", 1, 24, 40), layers=1), BACKEND)
 
 
 @needs_browser
@@ -47,7 +46,7 @@ def test_the_page_draws_the_timeline(cnn, tmp_path):
     mlcc("inspect", cnn, "-O1", "--megakernel", "--html", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     script = (
-        """return [text("#timeline-note"), all("#timeline .tasks :last-child").map((one) => one.getAttribute("d"))];"""
+        """return [text("#timeline-note"), all("#timeline .tasks :last-child").map((bar) => bar.getAttribute("d"))];"""
     )
     note, paths = evaluate(page, script, tmp_path)
     assert note.startswith("predicted")
@@ -61,12 +60,12 @@ def test_compile_follows_the_latest_race(cnn, tmp_path):
 
     def launches_after(run, options=options):
         if run:
-            race_forms(cnn, options, DEFAULT_TARGET, records, "a card", run, math.inf, emulated=True)
-        return analyse(cnn, "cnn", options, DEFAULT_TARGET, records=[records]).manifest["launches"]
+            race_megakernel(cnn, options, BACKEND, records, "a card", run, math.inf, emulated=True)
+        return analyse(cnn, "cnn", options, BACKEND, records=[records]).manifest["launches"]
 
-    def disagree(heat):
-        assert list(heat.megakernel.glob("src/kernels/megakernel*.cu"))
-        assert not list(heat.launches.glob("src/kernels/megakernel*.cu"))
+    def disagree(racing):
+        assert list(racing.megakernel.glob("src/kernels/megakernel*.cu"))
+        assert not list(racing.launches.glob("src/kernels/megakernel*.cu"))
         raise DeviceError("the two forms disagree")
 
     assert launches_after(lambda _: [20.0, 30.0]) > 1
@@ -76,16 +75,16 @@ def test_compile_follows_the_latest_race(cnn, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_heat_checks_the_forms_before_it_times_them(cnn, tmp_path, monkeypatch):
+def test_a_race_checks_the_forms_before_it_times_them(cnn, tmp_path, monkeypatch):
     monkeypatch.setattr(Model, "benchmark", lambda model, feeds, rounds: [float(model.counters()["launches"])] * rounds)
 
-    def run(heat):
+    def run(racing):
         with pytest.raises(CheckError, match="disagree"):
-            next(replace(heat, bounds=dict.fromkeys(heat.bounds, -1)).run())
-        return next(heat.run())
+            next(replace(racing, bounds=dict.fromkeys(racing.bounds, -1)).run())
+        return next(racing.run())
 
     (records := tmp_path / "records.jsonl").touch()
-    race = race_forms(cnn, Options(level=1), DEFAULT_TARGET, records, "a card", run, math.inf, emulated=True)
+    race = race_megakernel(cnn, Options(level=1), BACKEND, records, "a card", run, math.inf, emulated=True)
     assert race.megakernel_us == 1 < race.launches_us
 
 
@@ -101,14 +100,14 @@ def test_real_model(name, request, tmp_path):
     folder = Path(request.config.getoption("--models") or request.config.rootpath / "build" / "models") / name
     if not (folder / "model.onnx").exists():
         pytest.skip(f"{folder} has no exported model")
-    analysis = analyse(folder / "model.onnx", name, Options(Precision.FP16, megakernel=True), DEFAULT_TARGET)
+    analysis = analyse(folder / "model.onnx", name, Options(Precision.FP16, megakernel=True), BACKEND)
     write_build(analysis, tmp_path / "build")
-    assert [
-        (one["spill_bytes"], one["remarks"]) for one in mlcc_json("inspect", tmp_path / "build")["kernels"][:1]
-    ] == [(0, [])]
+    kernel = mlcc_json("inspect", tmp_path / "build")["kernels"][0]
+    assert (kernel["spill_bytes"], kernel["remarks"]) == (0, [])
+
     feeds = read_arrays(folder / "inputs.npz")
     expected = Reference(folder / "model.onnx").run(feeds)
-    with Model(build_emulated(tmp_path / "build" / "src", strict=True, target=DEFAULT_TARGET), strict=True) as model:
+    with Model(BACKEND.build_emulated(tmp_path / "build", strict=True), strict=True) as model:
         for seed in range(2):
             shuffle(model, seed)
             found = run_model(model, feeds)

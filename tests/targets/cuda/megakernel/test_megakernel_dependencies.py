@@ -22,7 +22,7 @@ HALVES, QUARTERS = [(0, 31), (32, 63)], [(0, 15), (16, 31), (32, 47), (48, 63)]
 )
 def test_intervals_hold_every_value(index):
     firsts = np.arange(10)
-    low, high = (np.broadcast_to(one, 10) for one in interval(index, {ROW: (firsts, firsts + 2)}))
+    low, high = (np.broadcast_to(bound, 10) for bound in interval(index, {ROW: (firsts, firsts + 2)}))
     for first in range(10):
         values = [
             ix.substitute(index, ix.bind([ROW, COLUMN], point))

@@ -9,14 +9,14 @@ from mlcc.ir import DType, ops
 from mlcc.ir.ops import Window
 from mlcc.options import Precision
 from mlcc.targets.cuda.megakernel.tasks import MOST_WAITS
-from mlcc.targets.cuda.nvcc import INCLUDE_FOLDER
+from mlcc.targets.cuda.toolchain.nvcc import INCLUDE_FOLDER
 from tests.support.decoders import Layers, normal_feeds
 from tests.support.megakernels import (
     encoder,
     load_megakernel,
     lower_megakernel,
     most_eager,
-    small_target,
+    small_backend,
     worst_error,
 )
 from tests.support.random_graphs import random_graph
@@ -30,11 +30,11 @@ def seeds(quick, count):
 
 def check(graph, feeds, precision, level=1, name="sm_90", seed=None):
     """In the planned order and the most eager one. With a `seed`, the schedules are random."""
-    generator, target = random.Random(seed), small_target(name)
+    generator, backend = random.Random(seed), small_backend(name)
     choose = None if seed is None else lambda _, schedules: generator.choice(schedules)
-    program = lower_megakernel(graph, target, precision, level, choose)
+    program = lower_megakernel(graph, backend, precision, level, choose)
     for megakernel in (program.megakernel, most_eager(program.megakernel, backwards=bool((seed or 0) % 2))):
-        with load_megakernel(program, target, megakernel) as model:
+        with load_megakernel(program, backend, megakernel) as model:
             assert worst_error(model, graph, feeds) < (1e-4 if precision is Precision.FP32 else 1e-2)
     return program
 
@@ -87,12 +87,8 @@ def test_a_task_with_more_inputs_than_lanes():
 
 def test_templates_leave_barriers_to_the_frame():
     """A template that fails this would hang in a megakernel's larger block."""
-    headers = [path for path in INCLUDE_FOLDER.rglob("*.cuh") if path.parent.name != "ptx"]
-    texts = {
-        path.name: re.sub("//.*", "", path.read_text())
-        for path in headers
-        if path.parent.name != "mlcc" or "kernel" not in path.name
-    }
-    assert [
-        name for name, text in texts.items() if re.search(r"__syncthreads|\b(blockIdx|blockDim|gridDim)\b", text)
-    ] == []
+    frame = {"kernel.cuh", "megakernel.cuh", "persistent.cuh"}  # A part never has the form that reads its grid.
+    for path in INCLUDE_FOLDER.rglob("*.cuh"):
+        if path.parent.name != "ptx" and path.name not in frame:
+            code = re.sub("//.*", "", path.read_text())
+            assert not re.search(r"__syncthreads|\b(blockIdx|blockDim|gridDim)\b", code), path

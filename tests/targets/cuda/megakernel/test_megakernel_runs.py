@@ -9,9 +9,9 @@ import pytest
 from mlcc.errors import DeviceError
 from mlcc.ir import interpret, ops
 from mlcc.options import Precision
+from mlcc.targets.backend import find_backend
 from mlcc.targets.cuda.megakernel.host import name_megakernel
-from mlcc.targets.cuda.nvcc import compile_kernels
-from mlcc.targets.gpus import find_target
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
 from tests.support.decoders import Layers, normal_feeds
 from tests.support.execution import relative_error
 from tests.support.megakernels import (
@@ -20,7 +20,8 @@ from tests.support.megakernels import (
     lower_megakernel,
     most_eager,
     shuffle,
-    small_target,
+    small_backend,
+    with_multiprocessors,
     worst_error,
 )
 from tests.support.nests import preferring
@@ -35,11 +36,11 @@ def feeds_number(number):
 
 @pytest.fixture(scope="module")
 def program():
-    return lower_megakernel(GRAPH, small_target(), Precision.TF32)
+    return lower_megakernel(GRAPH, small_backend(), Precision.TF32)
 
 
 def test_repeated_runs_in_shuffled_orders(program):
-    with load_megakernel(program, small_target()) as model:
+    with load_megakernel(program, small_backend()) as model:
         for seed in range(4):
             shuffle(model, seed)
             assert worst_error(model, GRAPH, feeds_number(seed)) < TOLERANCE
@@ -52,17 +53,17 @@ def test_two_contexts_at_once(program):
             for feeds in map(feeds_number, range(first, first + count)):
                 yield relative_error(context.run(["logits"], feeds)[0], interpret(GRAPH, feeds)["logits"])
 
-    with load_megakernel(program, small_target()) as model, ThreadPoolExecutor(2) as pool:
+    with load_megakernel(program, small_backend()) as model, ThreadPoolExecutor(2) as pool:
         assert max(pool.map(max, [errors(0, 2), errors(10, 3)])) < TOLERANCE
 
 
 def test_enqueued_runs_keep_their_own_pointers(program):
-    with load_megakernel(program, small_target()) as model, model.context() as context:
+    with load_megakernel(program, small_backend()) as model, model.context() as context:
         runs = []
         for feeds in map(feeds_number, range(2)):
             expected = interpret(GRAPH, feeds)
             inputs = {name: context.to_device(array) for name, array in feeds.items()}
-            runs.append((inputs, {name: context.to_device(0 * one) for name, one in expected.items()}, expected))
+            runs.append((inputs, {name: context.to_device(0 * array) for name, array in expected.items()}, expected))
         for inputs, outputs, _ in runs:
             context.enqueue(inputs, outputs)
         for _, outputs, expected in runs:
@@ -70,13 +71,13 @@ def test_enqueued_runs_keep_their_own_pointers(program):
 
 
 def test_a_card_with_fewer_multiprocessors(program):
-    with load_megakernel(program, replace(small_target(), multiprocessors=5), emulate=True) as model:
+    with load_megakernel(program, with_multiprocessors(small_backend(), 5), emulate=True) as model:
         assert worst_error(model, GRAPH, feeds_number(0)) < TOLERANCE
 
 
 @pytest.mark.parametrize("backwards", [False, True])
 def test_the_waits_alone_order_the_tasks(program, backwards):
-    with load_megakernel(program, small_target(), most_eager(program.megakernel, backwards=backwards)) as model:
+    with load_megakernel(program, small_backend(), most_eager(program.megakernel, backwards=backwards)) as model:
         assert worst_error(model, GRAPH, feeds_number(0)) < TOLERANCE
 
 
@@ -88,14 +89,14 @@ def test_one_dependency_removed_makes_the_result_wrong(program):
     for waits in (tasks[victim].waits, ()):
         tasks[victim] = replace(tasks[victim], queue=spare, waits=waits)
         megakernel = replace(program.megakernel, tasks=tuple(tasks))
-        with load_megakernel(program, small_target(), megakernel, emulate=True) as model:
+        with load_megakernel(program, small_backend(), megakernel, emulate=True) as model:
             assert (worst_error(model, GRAPH, feeds_number(0)) < TOLERANCE) == bool(waits)
 
 
 def test_a_wait_that_cannot_end_is_an_error(program):
     first, *rest = program.megakernel.tasks
     stuck = replace(program.megakernel, tasks=(replace(first, waits=(first.signal,)), *rest), patience=3000)
-    with load_megakernel(program, small_target(), stuck) as model:
+    with load_megakernel(program, small_backend(), stuck) as model:
         for _ in range(2):
             with pytest.raises(DeviceError, match="gave up waiting"):
                 model.run(None, feeds_number(0))
@@ -103,12 +104,12 @@ def test_a_wait_that_cannot_end_is_an_error(program):
 
 def test_a_run_that_gave_up_does_not_spoil_the_next():
     """A top-k sorts its buffer far more often for rising values than for falling ones, and is waited for so long."""
-    m, target = Layers(), small_target()
+    m, backend = Layers(), small_backend()
     top = m.b.add(ops.Sort(0, 10, True), m.input(4096))
     graph = m.b.finish({"y": m.b.call("negate", top)})
-    program = lower_megakernel(graph, target, Precision.FP32, 0, preferring(capacity=64, threads=128))
+    program = lower_megakernel(graph, backend, Precision.FP32, 0, preferring(capacity=64, threads=128))
     rising = np.arange(4096, dtype=np.float32)
-    with load_megakernel(program, target, replace(program.megakernel, patience=20), emulate=True) as model:
+    with load_megakernel(program, backend, replace(program.megakernel, patience=20), emulate=True) as model:
         for shift in (1, 2):
             with pytest.raises(DeviceError, match="gave up waiting"):
                 model.run(None, {"x0": rising})
@@ -117,7 +118,8 @@ def test_a_run_that_gave_up_does_not_spoil_the_next():
 
 @pytest.mark.parametrize("name", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_it_neither_spills_nor_serialises_wgmma(name):
-    program = lower_megakernel(encoder(layers=1), find_target(name))
-    source = name_megakernel(program.plan, program.launches, program.megakernel).source
-    [kernel] = compile_kernels([source], find_target(name))
+    backend = find_backend(name)
+    program = lower_megakernel(encoder(layers=1), backend)
+    source = name_megakernel(program.plan, program.launches).source
+    [kernel] = compile_kernels([source], backend.architecture)
     assert (kernel.spill_bytes, kernel.remarks) == (0, ())

@@ -12,21 +12,21 @@ template <class Score> struct OnlineSoftmax {
   // Up to here, rounding the scaled maximum changes a weight by less than rounding the weight does.
   static constexpr float LARGEST_FUSED = 1024 / TO_EXPONENT;
 
-  float top[2] = {-infinity(), -infinity()};
-  float total[2] = {};  // Of this thread's weights only.
-  float rescale[2];     // What the last update asks earlier sums to be multiplied by.
+  float row_max[2] = {-infinity(), -infinity()};
+  float row_sum[2] = {};  // Of this thread's weights only.
+  float rescale[2];       // What the last update asks earlier sums to be multiplied by.
 
   // Raises a row's maximum, and returns what to subtract from its scores. That is never -inf: a row that has
   // had only masked keys so far must get weights of 0, and not NaN.
   DEVICE float raise(int row, float candidate) {
-    const float greatest = fmaxf(top[row], candidate), base = greatest == -infinity() ? 0.f : greatest;
-    rescale[row] = weight(top[row], base);
-    top[row] = greatest, total[row] *= rescale[row];
+    const float greatest = fmaxf(row_max[row], candidate), base = greatest == -infinity() ? 0.f : greatest;
+    rescale[row] = weight(row_max[row], base);
+    row_max[row] = greatest, row_sum[row] *= rescale[row];
     return base;
   }
   static DEVICE float weight(float score, float base) { return ptx::exp2_approx((score - base) * TO_EXPONENT); }
 
-  // Turns a block's scores into weights. A score of NaN or +inf makes its row's total NaN.
+  // Turns a block's scores into weights. A score of NaN or +inf makes its row's sum NaN.
   template <int COUNT> DEVICE void update(float (&x)[COUNT]) {
     float base[2];
     UNROLL_ALL for (int row = 0; row < 2; ++row) {
@@ -43,7 +43,7 @@ template <class Score> struct OnlineSoftmax {
     }
     UNROLL_ALL for (int i = 0; i < COUNT; ++i) {
       x[i] = ptx::exp2_approx(fmaf(x[i], TO_EXPONENT, -TO_EXPONENT * base[i / 2 % 2]));
-      total[i / 2 % 2] += x[i];
+      row_sum[i / 2 % 2] += x[i];
     }
   }
 
@@ -51,8 +51,8 @@ template <class Score> struct OnlineSoftmax {
     UNROLL_ALL for (int i = 0; i < PANELS * COUNT; ++i) sums[i / COUNT][i % COUNT] *= rescale[i / 2 % 2];
   }
 
-  DEVICE float row_total(int row) const {
-    const float half = total[row] + __shfl_xor_sync(~0u, total[row], 1);
+  DEVICE float quad_sum(int row) const {
+    const float half = row_sum[row] + __shfl_xor_sync(~0u, row_sum[row], 1);
     return half + __shfl_xor_sync(~0u, half, 2);
   }
 };

@@ -1,0 +1,55 @@
+"""Finds, in the graph, what templates have offered to evaluate on the way into their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+
+from mlcc.ir import Graph, Node, ops
+from mlcc.ir import index as ix
+from mlcc.plan.absorption import Absorption, Prologue
+from mlcc.plan.groups import Group, Kind
+
+_MANY_READERS = 8
+
+
+def reduces_rows_of(group: Group, operand: Node) -> bool:
+    """Whether the group that computes `operand` reduces over just the rows of it, as a norm or a softmax does."""
+    if group.kind is not Kind.ROWS or operand.type.elements != ix.product(group.shape):
+        return False
+    reduced = [ix.axes_of(group.shape)[axis] for axis in group.reduced]
+    stays_in_row = not any(ix.depends_on(index, *reduced) for index in group.places[operand][:-1])
+    return stays_in_row and ix.product(group.shape[axis] for axis in group.reduced) == operand.shape[-1]
+
+
+def widely_shared(graph: Graph, operands: Iterable[Node], lazy: Container[Node]) -> list[Node]:
+    """The formulas behind the operands that many kernels would each evaluate, such as the angles of a rotation."""
+    found: dict[Node, None] = {}
+    pending = list(operands)
+    while pending:
+        if (node := pending.pop()) not in lazy:
+            continue
+        if len(graph.users.get(node, ())) >= _MANY_READERS:
+            found[node] = None
+        else:
+            pending += node.inputs
+    return list(found)
+
+
+def read_in_place(offers: Mapping[Node, Absorption]) -> set[Node]:
+    """The nodes that only move data on the way into an operand that is read once, as when a cache is appended to."""
+    pending = [
+        operand
+        for node, offer in offers.items()
+        for operand, intake in zip(node.inputs, offer.operands, strict=True)
+        if isinstance(intake, Prologue) and intake.reads_once
+    ]
+    found: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) not in found and _only_moves(node):
+            found.add(node)
+            pending += node.inputs
+    return found
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node.op, ops.View | ops.Concat) or (isinstance(node.op, ops.Elementwise) and node.op.is_copy)

@@ -1,0 +1,153 @@
+"""The boundary between the compiler and a kind of device. Nothing above it knows which one it compiles for."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, TypeAlias
+
+from mlcc.ir import DType, Node, ops
+from mlcc.plan.absorption import Absorption
+from mlcc.plan.kernels import Kernel, Plan
+from mlcc.problems import Format, Problem
+from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
+from mlcc.targets.measuring import Build, Builder, Device
+from mlcc.targets.template import Code, Schedule, Template
+
+Progress: TypeAlias = Callable[[int, int], None]  # Is told how many jobs are done, and of how many.
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """A model's source, and what the manifest says of it."""
+
+    files: Mapping[str, str]  # By their paths in the build's folder.
+    weights_path: str  # Where the weights belong among them.
+    weights_bytes: int
+    kernels: Mapping[str, Mapping[str, Any]]  # By digest.
+
+
+class Backend(ABC, Generic[Code]):
+    """A backend for one target. It is an immutable value, which caches are keyed by and processes pass around."""
+
+    # ---- The target ----
+
+    @property
+    @abstractmethod
+    def target(self) -> str:
+        """Its name, in flags, manifests and records."""
+
+    @property
+    @abstractmethod
+    def card(self) -> str:
+        """The device that estimates are for."""
+
+    @abstractmethod
+    def peak_tflops(self, format: Format) -> float:
+        """The best rate of the units that may multiply this format."""
+
+    least_launch_us: float
+
+    # ---- Memory ----
+
+    buffer_alignment: int  # In bytes.
+
+    @property
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """Of the last level."""
+
+    @property
+    @abstractmethod
+    def memory_gb_per_s(self) -> int: ...
+
+    @abstractmethod
+    def check_limits(self, plan: Plan) -> None:
+        """Raises `ModelError` for a plan that is too large to run."""
+
+    # ---- Templates ----
+
+    @property
+    @abstractmethod
+    def templates(self) -> Mapping[str, Template[Any, Code]]:
+        """By name."""
+
+    def templates_for(self, problem: Problem) -> list[Template[Any, Code]]:
+        return [template for template in self.templates.values() if isinstance(problem, template.solves)]
+
+    def absorption(self, node: Node, *, exact: bool) -> Absorption | None:
+        """The best offer of a matrix kernel for the node. A node with none is computed by its element formula."""
+        if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Attention) or node.dtype.arithmetic is not DType.FLOAT32:
+            return None
+        if any(0 in tensor.shape for tensor in (node, *node.inputs)):
+            return None
+
+        format = Format.of(node.inputs[0].dtype, node.inputs[1].dtype, exact=exact)
+        offers = (template.absorbs(node, format) for template in self.templates.values())
+        return max(filter(None, offers), key=lambda offer: offer.reach, default=None)
+
+    def generate(self, problem: Problem, schedule: Schedule) -> Code:
+        return self.templates[schedule.template].generate(problem, schedule.knobs)
+
+    # ---- What a launch may overlap ----
+
+    @abstractmethod
+    def may_be_overlapped(self, kernel: Kernel) -> bool:
+        """Whether the next kernel may run beside this one, if they share no data."""
+
+    @abstractmethod
+    def plan_prefetches(self, kernels: Sequence[Kernel]) -> Mapping[int, Prefetch]:
+        """What launches pull into the cache while they run, by position."""
+
+    @abstractmethod
+    def schedule_megakernel(
+        self, plan: Plan, rank: Callable[[Problem], Sequence[Candidate]], choose: Chooser | None
+    ) -> Executable[Code]:
+        """The plan as one persistent kernel, or an `InputError` that says why it cannot be."""
+
+    # ---- Emitting and building ----
+
+    @abstractmethod
+    def check_toolchain(self) -> None:
+        """Raises `ToolchainError` unless the compilers for `find_slow` and `link` are installed."""
+
+    @abstractmethod
+    def find_slow(self, kernels: Mapping[str, Code], progress: Progress | None = None) -> set[str]:
+        """Compiles kernels under these symbols, for `link` to reuse. Returns those that spill, or the like."""
+
+    @abstractmethod
+    def emit(self, name: str, executable: Executable[Code], weights: BinaryIO) -> Emitted:
+        """Generates all the source, and streams the packed weights to `weights`. It runs no compiler."""
+
+    @abstractmethod
+    def link(self, folder: Path, name: str, emitted: Emitted) -> Emitted:
+        """Builds the library of the source in `folder`. The result also has what the compiler said of each kernel."""
+
+    @abstractmethod
+    def build_emulated(self, folder: Path, *, strict: bool = False) -> Path:
+        """A library of the source in `folder` that runs on this machine's CPU. `strict` checks every access."""
+
+    # ---- Measuring ----
+
+    @abstractmethod
+    def check_device(self) -> None:
+        """Raises `DeviceError` unless this machine has a device of the target's kind."""
+
+    @abstractmethod
+    def start_device(self) -> str:
+        """Readies the device for `open_device` in this process, and returns its name."""
+
+    @abstractmethod
+    def builder(self, *, emulated: bool = False) -> Builder[Code]: ...
+
+    @abstractmethod
+    def open_device(self, build: Build) -> Device[Code]: ...
+
+
+def find_backend(target: str) -> Backend:
+    """The backend for a target's name, or for `native`. Only here is one named, and it is imported on demand."""
+    backend: Backend = importlib.import_module("mlcc.targets.cuda.backend").for_target(target)
+    return backend

@@ -1,0 +1,26 @@
+"""Generates a library's C header."""
+
+from __future__ import annotations
+
+import string
+
+from mlcc.plan.kernels import Plan
+from mlcc.targets.cuda.toolchain.linker import RUNTIME_FOLDER
+from mlcc.targets.gpus import Target
+from mlcc.targets.spelling import GENERATED_MARK, c_identifier, comment, quoted
+
+
+def header_source(name: str, plan: Plan, target: Target) -> str:
+    """It begins with a list of the model's tensors."""
+    lines = comment(f"The C interface of the model {quoted(name)}, for {target.name}.")
+    for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
+        for index, port in enumerate(ports):
+            shape = ", ".join(str(dim) if isinstance(dim, int) else quoted(str(dim)) for dim in port.type.shape)
+            optional = "" if port.default is None else ", optional"
+            lines.append(f"//   {role} {index}: {quoted(port.name)}, {port.type.dtype}[{shape}]{optional}")
+    for size in plan.sizes:
+        lines.append(f"//   dimension {quoted(size.name)}: {size.low} to {size.high}, usually {size.usual}")
+
+    template = string.Template((RUNTIME_FOLDER / "library.h.in").read_text())
+    types = (RUNTIME_FOLDER / "types.h").read_text()
+    return f"{GENERATED_MARK}\n" + template.substitute(prefix=c_identifier(name), summary="\n".join(lines), types=types)

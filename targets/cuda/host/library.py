@@ -1,0 +1,87 @@
+"""Gathers the files of a model's library, and builds it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mlcc.targets.backend import Emitted
+from mlcc.targets.cuda.host.header import header_source
+from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource, name_kernels
+from mlcc.targets.cuda.kernel import CudaKernel
+from mlcc.targets.cuda.megakernel.host import MegakernelSource, name_megakernel
+from mlcc.targets.cuda.toolchain import linker
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels, included_headers
+from mlcc.targets.disk import write_files
+from mlcc.targets.executable import Executable
+from mlcc.targets.gpus import Target
+from mlcc.targets.spelling import c_identifier
+from mlcc.targets.weights import WeightWriter
+
+MOST_EMBEDDED_BYTES = 1 << 30  # Code must reach all of a library's data with 32-bit offsets.
+
+
+class SlowKernelWarning(UserWarning):
+    """A kernel spills registers, or ptxas undid its pipelining. Its results are still right."""
+
+
+def emit(name: str, executable: Executable[CudaKernel], weights_file: BinaryIO, target: Target) -> Emitted:
+    weights = WeightWriter(weights_file)
+    kernels = name_kernels(executable.launches)
+    source: ModelSource
+    if executable.megakernel:
+        whole = name_megakernel(executable.plan, executable.launches)
+        kernels = dict.fromkeys(kernels, whole)
+        source = MegakernelSource(executable, executable.megakernel, whole, weights, target)
+    else:
+        source = ModelSource(executable.plan, executable.launches, kernels, weights, target)
+    digest = weights.finish()
+
+    separate_file = f"{name}.weights" if weights.bytes > MOST_EMBEDDED_BYTES else None
+    headers = included_headers(kernel.source for kernel in kernels.values())
+    files = {
+        f"{name}.h": header_source(name, executable.plan, target),
+        "src/model.cpp": source.text(name, target, separate_file, digest),
+        "src/weights.S": linker.weights_assembly(not separate_file, digest),
+        **{kernel.path: kernel.source for kernel in kernels.values()},
+        **{f"src/include/{path}": text for path, text in headers.items()},
+        **{f"src/{path}": text for path, text in linker.runtime_sources().items()},
+    }
+
+    codes = [variant.code for launch in executable.launches for variant in launch.variants]
+    entries = {code.digest: _manifest_entry(code, kernels[code.digest]) for code in codes}
+    return Emitted(files, separate_file or f"src/{linker.WEIGHTS_FILE}", weights.bytes, entries)
+
+
+def _manifest_entry(code: CudaKernel, kernel: LibraryKernel) -> dict[str, Any]:
+    return {
+        "symbol": kernel.symbol,
+        "source": kernel.path,
+        "registers": None,
+        "spill_bytes": None,
+        "remarks": [],
+        "shared_bytes": code.shared_bytes,
+        "threads": code.threads,
+        "cluster": code.cluster,
+    }
+
+
+def link(folder: Path, name: str, emitted: Emitted, target: Target) -> Emitted:
+    sources = {Path(path).stem: text for path, text in emitted.files.items() if path.endswith(".cu")}
+    compiled = dict(zip(sources, compile_kernels(list(sources.values()), target), strict=True))
+    write_files(folder / "src", {linker.image_path(symbol): kernel.image for symbol, kernel in compiled.items()})
+    write_files(folder / "src", {"images.S": linker.images_assembly(list(compiled))})
+    linker.link_library(folder / "src", folder / f"lib{name}.so", c_identifier(name))
+
+    for symbol, kernel in compiled.items():
+        if kernel.faults:
+            warnings.warn(f"kernel {symbol} may be slow: {kernel.faults}", SlowKernelWarning, stacklevel=2)
+
+    def with_report(entry: Mapping[str, Any]) -> dict[str, Any]:
+        kernel = compiled[entry["symbol"]]
+        return {**entry, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "remarks": [*kernel.remarks]}
+
+    return replace(emitted, kernels={digest: with_report(entry) for digest, entry in emitted.kernels.items()})

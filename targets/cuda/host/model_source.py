@@ -1,0 +1,268 @@
+"""Generates `model.cpp`: the tables and launches that are particular to a model.
+
+Everything else on the host is the fixed code in `runtime/`, whose `description.h` defines the words used here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlcc.errors import InternalError
+from mlcc.ir import index as ix
+from mlcc.plan.kernels import Buffer, Home, Plan, Port
+from mlcc.targets.cuda.codegen.parameters import KernelSignature
+from mlcc.targets.cuda.codegen.source import block, braced
+from mlcc.targets.cuda.host.prefetch import plan_prefetches
+from mlcc.targets.cuda.kernel import CudaKernel, TensorMap
+from mlcc.targets.executable import Launch
+from mlcc.targets.gpus import Target
+from mlcc.targets.spelling import GENERATED_MARK, c_identifier, c_string, comment, quoted
+from mlcc.targets.weights import WeightWriter
+
+_LAUNCHES_PER_FUNCTION = 200  # A C++ compiler's time grows faster than a function's length.
+_MOST_ORIGINS = 12
+_DIMENSION_FUNCTIONS = {ix.Quotient: "floor_divide", ix.Remainder: "modulo", ix.Minimum: "minimum"}
+
+
+@dataclass(frozen=True)
+class LibraryKernel:
+    """A distinct kernel of the library, with what the runtime's `KernelInfo` says of it."""
+
+    symbol: str
+    source: str
+    threads: int
+    shared_bytes: int
+    cluster: int
+    signature: KernelSignature
+
+    @property
+    def path(self) -> str:
+        return f"src/kernels/{self.symbol}.cu"
+
+    def row(self) -> str:
+        block_shape = self.threads, self.shared_bytes, self.cluster
+        return braced([c_string(self.symbol), *block_shape, braced(self.signature.layout())])
+
+
+def name_kernels(launches: Sequence[Launch[CudaKernel]]) -> dict[str, LibraryKernel]:
+    """The distinct kernels by digest, each named after its first use."""
+    kernels: dict[str, LibraryKernel] = {}
+    for launch in launches:
+        codes = [variant.code for variant in launch.variants]
+        for code in (*codes, *(code.on_any_grid for code in codes if code.on_any_grid)):
+            block_shape = code.threads, code.shared_bytes, code.cluster
+            known = kernels.get(code.digest)
+            if known is None:
+                symbol = code.symbol(launch.kernel.name)
+                kernels[code.digest] = LibraryKernel(symbol, code.source(symbol), *block_shape, code.signature)
+            elif (known.threads, known.shared_bytes, known.cluster) != block_shape:
+                raise InternalError(f"kernel {known.symbol} is launched with two different kinds of block")
+    return kernels
+
+
+def _spell_operation(operation: ix.Binary, left: str, right: str) -> str:
+    return f"{_DIMENSION_FUNCTIONS[type(operation)]}({left}, {right})"
+
+
+def _table(type_name: str, name: str, rows: Sequence[str]) -> str:
+    """C++ has no empty arrays."""
+    if not rows:
+        return f"constexpr const {type_name}* {name} = nullptr;"
+    return block(f"const {type_name} {name}[] =", (f"{row}," for row in rows), ";")
+
+
+def initialised(declaration: str, fields: Mapping[str, object]) -> str:
+    """A struct's definition. C++17 has no designated initialisers, so the names are comments."""
+    return block(f"{declaration} =", (f"/* {field} */ {value}," for field, value in fields.items()), ";")
+
+
+class ModelSource:
+    """Spells out `model.cpp`. Constructing it writes the weights, since the launches hold their offsets."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        launches: Sequence[Launch[CudaKernel]],
+        kernels: Mapping[str, LibraryKernel],
+        weights: WeightWriter,
+        target: Target,
+    ) -> None:
+        self._plan, self._kernels, self._weights = plan, kernels, weights
+        self._sizes = {size: f"size[{position}]" for position, size in enumerate(plan.sizes)}
+        self._speller = ix.Speller(self._size, _spell_operation, "derived.s{}")
+
+        self._ports = {port.buffer: f"input({index})" for index, port in enumerate(plan.inputs)}
+        self._ports |= {port.buffer: f"output({index})" for index, port in enumerate(plan.outputs)}
+        if len(self._ports) != len(plan.inputs) + len(plan.outputs):
+            raise InternalError("two of the model's inputs and outputs share a buffer")
+
+        prefetches = plan_prefetches([launch.kernel for launch in launches], target)
+        self._prefetches = {early: (launches[later], slot) for early, (later, slot) in prefetches.items()}
+        self._launches = ["\n".join(self._launch(position, launch)) for position, launch in enumerate(launches)]
+        self._defaults = [self._default(port) for port in plan.inputs]
+
+        shapes = (port.type.shape for port in (*plan.inputs, *plan.outputs))
+        self._shapes = [" ".join(f"*extents++ = {self._dim(dim)};" for dim in shape) for shape in shapes if shape]
+
+    def text(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
+        """The whole file. `weights_file` names the file beside the library, if the weights are not inside it."""
+        kernel_rows = [kernel.row() for kernel in self._kernels.values()]
+        size_rows = [braced([c_string(size.name), size.low, size.usual, size.high]) for size in self._plan.sizes]
+        preamble = [
+            f"{GENERATED_MARK} The tables and launches of one model.",
+            f"#define MLCC_EXPORTED_NAME(function) {c_identifier(name)}_##function",
+            '#include "runtime/description.h"',
+            '#include "runtime/interface.h"',
+        ]
+        parts = [
+            "\n".join(preamble),
+            "namespace mlcc {\nnamespace {",
+            *self._port_tables("input", self._plan.inputs),
+            *self._port_tables("output", self._plan.outputs),
+            _table("DefaultValue", "defaults", self._defaults),
+            _table("mlcc_dimension_info", "dimensions", size_rows),
+            block("enum Kernel", (f"k_{kernel.symbol}," for kernel in self._kernels.values()), ";"),
+            "// Symbol, threads, bytes of shared memory, blocks in a cluster, offsets of the parameters.\n"
+            + _table("KernelInfo", "kernels", kernel_rows),
+            *self._derived_sizes(),
+            self._all_shapes(),
+            *self._launch_all(),
+            "}  // namespace",
+            self._description(name, target, weights_file, weights_digest),
+            "}  // namespace mlcc",
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    # ---- Tables ----
+
+    def _default(self, port: Port) -> str:
+        if port.default is None:
+            return "{}"
+        array = port.default.astype(port.type.dtype.numpy, copy=False)
+        return braced([self._weights.add(array), array.nbytes])
+
+    @staticmethod
+    def _port_tables(role: str, ports: Sequence[Port]) -> Iterator[str]:
+        rows = []
+        for index, port in enumerate(ports):
+            dtype, axes = port.type.dtype, f"{role}{index}_axes"
+            shape = port.type.shape
+            extents = [(dim, "nullptr") if isinstance(dim, int) else (-1, c_string(str(dim))) for dim in shape]
+            yield _table("mlcc_axis_info", axes, [", ".join(map(braced, extents))] if extents else [])
+            optional = int(port.default is not None)
+            rows.append(braced([c_string(port.name), f"MLCC_{dtype.name}", dtype.bytes, len(extents), axes, optional]))
+        yield _table("mlcc_tensor_info", f"{role}s", rows)
+
+    def _derived_sizes(self) -> Iterator[str]:
+        """A function that computes each long size expression once."""
+        if definitions := self._speller.definitions:
+            yield block("struct Derived", (f"int64_t s{number};" for number in range(len(definitions))), ";")
+            lines = (f"derived.s{number} = {value};" for number, value in enumerate(definitions))
+            yield block("Derived derive(const int64_t* size)", ["Derived derived;", *lines, "return derived;"])
+
+    def _function_of_sizes(self, head: str, lines: Sequence[str]) -> str:
+        derived = ["[[maybe_unused]] const Derived derived = derive(size);"] if self._speller.definitions else []
+        return block(head, [*derived, *lines])
+
+    def _all_shapes(self) -> str:
+        head = "void all_shapes([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* extents)"
+        return self._function_of_sizes(head, self._shapes)
+
+    def _description(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
+        plan = self._plan
+        counts = len(plan.inputs), len(plan.outputs), len(plan.sizes), len(self._launches)
+        tables = "inputs", "outputs", "dimensions"
+        info = [c_string(name), c_string(target.name), *counts, *tables, self._weights.bytes, plan.arena.bytes]
+        fields = {
+            "info": braced(info),
+            "capability": target.capability,
+            "exact_capability": str(target.nvcc_architecture.endswith("a")).lower(),
+            "dependent_launch": str(target.has_dependent_launch).lower(),
+            "kernel_count": len(self._kernels),
+            "kernels": "kernels",
+            "defaults": "defaults",
+            "weights_file": c_string(weights_file) if weights_file else "nullptr",
+            "weights_digest": c_string(weights_digest) if weights_file else "nullptr",
+            "all_shapes": "all_shapes",
+            "launch_all": "launch_all",
+            "megakernel": self._megakernel(),
+        }
+        return initialised("const Description description", fields)
+
+    def _megakernel(self) -> str:
+        return "nullptr"
+
+    # ---- Launches ----
+
+    def _launch_all(self) -> Iterator[str]:
+        parameters = "([[maybe_unused]] Launcher& to, [[maybe_unused]] const int64_t* size)"
+        lines = self._launches
+        if len(lines) > _LAUNCHES_PER_FUNCTION:
+            starts = range(0, len(lines), _LAUNCHES_PER_FUNCTION)
+            for start in starts:
+                part = lines[start : start + _LAUNCHES_PER_FUNCTION]
+                yield self._function_of_sizes(f"void launch_from_{start}{parameters}", part)
+            lines = [f"launch_from_{start}(to, size);" for start in starts]
+        launch_all = self._function_of_sizes(f"void launch_all{parameters}", lines)
+        yield f"// Kernel, blocks, order, buffers, sizes, tensor maps.\n{launch_all}"
+
+    def _launch(self, position: int, launch: Launch[CudaKernel]) -> Iterator[str]:
+        origins = launch.kernel.origins
+        more = [f"and {len(origins) - _MOST_ORIGINS} more"] if len(origins) > _MOST_ORIGINS else []
+        yield from comment(f"Launch {position}. " + ", ".join([*map(quoted, origins[:_MOST_ORIGINS]), *more]))
+
+        if position in self._prefetches:
+            later, slot = self._prefetches[position]
+            prefetched = self._weight_range(later, slot)
+            yield f"to.prefetch(weights({prefetched.start}), {len(prefetched)});"
+
+        *earlier, last = launch.variants
+        for number, variant in enumerate(earlier):
+            head = f"{'else if' if number else 'if'} ({self._dim(launch.work)} <= {variant.limit})"
+            yield block(head, [self._call(launch, variant.code)])
+        yield block("else", [self._call(launch, last.code)]) if earlier else self._call(launch, last.code)
+
+    def _weight_range(self, launch: Launch[CudaKernel], slot: int) -> range:
+        """The bytes of the weights file that a launch has in this slot."""
+        offset = self._weights.add_buffer(launch.kernel.buffers[slot], launch.usual.code.packing.get(slot))
+        return range(offset, offset + self._weights.lengths[offset])
+
+    def _call(self, launch: Launch[CudaKernel], code: CudaKernel) -> str:
+        grid = code.grid
+        call = self._call_code(launch, code, self._dim(code.blocks))
+        if not grid or not code.on_any_grid:
+            return call
+
+        blocks = f"persistent_blocks({self._dim(grid.tiles)}, to.multiprocessors() * {grid.resident}, {grid.width})"
+        on_target_card = block(f"if (to.multiprocessors() == {grid.multiprocessors})", [call])
+        return f"{on_target_card} {block('else', [self._call_code(launch, code.on_any_grid, blocks)])}"
+
+    def _call_code(self, launch: Launch[CudaKernel], code: CudaKernel, blocks: str) -> str:
+        places = [self._place(buffer, code, slot) for slot, buffer in enumerate(launch.kernel.buffers)]
+        order = "Order::OverlapsPrevious" if launch.kernel.overlaps_previous else "Order::AfterPrevious"
+        lines = [
+            f"k_{self._kernels[code.digest].symbol}, {blocks}, {order}",
+            f"{braced(places)}, {braced(self._sizes[size] for size in launch.kernel.problem.sizes)}",
+        ]
+        if code.maps:
+            maps = (self._map(tensor, places[tensor.buffer]) for tensor in code.maps)
+            lines.append("{" + ",\n           ".join(maps) + "}")
+        return "to.launch(" + ",\n          ".join(lines) + ");"
+
+    def _place(self, buffer: Buffer, code: CudaKernel, slot: int) -> str:
+        if buffer.home is Home.WEIGHT:
+            return f"weights({self._weights.add_buffer(buffer, code.packing.get(slot))})"
+        return f"arena({self._plan.arena.offsets[buffer]})" if buffer.home is Home.ARENA else self._ports[buffer]
+
+    def _map(self, tensor: TensorMap, place: str) -> str:
+        lists = ", ".join(braced(map(self._dim, dims)) for dims in tensor.lists)
+        return f"tensor_map({place}, {self._dim(tensor.start)}, MapFormat::{tensor.format}, {lists})"
+
+    def _dim(self, dim: ix.Dim) -> str:
+        return self._speller.spell(dim)
+
+    def _size(self, atom: ix.Atom) -> str:
+        if not isinstance(atom, ix.Size) or atom not in self._sizes:
+            raise InternalError(f"a launch depends on {atom}, which is not one of the model's dimensions")
+        return self._sizes[atom]

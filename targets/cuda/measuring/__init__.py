@@ -1,0 +1,1 @@
+"""Compiles the tuner's candidates, and launches them as a model would."""

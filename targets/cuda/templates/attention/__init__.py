@@ -1,0 +1,1 @@
+"""Flash attention, and flash decoding for a few queries."""

@@ -1,0 +1,130 @@
+"""Which layouts wgmma can take, how their depth is cut into steps, and how the right operand is fetched."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlcc.ir import Array
+from mlcc.ir import index as ix
+from mlcc.ir.index import Dim, Index
+from mlcc.problems import Format, Gemm, Image, Strided, Weights, extent_of
+from mlcc.targets.cuda.codegen import source
+from mlcc.targets.cuda.codegen.emitter import Emitter
+from mlcc.targets.cuda.codegen.widths import fits_coordinate, summands
+from mlcc.targets.cuda.kernel import TensorMap
+from mlcc.targets.cuda.templates.base import VECTOR_BYTES
+from mlcc.targets.cuda.templates.gemm.tiled import round_weights, step_depth, vector_elements
+
+PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
+
+
+def packed_width(problem: Gemm) -> int:
+    """How many adjacent columns of the result a thread ends up with."""
+    return vector_elements(problem) if isinstance(problem.right.layout, Weights) else 2
+
+
+def tap_count(problem: Gemm) -> int:
+    left = problem.left.layout
+    return math.prod(window.taps for window in left.windows) if isinstance(left, Image) else 1
+
+
+def steps_per_tap(problem: Gemm) -> Dim:
+    """A tap's channels are padded to whole steps. TMA reads zeros there, or meets zeros in the weights."""
+    return ix.ceil_divide(extent_of(problem.depth) // tap_count(problem), step_depth(problem))
+
+
+def step_count(problem: Gemm) -> Dim:
+    return tap_count(problem) * steps_per_tap(problem)
+
+
+def can_fetch(problem: Gemm) -> bool:
+    """Whether TMA can fetch both operands in a layout that wgmma reads."""
+    left, right = problem.left.layout, problem.right.layout
+    if problem.format is Format.FLOAT32 or ix.bounds(extent_of(problem.depth))[0] < 1:
+        return False
+    if not all(fits_coordinate(layout.start) for layout in (left, right) if isinstance(layout, Strided)):
+        return False
+    if isinstance(left, Image):
+        return isinstance(right, Weights) and _fits_im2col(left)
+    transposable = isinstance(right, Strided) and (not right.is_transposed or problem.format.dtype.is_half)
+    return isinstance(left, Strided) and not left.is_transposed and (isinstance(right, Weights) or transposable)
+
+
+def is_transposed(problem: Gemm) -> bool:
+    return isinstance(problem.right.layout, Strided) and problem.right.layout.is_transposed
+
+
+def _fits_im2col(image: Image) -> bool:
+    """The corners and the tap offsets are small signed fields, narrower in three dimensions."""
+    limit = 127 if len(image.windows) <= 2 else 15
+    reaches = [ix.upper(value) for window in image.windows for value in (window.before, window.after, window.reach)]
+    return len(image.windows) <= 3 and max(reaches) <= limit and all(window.stride <= 8 for window in image.windows)
+
+
+@dataclass(frozen=True)
+class WeightPacking:
+    """`[batch, column, tap * channel]` to `[batch, step, column, 128 bytes]`, as `PackedWeights` reads it."""
+
+    format: Format
+    taps: int
+
+    def __call__(self, weights: Array) -> Array:
+        batches, columns, depth = weights.shape
+        vector = VECTOR_BYTES // weights.itemsize
+        channels = depth // self.taps
+        bits = round_weights(weights, self.format).view(f"u{weights.itemsize}")
+
+        rows = columns + -columns % PACKED_COLUMNS
+        padded_channels = channels + -channels % (8 * vector)
+        padded = np.zeros((batches, rows, self.taps, padded_channels), bits.dtype)
+        padded[:, :columns, :, :channels] = bits.reshape(batches, columns, self.taps, channels)
+
+        # Stored row 8j + 2q + e of a group is column vector * q + 2j + e, and chunk c of row r goes to c ^ r % 8.
+        chunks = padded.reshape(batches, rows, -1, 8 * vector).view("V16")
+        stored = np.arange(rows)
+        within = stored % (4 * vector)
+        column = stored - within + within % 8 // 2 * vector + within // 8 * 2 + within % 2
+        swizzled = np.arange(8) ^ stored[:, None] % 8
+        packed = np.ascontiguousarray(chunks.transpose(0, 2, 1, 3)[:, :, column[:, None], swizzled])
+        return packed.view(weights.dtype)
+
+
+def matrix_map(
+    layout: Strided, format: Format, shape: tuple[Dim, Dim], box: tuple[int, int]
+) -> tuple[TensorMap, Index]:
+    """A map of (adjacent axis, other axis, plane), and the plane of the current batch.
+
+    Planes are as far apart as the common factor of all the batches' starts, so any strided batch has a plane.
+    """
+    fixed = ix.total(term for term in summands(layout.start) if ix.is_dim(term))
+    if not ix.never_negative(layout.start - fixed):
+        fixed = 0
+    spacing = ix.common_factor(layout.start - fixed) or 16
+    plane = (layout.start - fixed) // spacing
+
+    planes = ix.span(plane)[1] + 1
+    return TensorMap(layout.buffer, fixed, format, (*shape, planes), (layout.pitch, spacing), (*box, 1)), plane
+
+
+def right_method(problem: Gemm, tile_n: int, taps: int) -> tuple[str, list[TensorMap]]:
+    """The member of `Operands` that gives a tile's right operand, and the tensor map that it needs, if any."""
+    layout = problem.right.layout
+    emitter = Emitter(problem)
+    maps = []
+    if isinstance(layout, Weights):
+        columns = ix.round_up(extent_of(problem.column), PACKED_COLUMNS)
+        kind = f"PackedWeights<{step_count(problem)}, {columns}, {tile_n}, {str(layout.batched).lower()}, {taps}>"
+        emitter.write(f"return {kind}(p.b{layout.buffer}, origin);")
+    elif isinstance(layout, Strided):
+        depth, columns, step = extent_of(problem.depth), extent_of(problem.column), step_depth(problem)
+        transposed = is_transposed(problem)
+        shape, box = ((columns, depth), (64, step)) if transposed else ((depth, columns), (step, tile_n))
+        tensor_map, plane = matrix_map(layout, problem.format, shape, box)
+        maps.append(tensor_map)
+        emitter.write("[[maybe_unused]] const int batch = origin.batch;")
+        kind = f"MappedOperand<{tile_n}, {step}, {str(transposed).lower()}>"
+        emitter.write(f"return {kind}{{&p.maps[1], origin.column, {emitter.index(plane)}}};")
+    return source.method("auto right(const Parameters& p, TileOrigin origin)", emitter.lines), maps

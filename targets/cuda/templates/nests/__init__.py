@@ -1,0 +1,1 @@
+"""Loop nests and row reductions: every kernel that is only its formulas."""

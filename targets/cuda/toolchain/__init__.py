@@ -1,0 +1,1 @@
+"""Finds and runs nvcc and g++, and caches what they make."""
