@@ -34,7 +34,7 @@ class Builder:
 
     def add(self, op: ops.Op, *inputs: Node, dtype: DType | None = None) -> Node:
         """Applies an operator. `dtype` stores a float result in another type than the inferred one."""
-        inferred = op.infer([one.type for one in inputs])
+        inferred = op.infer([operand.type for operand in inputs])
         node = Node(op, inputs, TensorType(dtype or inferred.dtype, inferred.shape), self.origins)
         self.nodes.append(node)
         return node
@@ -62,9 +62,11 @@ class Builder:
 
     def map(self, formula: Callable[..., sc.Scalar], *inputs: Node, dtype: DType | None = None) -> Node:
         """Applies a formula of scalars elementwise, broadcasting as NumPy does."""
-        rank = max(one.rank for one in inputs)
-        expression = formula(*(sc.argument(position, one.dtype) for position, one in enumerate(inputs)))
-        return self.add(ops.Elementwise(expression), *(self.with_rank(one, rank) for one in inputs), dtype=dtype)
+        rank = max(operand.rank for operand in inputs)
+        expression = formula(*(sc.argument(position, operand.dtype) for position, operand in enumerate(inputs)))
+        return self.add(
+            ops.Elementwise(expression), *(self.with_rank(operand, rank) for operand in inputs), dtype=dtype
+        )
 
     def call(self, primitive: str, *inputs: Node) -> Node:
         return self.map(lambda *arguments: sc.call(primitive, *arguments), *inputs)
@@ -109,7 +111,7 @@ class Builder:
     ) -> Node:
         """`source` maps a result index to one of `x`. Where an index from `inside` is negative, `fill` is used."""
         axes = ix.axes_of(shape)
-        indices = [0 if extent == 1 else one for one, extent in zip(source(*axes), x.shape, strict=True)]
+        indices = [0 if extent == 1 else position for position, extent in zip(source(*axes), x.shape, strict=True)]
         return self.apply_view(ops.View.create(shape, indices, inside(*axes), sc.literal(fill, x.dtype)), x)
 
     def apply_view(self, view: ops.View, x: Node) -> Node:
@@ -134,7 +136,7 @@ class Builder:
         if len(added) != len(axes):
             raise ShapeError(f"the axes {list(axes)} repeat")
         shape = [1 if axis in added else next(old) for axis in range(rank)]
-        return self.view(x, shape, lambda *index: (one for axis, one in enumerate(index) if axis not in added))
+        return self.view(x, shape, lambda *index: (at for axis, at in enumerate(index) if axis not in added))
 
     def squeeze(self, x: Node, axes: Iterable[int]) -> Node:
         dropped = {normalise_axis(axis, x.rank) for axis in axes}
@@ -168,7 +170,7 @@ class Builder:
         """Adds `(before, after)` elements to each axis; a negative number crops."""
 
         def source(*index: Index) -> list[Index]:
-            return [one - before for one, (before, _) in zip(index, pads, strict=True)]
+            return [position - before for position, (before, _) in zip(index, pads, strict=True)]
 
         def inside(*index: Index) -> list[Index]:
             return [side for pair in zip(source(*index), x.shape, strict=True) for side in sc.in_range(*pair)]

@@ -36,7 +36,7 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
         if isinstance(node.op, Input) and node.op.label in feeds:
             values[node] = feeds[node.op.label]
         else:
-            values[node] = evaluate_node(node, [values[one] for one in node.inputs], sizes)
+            values[node] = evaluate_node(node, [values[operand] for operand in node.inputs], sizes)
         for operand in dict.fromkeys(node.inputs):
             if graph.users[operand][-1] is node and operand not in graph.results:
                 del values[operand]

@@ -40,7 +40,9 @@ def _format_one(node: sc.Scalar, operands: list[str]) -> str:
         case sc.Load():
             return f"b{node.buffer}[{node.offset}{' if ' + _format_conditions(node.mask) if node.mask else ''}]"
         case sc.Reduction():
-            ranges = ", ".join(f"{one} < {extent}" for one, extent in zip(node.variables, node.extents, strict=True))
+            ranges = ", ".join(
+                f"{variable} < {extent}" for variable, extent in zip(node.variables, node.extents, strict=True)
+            )
             return f"{node.combine}[{ranges}]({operands[0]})"
         case sc.Call() if node.name in _INFIX:
             return f"({operands[0]} {_INFIX[node.name]} {operands[1]})"
@@ -61,9 +63,8 @@ def format_value(value: object) -> str:
         return f"[{', '.join(map(format_value, value))}]"
     if is_dataclass(value) and type(value).__name__ not in ("Expression", "TensorType"):
         pairs = ((field, getattr(value, field.name)) for field in fields(value))
-        return (
-            "{" + ", ".join(f"{field.name}: {format_value(one)}" for field, one in pairs if one != field.default) + "}"
-        )
+        settings = (f"{field.name}: {format_value(setting)}" for field, setting in pairs if setting != field.default)
+        return "{" + ", ".join(settings) + "}"
     return str(value)
 
 
@@ -80,7 +81,7 @@ def format_graph(graph: Graph) -> str:
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
     lines = []
     for node in graph.nodes:
-        inputs = f" ({', '.join(names[one] for one in node.inputs)})" if node.inputs else ""
+        inputs = f" ({', '.join(names[operand] for operand in node.inputs)})" if node.inputs else ""
         origins = f"  # {', '.join(map(json.dumps, node.origins))}" if node.origins else ""
         lines.append(f"{names[node]}: {node.type} = {format_operator(node)}{inputs}{origins}")
     lines += [f"output {json.dumps(name)} = {names[node]}" for name, node in graph.outputs.items()]

@@ -79,7 +79,7 @@ def _spill(array: Array) -> Array:
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))  # As it lies, to need no copy.
     content = np.ascontiguousarray(array.transpose(order))
     with _lock:
-        file = next((one for one in _scratch if one.filled + content.nbytes <= len(one)), None)
+        file = next((scratch for scratch in _scratch if scratch.filled + content.nbytes <= len(scratch)), None)
         if file is None:
             file = _ScratchFile.create(max(_SCRATCH_BYTES, content.nbytes))
             _scratch.clear()

@@ -35,7 +35,7 @@ class Rewriter(Builder):
     def run(self, rule: Rule) -> Graph:
         changed = False
         for old in self.graph.nodes:
-            inputs = tuple(self.copies[one] for one in old.inputs)
+            inputs = tuple(self.copies[operand] for operand in old.inputs)
             node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origins)
             self.nodes.append(node)
             readers = len(self.graph.users[old]) + (old in self.graph.results)

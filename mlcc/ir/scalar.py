@@ -88,7 +88,7 @@ class Scalar(metaclass=_Interned):
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     def depends_on(self, *variables: Index) -> bool:
-        return any(ix.as_atom(one) in self.leaves for one in variables)
+        return any(ix.as_atom(variable) in self.leaves for variable in variables)
 
     def __add__(self, other: Operand) -> Scalar:
         return call("add", self, other)
@@ -227,7 +227,7 @@ class Reduction(Scalar):
 
     @property
     def extents(self) -> ix.Shape:
-        return tuple(ix.span(one)[1] + 1 for one in self.variables)
+        return tuple(ix.span(variable)[1] + 1 for variable in self.variables)
 
     def rebuild(self, operands: Sequence[Scalar], change: Callable[[Index], Index]) -> Scalar:
         return Reduction(self.dtype, self.combine, self.variables, operands[0])
@@ -320,15 +320,17 @@ def load(dtype: DType, buffer: int, offset: Index, mask: Iterable[Index] = ()) -
 def call(name: str, *operands: Operand) -> Scalar:
     """Applies a primitive. Python numbers take the type of the other operands, which must agree."""
     typed = operands[1:] if name == "where" else operands
-    dtypes = list(dict.fromkeys(one.dtype for one in typed if isinstance(one, Scalar)))
+    dtypes = list(dict.fromkeys(operand.dtype for operand in typed if isinstance(operand, Scalar)))
     if len(dtypes) != 1:
         raise ShapeError(f"{name} needs operands of one type", found=" and ".join(map(str, dtypes)))
-    arguments = tuple(one if isinstance(one, Scalar) else literal(one, dtypes[0]) for one in operands)
+    arguments = tuple(operand if isinstance(operand, Scalar) else literal(operand, dtypes[0]) for operand in operands)
     dtype = DType.BOOL if name in PREDICATES else DType.FLOAT32 if name == "random" else dtypes[0]
     if name == "where" and isinstance(arguments[0], Literal):
         return arguments[1] if arguments[0].value else arguments[2]
-    if all(isinstance(one, Literal) for one in arguments):
-        values = [np.asarray(one.value, one.dtype.numpy) for one in arguments if isinstance(one, Literal)]
+    if all(isinstance(operand, Literal) for operand in arguments):
+        values = [
+            np.asarray(operand.value, operand.dtype.numpy) for operand in arguments if isinstance(operand, Literal)
+        ]
         with np.errstate(all="ignore"):
             return literal(REFERENCES[name](*values), dtype)
     return Call(dtype, name, arguments)
@@ -383,7 +385,7 @@ def reduction(combine: str, extents: Sequence[Dim], body: Callable[[tuple[Index,
         return literal(identity_of(combine, value.dtype), value.dtype)
     variables = ix.axes_of(extents, f"r{_nesting(value)}_")
     value = substitute(value, ix.bind(temporaries, variables))
-    looped = tuple(one for one in variables if one != 0)
+    looped = tuple(variable for variable in variables if variable != 0)
     return Reduction(value.dtype, combine, looped, value) if looped else value
 
 
@@ -420,7 +422,7 @@ def _compute_below(root: Scalar, cached: str) -> None:
     while stack:
         if cached in vars(stack[-1]):
             stack.pop()
-        elif missing := [one for one in stack[-1].operands if cached not in vars(one)]:
+        elif missing := [operand for operand in stack[-1].operands if cached not in vars(operand)]:
             stack += missing
         else:
             getattr(stack.pop(), cached)

@@ -35,7 +35,7 @@ def verify(graph: Graph, after: str = "import") -> None:
 
 def _type_problem(node: Node) -> str | None:
     try:
-        inferred = node.op.infer([one.type for one in node.inputs])
+        inferred = node.op.infer([operand.type for operand in node.inputs])
     except ShapeError as error:
         return str(error)
     exact = node.op.only_moves_data

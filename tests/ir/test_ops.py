@@ -57,15 +57,21 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_expression_agrees_with_reference(name):
     node = CASES[name](Builder())
-    arrays = [one.array if one.array is not None else evaluate_node(one, [one.inputs[0].array]) for one in node.inputs]
+    arrays = [
+        operand.array if operand.array is not None else evaluate_node(operand, [operand.inputs[0].array])
+        for operand in node.inputs
+    ]
     tensors = [
         ops.Tensor(
-            one.type, lambda index, one=one, buffer=buffer: sc.load(one.dtype, buffer, ix.flatten(index, one.shape))
+            operand.type,
+            lambda index, operand=operand, buffer=buffer: sc.load(
+                operand.dtype, buffer, ix.flatten(index, operand.shape)
+            ),
         )
-        for buffer, one in enumerate(node.inputs)
+        for buffer, operand in enumerate(node.inputs)
     ]
     axes = ix.axes_of(node.shape)
-    evaluator = Evaluator({}, grid(axes, node.shape), buffers=[one.ravel() for one in arrays])
+    evaluator = Evaluator({}, grid(axes, node.shape), buffers=[array.ravel() for array in arrays])
     expected = evaluate_node(node, arrays)
     assert expected.shape == node.shape
     actual = np.broadcast_to(evaluator.scalar(node.op.element(tensors, axes)), node.shape)

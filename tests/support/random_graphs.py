@@ -129,7 +129,7 @@ class _Generator:
 
     def partner(self, x):
         """Something that broadcasts to `x`: an earlier value, an input, a constant or a formula."""
-        earlier = [one for one in self.values if one.shape == x.shape and one is not x]
+        earlier = [value for value in self.values if value.shape == x.shape and value is not x]
         if earlier and self.chance(0.7):
             return self.random.choice(earlier)
         shape = [extent if self.chance(0.6) and self.can_feed(extent) else 1 for extent in x.shape]
@@ -243,8 +243,8 @@ class _Generator:
             return None
         axes = self.axes(x)
         centred = self.b.call("subtract", x, self.mean(x, axes)) if self.chance() else x
-        variance = self.mean(self.b.map(lambda one: sc.call("power", one, 2), centred), axes)
-        return self.b.call("divide", centred, self.b.map(lambda one: sc.call("sqrt", one + 0.1), variance))
+        variance = self.mean(self.b.map(lambda value: sc.call("power", value, 2), centred), axes)
+        return self.b.call("divide", centred, self.b.map(lambda value: sc.call("sqrt", value + 0.1), variance))
 
     def step_scan(self, x):
         if (axis := self.axis(x)) is None:
@@ -282,7 +282,7 @@ class _Generator:
         if x.rank < 2 or ix.upper(x.shape[-1]) > 64:
             return None
         product = self.b.matmul(self.b.call("tanh", x), self.b.move_axis(self.step_unary(x), -1, -2))
-        return self.b.map(lambda one: one * ix.upper(x.shape[-1]) ** -0.75, product)
+        return self.b.map(lambda value: value * ix.upper(x.shape[-1]) ** -0.75, product)
 
     def window(self, extent):
         taps, dilation = self.random.choice((1, 2, 3)), self.random.choice((1, 1, 2))
@@ -296,7 +296,7 @@ class _Generator:
             return None
         channels, windows = image.shape[-1], tuple(map(self.window, image.shape[1:-1]))
         groups = self.random.choice([count for count in (1, 1, 1, 2, channels) if channels % count == 0])
-        shape = [groups * self.random.choice((1, 3, 8)), *(one.taps for one in windows), channels // groups]
+        shape = [groups * self.random.choice((1, 3, 8)), *(window.taps for window in windows), channels // groups]
         bias = [self.weight(shape[:1])] if self.chance() else []
         result = self.b.add(ops.Conv(windows, groups), image, self.weight(shape, math.prod(shape[1:])), *bias)
         return self.b.move_axis(self.batch_norm(result) if self.chance(0.4) else result, -1, 1)
@@ -305,7 +305,7 @@ class _Generator:
         if not 3 <= x.rank <= 4:
             return None
         op = ops.Pool(self.random.choice(("add", "maximum")), tuple(map(self.window, x.shape[2:])))
-        return self.b.map(lambda one: one / 2, self.b.move_axis(self.b.add(op, self.b.move_axis(x, 1, -1)), -1, 1))
+        return self.b.map(lambda value: value / 2, self.b.move_axis(self.b.add(op, self.b.move_axis(x, 1, -1)), -1, 1))
 
     def step_attention(self, x):
         """Spelled out, as a file has it, or as the operator."""
@@ -313,7 +313,7 @@ class _Generator:
             return None
         heads, head, length = self.random.choice((1, 2, 3)), self.random.choice((3, 8, 32)), x.shape[-2]
         split = (self.b.reshape(self.linear(x, heads * head), (*x.shape[:-1], heads, head)) for _ in range(3))
-        q, k, v = (self.b.move_axis(one, -2, -3) for one in split)
+        q, k, v = (self.b.move_axis(heads, -2, -3) for heads in split)
         causal = self.b.generate([length, length], lambda row, column: sc.holds([row - column]))
         lowest = self.random.choice((-math.inf, -1e9))
         mask, score = self.random.choice(
@@ -323,9 +323,9 @@ class _Generator:
                 ([causal], lambda dot, seen: dot / head + sc.where(seen, sc.literal(0, F32), lowest)),
             )
         )
-        mask = [self.b.with_rank(one, q.rank) for one in mask]
+        mask = [self.b.with_rank(tensor, q.rank) for tensor in mask]
         if self.chance(0.4):
-            op = ops.Attention(score(sc.argument(0, F32), *(sc.argument(1, one.dtype) for one in mask)))
+            op = ops.Attention(score(sc.argument(0, F32), *(sc.argument(1, tensor.dtype) for tensor in mask)))
             mixed = self.b.add(op, q, k, v, *mask)
         else:
             scores = self.b.map(score, self.b.matmul(q, self.b.move_axis(k, -1, -2)), *mask)

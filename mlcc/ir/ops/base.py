@@ -27,7 +27,7 @@ class Tensor:
 
     def __getitem__(self, index: Sequence[Index]) -> Scalar:
         """Axes of size 1 broadcast."""
-        return self.read(tuple(0 if extent == 1 else one for one, extent in zip(index, self.shape, strict=True)))
+        return self.read(tuple(0 if extent == 1 else at for at, extent in zip(index, self.shape, strict=True)))
 
 
 class Op(ABC):
@@ -69,7 +69,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def common_dtype(inputs: Sequence[TensorType]) -> DType:
     """The inputs' type if they agree, or else the arithmetic type that they share."""
-    for dtypes in ({one.dtype for one in inputs}, {one.dtype.arithmetic for one in inputs}):
+    for dtypes in ({operand.dtype for operand in inputs}, {operand.dtype.arithmetic for operand in inputs}):
         if len(dtypes) == 1:
             return dtypes.pop()
     raise ShapeError("operands must have one element type", found=" and ".join(map(str, inputs)))

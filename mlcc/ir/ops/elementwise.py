@@ -22,18 +22,18 @@ class Elementwise(Op):
     expression: sc.Scalar
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        check_arguments(self.expression, [one.dtype for one in inputs])
-        floats = {one.dtype for one in inputs if one.dtype.is_float}
+        check_arguments(self.expression, [operand.dtype for operand in inputs])
+        floats = {operand.dtype for operand in inputs if operand.dtype.is_float}
         keeps_half = self.expression.dtype is DType.FLOAT32 and len(floats) == 1 and min(floats, key=str).is_half
         dtype = floats.pop() if keeps_half else self.expression.dtype
-        return TensorType(dtype, broadcast_shapes(*(one.shape for one in inputs)))
+        return TensorType(dtype, broadcast_shapes(*(operand.shape for operand in inputs)))
 
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
-        shape = np.broadcast_shapes(*(one.shape for one in inputs))
+        shape = np.broadcast_shapes(*(array.shape for array in inputs))
         return np.broadcast_to(Evaluator(sizes, arguments=inputs).scalar(self.expression), shape)
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
-        return sc.apply(self.expression, [one[index] for one in inputs])
+        return sc.apply(self.expression, [operand[index] for operand in inputs])
 
     @property
     def is_copy(self) -> bool:
@@ -57,7 +57,7 @@ class BatchNorm(Op):
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         x, *statistics = inputs
-        if len(statistics) != 4 or any(one.shape != x.shape[-1:] for one in statistics):
+        if len(statistics) != 4 or any(statistic.shape != x.shape[-1:] for statistic in statistics):
             raise ShapeError("batch norm needs four vectors with one value per channel", found=str(list(inputs)))
         return x
 
@@ -67,5 +67,5 @@ class BatchNorm(Op):
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
         x = inputs[0][index]
-        scale, shift, mean, variance = (sc.cast(one[index[-1:]], x.dtype) for one in inputs[1:])
+        scale, shift, mean, variance = (sc.cast(statistic[index[-1:]], x.dtype) for statistic in inputs[1:])
         return (x - mean) * (scale / sc.call("sqrt", variance + self.epsilon)) + shift

@@ -25,12 +25,16 @@ Axes = tuple[int | None, ...]
 
 
 def _check(axes: Axes, shape: Shape, data: TensorType, indices: Sequence[TensorType]) -> None:
-    if len(axes) != data.rank or axes.count(None) != len(indices) or not all(one.dtype.is_integer for one in indices):
+    if (
+        len(axes) != data.rank
+        or axes.count(None) != len(indices)
+        or not all(index.dtype.is_integer for index in indices)
+    ):
         raise ShapeError(f"{data} cannot be indexed by {list(indices)}")
     too_long = any(
         ix.upper(extent - shape[axis]) < 0 for axis, extent in zip(axes, data.shape, strict=True) if axis is not None
     )
-    if too_long or broadcast_shapes(shape, *(one.shape for one in indices)) != shape:
+    if too_long or broadcast_shapes(shape, *(index.shape for index in indices)) != shape:
         raise ShapeError(f"the shape of the indices {list(indices)} does not fit {data}")
 
 
@@ -107,12 +111,12 @@ class Scatter(Op):
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
         """Searches the updates that could land here, which is cheap when they are few."""
         data, updates, *indices = inputs
-        followed = {axis: one for axis, one in zip(self.axes, index, strict=True) if axis is not None}
+        followed = {axis: at for axis, at in zip(self.axes, index, strict=True) if axis is not None}
         searched = [1 if axis in followed else extent for axis, extent in enumerate(updates.shape)]
-        covered = [updates.shape[axis] - 1 - one for axis, one in followed.items()]
+        covered = [updates.shape[axis] - 1 - at for axis, at in followed.items()]
 
         def position(candidate: Sequence[Index]) -> list[Index]:
-            return [followed.get(axis, one) for axis, one in enumerate(candidate)]
+            return [followed.get(axis, at) for axis, at in enumerate(candidate)]
 
         def lands_here(candidate: Sequence[Index]) -> sc.Scalar:
             target = addressed(self.axes, data.shape, indices, position(candidate))

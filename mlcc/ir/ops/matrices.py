@@ -53,10 +53,10 @@ class Attention(Op):
         q, k, v, *extras = inputs
         if min(q.rank, k.rank, v.rank) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
             raise ShapeError("the shapes of queries, keys and values do not match", found=f"{q}, {k} and {v}")
-        check_arguments(self.score, [q.dtype, *(one.dtype for one in extras)])
-        batch = broadcast_shapes(*(one.shape[:-2] for one in inputs))
+        check_arguments(self.score, [q.dtype, *(extra.dtype for extra in extras)])
+        batch = broadcast_shapes(*(operand.shape[:-2] for operand in inputs))
         scores = (*batch, q.shape[-2], k.shape[-2])
-        if broadcast_shapes(scores, *(one.shape for one in extras)) != scores:
+        if broadcast_shapes(scores, *(extra.shape for extra in extras)) != scores:
             raise ShapeError(f"the shapes {extras} do not broadcast to the scores, {list(scores)}")
         return TensorType(common_dtype(inputs[:3]), (*batch, q.shape[-2], v.shape[-1]))
 
@@ -72,7 +72,7 @@ class Attention(Op):
 
         def score(key: tuple[Index, ...]) -> sc.Scalar:
             dot = sc.reduction("add", q.shape[-1:], lambda d: q[(*batch, query, *d)] * k[(*batch, *key, *d)])
-            return sc.apply(self.score, [dot, *(one[(*batch, query, *key)] for one in extras)])
+            return sc.apply(self.score, [dot, *(extra[(*batch, query, *key)] for extra in extras)])
 
         top = sc.reduction("maximum", keys, score)
         total = sc.reduction("add", keys, lambda key: sc.call("exp", score(key) - top))

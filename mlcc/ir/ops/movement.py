@@ -59,24 +59,24 @@ class View(Op):
         fill = np.zeros((), x.dtype) if self.fill is None else evaluator.scalar(self.fill).astype(x.dtype)
         if x.size == 0 or 0 in shape:
             return np.broadcast_to(fill, shape)
-        indices = [evaluator.index(one) for one in self.indices]
+        indices = [evaluator.index(index) for index in self.indices]
         if not self.conditions:
             return np.broadcast_to(x[tuple(indices)], shape)
-        clipped = tuple(np.clip(one, 0, extent - 1) for one, extent in zip(indices, x.shape, strict=True))
+        clipped = tuple(np.clip(index, 0, extent - 1) for index, extent in zip(indices, x.shape, strict=True))
         return np.broadcast_to(np.where(evaluator.holds(self.conditions), x[clipped], fill), shape)
 
     def _as_strided(self, x: Array, shape: tuple[int, ...]) -> Array | None:
         """Most views of weights are a change of strides, which needs no index arrays and often no copy."""
         if self.conditions or shape != self.shape or x.size == 0 or 0 in shape:
             return None
-        address = ix.total(one * stride for one, stride in zip(self.indices, x.strides, strict=True))
+        address = ix.total(index * stride for index, stride in zip(self.indices, x.strides, strict=True))
         if (split := split_into_digits(address, self.shape)) is None or not ix.is_dim(split.offset):
             return None
         zeros = ix.bind(ix.axes_of(shape), [0] * len(shape))
-        corner = [ix.substitute(one, zeros) for one in self.indices]
-        if any(ix.leaves(one) for one in (*corner, *(digit.stride for digit in split.digits))):
+        corner = [ix.substitute(index, zeros) for index in self.indices]
+        if any(ix.leaves(index) for index in (*corner, *(digit.stride for digit in split.digits))):
             return None
-        first = np.asarray(x[tuple(slice(ix.concrete(one), None) for one in corner)])
+        first = np.asarray(x[tuple(slice(ix.concrete(start), None) for start in corner)])
         extents = [ix.concrete(digit.extent) for digit in split.digits]
         strides = [ix.concrete(digit.stride) for digit in split.digits]
         raw = np.lib.stride_tricks.as_strided(first.view(f"u{x.itemsize}"), extents, strides, writeable=False)
@@ -119,7 +119,7 @@ class View(Op):
         indices: list[Index] = [0] * len(self.shape)
         digits, covered = list(split.digits), ix.product(())
         while digits:  # Each digit's stride must be the number of elements that the finer ones cover.
-            if (digit := next((one for one in digits if one.stride == covered), None)) is None:
+            if (digit := next((other for other in digits if other.stride == covered), None)) is None:
                 return None
             digits.remove(digit)
             indices[digit.axis] += position // covered % digit.extent * digit.weight
@@ -136,9 +136,9 @@ class Concat(Op):
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         first = inputs[0]
         check_axis(self.axis, first)
-        if len({(one.dtype, one.rank, replaced(one.shape, self.axis, 0)) for one in inputs}) > 1:
+        if len({(part.dtype, part.rank, replaced(part.shape, self.axis, 0)) for part in inputs}) > 1:
             raise ShapeError(f"shapes and types must match except on axis {self.axis}", found=str(list(inputs)))
-        length = ix.total(one.shape[self.axis] for one in inputs)
+        length = ix.total(part.shape[self.axis] for part in inputs)
         return TensorType(first.dtype, replaced(first.shape, self.axis, length))
 
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:

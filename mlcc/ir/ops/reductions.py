@@ -42,7 +42,7 @@ class Reduce(Op):
 
         def term(inner: tuple[Index, ...]) -> sc.Scalar:
             reduced = dict(zip(self.axes, inner, strict=True))
-            return x[[reduced.get(axis, one) for axis, one in enumerate(index)]]
+            return x[[reduced.get(axis, position) for axis, position in enumerate(index)]]
 
         return sc.reduction(self.combine, [x.shape[axis] for axis in self.axes], term)
 
@@ -98,7 +98,7 @@ class Sort(Op):
         extent = x.shape[self.axis]
 
         def is_ahead(other: Index, own: Index) -> sc.Scalar:
-            first, second = (x[replaced(index, self.axis, one)] for one in (other, own))
+            first, second = (x[replaced(index, self.axis, position)] for position in (other, own))
             if self.descending:
                 first, second = second, first
             ahead = sc.where(sc.holds([own - 1 - other]), ~_less(second, first), _less(first, second))

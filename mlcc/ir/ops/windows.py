@@ -41,7 +41,7 @@ class Window:
 
 
 def _output_shape(x: TensorType, windows: Sequence[Window], channels: Dim) -> ix.Shape:
-    if x.rank != len(windows) + 2 or any(min(one.taps, one.stride, one.dilation) < 1 for one in windows):
+    if x.rank != len(windows) + 2 or any(min(window.taps, window.stride, window.dilation) < 1 for window in windows):
         raise ShapeError(f"a window of {len(windows)} dimensions does not fit the shape {x}", found=str(list(windows)))
     spatial = [window.outputs(extent) for window, extent in zip(windows, x.shape[1:-1], strict=True)]
     if any(ix.upper(extent) < 0 for extent in spatial):
@@ -53,12 +53,12 @@ def _slide(
     x: Array, windows: Sequence[Window], fill: sc.Number, sizes: Sizes
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
     """For each tap, the input element that it meets at every output position."""
-    pads = [(ix.concrete(one.before, sizes), ix.concrete(one.after, sizes)) for one in windows]
+    pads = [(ix.concrete(window.before, sizes), ix.concrete(window.after, sizes)) for window in windows]
     padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=np.asarray(fill, x.dtype))
-    for taps in itertools.product(*(range(one.taps) for one in windows)):
+    for taps in itertools.product(*(range(window.taps) for window in windows)):
         spans = (
-            slice(tap * one.dilation, max(extent - one.reach + tap * one.dilation, 0), one.stride)
-            for tap, one, extent in zip(taps, windows, padded.shape[1:-1], strict=True)
+            slice(tap * window.dilation, max(extent - window.reach + tap * window.dilation, 0), window.stride)
+            for tap, window, extent in zip(taps, windows, padded.shape[1:-1], strict=True)
         )
         yield taps, padded[(slice(None), *spans)]
 
@@ -67,8 +67,8 @@ def read_window(
     x: Tensor, windows: Sequence[Window], pixel: Sequence[Index], taps: Sequence[Index], channel: Index, fill: sc.Number
 ) -> sc.Scalar:
     """The input element under `taps` for the output at `pixel` (batch, then spatial), or `fill` in the padding."""
-    spatial = [one.source(output, tap) for one, output, tap in zip(windows, pixel[1:], taps, strict=True)]
-    inside = [side for one, extent in zip(spatial, x.shape[1:-1], strict=True) for side in sc.in_range(one, extent)]
+    spatial = [window.source(output, tap) for window, output, tap in zip(windows, pixel[1:], taps, strict=True)]
+    inside = [side for at, extent in zip(spatial, x.shape[1:-1], strict=True) for side in sc.in_range(at, extent)]
     return sc.guard(inside, lambda: x[(pixel[0], *spatial, channel)], sc.literal(fill, x.type.dtype))
 
 
@@ -99,10 +99,10 @@ class Conv(Op):
         shape = _output_shape(x, self.windows, weights.shape[0] if weights.rank else 0)
         if (
             self.groups < 1
-            or weights.shape[1:-1] != tuple(one.taps for one in self.windows)
+            or weights.shape[1:-1] != tuple(window.taps for window in self.windows)
             or weights.shape[-1] * self.groups != x.shape[-1]
             or not ix.divides(self.groups, weights.shape[0])
-            or any(one.shape != weights.shape[:1] for one in bias)
+            or any(vector.shape != weights.shape[:1] for vector in bias)
         ):
             found = f"{list(inputs)}, channels last, in {self.groups} group(s)"
             raise ShapeError("the shapes of a convolution's input, weights and bias do not match", found=found)
@@ -161,6 +161,6 @@ class Pool(Op):
         nothing = identity_of(self.combine, x.type.dtype.arithmetic)
         return sc.reduction(
             self.combine,
-            [one.taps for one in self.windows],
+            [window.taps for window in self.windows],
             lambda taps: read_window(x, self.windows, index[:-1], taps, index[-1], nothing),
         )
