@@ -15,7 +15,7 @@ from mlcc.description.mutants import describe_mutants
 from mlcc.description.trace import Tracer, pack_trace
 from mlcc.importer import ImportedModel, import_model
 from mlcc.importer.model import opened
-from mlcc.importer.program import Program as OnnxProgram
+from mlcc.importer.program import ParsedModel
 from mlcc.library import describe_library, write_library
 from mlcc.options import Options, Vetting
 from mlcc.schedules.database import Database
@@ -90,4 +90,4 @@ def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> Json:
 
 def _operators_by_node(model: Path) -> dict[str, str]:
     with opened(model) as (proto, _):
-        return {step.name: step.title for step, _ in OnnxProgram(proto).steps()}
+        return {step.name: step.title for step, _ in ParsedModel(proto).steps()}

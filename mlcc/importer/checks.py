@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from mlcc.errors import ModelError, ShapeError
 from mlcc.importer.lowering import Value
 from mlcc.importer.registry import schema_of
-from mlcc.importer.structure import Step
+from mlcc.importer.structure import ParsedNode
 from mlcc.ir import DType, Node
 
 
@@ -33,7 +33,7 @@ class _Definition:
 
 
 def check_node(
-    step: Step, opset: int, inputs: Sequence[Value | None], attributes: Mapping[str, onnx.AttributeProto]
+    step: ParsedNode, opset: int, inputs: Sequence[Value | None], attributes: Mapping[str, onnx.AttributeProto]
 ) -> None:
     """Raises `ModelError` for operands or attributes that are missing or of the wrong kind."""
     if (definition := _definition(step.domain, step.op_type, opset)) is None:
@@ -68,12 +68,12 @@ def _definition(domain: str, op_type: str, opset: int) -> _Definition | None:
     words = {"float": "float", "double": "float", "int": "integer", "bool": "bool"}
     operands = tuple(
         _Operand(
-            one.name,
-            one.option == OpSchema.FormalParameterOption.Optional,
-            frozenset(kind for word, kind in words.items() if any(word in allowed for allowed in one.types)),
+            formal.name,
+            formal.option == OpSchema.FormalParameterOption.Optional,
+            frozenset(kind for word, kind in words.items() if any(word in allowed for allowed in formal.types)),
         )
-        for one in schema.inputs
+        for formal in schema.inputs
     )
-    types = {name: int(one.type) for name, one in schema.attributes.items()}  # type: ignore[call-overload]
-    required = tuple(sorted(name for name, one in schema.attributes.items() if one.required))
+    types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}  # type: ignore[call-overload]
+    required = tuple(sorted(name for name, attribute in schema.attributes.items() if attribute.required))
     return _Definition(operands, schema.min_input, schema.max_input, types, required)

@@ -53,20 +53,20 @@ def input_types(
     inputs: Sequence[onnx.ValueInfoProto], options: Options, known: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[str, TensorType], list[str]]:
     """The type of each input, and notices about what was assumed. `known` has the shapes of those with values."""
-    declared = {one.name: one for one in inputs}
-    for one in inputs:
-        if one.type.WhichOneof("value") != "tensor_type":
-            raise ModelError(f"input {one.name!r} is not a dense tensor", found=spell_type(one))
+    declared = {info.name: info for info in inputs}
+    for info in inputs:
+        if info.type.WhichOneof("value") != "tensor_type":
+            raise ModelError(f"input {info.name!r} is not a dense tensor", found=spell_type(info))
     for name in options.shapes:
         if name not in declared:
             raise InputError(f"--shape names {name!r}, which is not an input", needed=f"one of {list(declared)}")
-    sizes = _Sizes({name: declared_shape(one) or () for name, one in declared.items()}, options)
+    sizes = _Sizes({name: declared_shape(info) or () for name, info in declared.items()}, options)
     for name, shape in options.shapes.items():
         sizes.fix(declared[name], shape)
     fixed = {**known, **options.shapes}
     shapes: dict[str, Sequence[Dim | None] | None] = {}
-    for name, one in declared.items():
-        shapes[name] = tuple(fixed[name]) if name in fixed else sizes.resolve(one)
+    for name, info in declared.items():
+        shapes[name] = tuple(fixed[name]) if name in fixed else sizes.resolve(info)
     if unresolved := [declared[name] for name, dims in shapes.items() if dims is None or None in dims]:
         raise sizes.missing(unresolved)
     types = {
@@ -95,7 +95,8 @@ class _Sizes:
         }
         self._batches = {shape[0] for shape in shapes.values() if _leads_with_batch(shape)}
         self._given = options.dims
-        names = list(dict.fromkeys([*labels, *(name for one in self._formulas.values() for name in _names_in(one))]))
+        in_formulas = [name for formula in self._formulas.values() for name in _names_in(formula)]
+        names = list(dict.fromkeys([*labels, *in_formulas]))
         self._values: dict[str, Dim] = {}
         for name, given in options.dims.items():
             if name not in names:
@@ -135,11 +136,11 @@ class _Sizes:
         """The error that shows the flags to add."""
         names: dict[str, None] = {}
         flags = []
-        for one in inputs:
-            declared = declared_shape(one)
+        for info in inputs:
+            declared = declared_shape(info)
             if declared is None or None in declared[_leads_with_batch(declared) :]:
                 example = "x".join(str(dim) if isinstance(dim, int) else "N" for dim in declared or "NN")
-                flags.append(f"--shape {shlex.quote(f'{one.name}={example}')}")
+                flags.append(f"--shape {shlex.quote(f'{info.name}={example}')}")
                 continue
             for label in (dim for dim in declared if isinstance(dim, str)):
                 parts = _names_in(self._formulas[label]) if label in self._formulas else [label]
@@ -147,7 +148,7 @@ class _Sizes:
         flags += [f"--dim {shlex.quote(f'{name}=N')}" for name in names]
         return ModelError(
             f"input {inputs[0].name!r} has no fixed size",
-            found=", ".join(f"{one.name!r} is {spell_type(one)}" for one in inputs[:4]),
+            found=", ".join(f"{info.name!r} is {spell_type(info)}" for info in inputs[:4]),
             needed=f"a number, or min:usual:max, for {' and '.join(map(repr, names))}" if names else "a whole shape",
             hint="add " + " ".join(flags),
         )
@@ -208,16 +209,16 @@ def _is_arithmetic(tree: ast.expr) -> bool:
 
 
 def _names_in(formula: ast.expr) -> list[str]:
-    return [one.id for one in ast.walk(formula) if isinstance(one, ast.Name)]
+    return [term.id for term in ast.walk(formula) if isinstance(term, ast.Name)]
 
 
 def _check_sizes(types: Mapping[str, TensorType]) -> None:
     """A run learns each variable size from an input's shape, so it must be a dimension by itself."""
-    bare = {ix.as_atom(dim) for one in types.values() for dim in one.shape}
-    for name, one in types.items():
-        if any(ix.bounds(dim)[1] < 0 for dim in one.shape):
-            raise InputError(f"input {name!r} gets a negative size", found=str(one))
-        for leaf in (leaf for dim in one.shape for leaf in ix.leaves(dim)):
+    bare = {ix.as_atom(dim) for tensor in types.values() for dim in tensor.shape}
+    for name, tensor in types.items():
+        if any(ix.bounds(dim)[1] < 0 for dim in tensor.shape):
+            raise InputError(f"input {name!r} gets a negative size", found=str(tensor))
+        for leaf in (leaf for dim in tensor.shape for leaf in ix.leaves(dim)):
             if leaf not in bare:
                 message = f"{str(leaf)!r} cannot vary, because no input has it as a whole dimension"
-                raise InputError(message, found=f"{name!r} is {one}", hint="fix it, or give --dim the whole formula")
+                raise InputError(message, found=f"{name!r} is {tensor}", hint="fix it, or give --dim the whole formula")

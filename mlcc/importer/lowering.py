@@ -137,7 +137,7 @@ class Lowering(Builder):
 
     def wide(self, formula: Callable[..., sc.Scalar], *inputs: Node) -> Node:
         """`map` for an intermediate result, which is never stored in a half type."""
-        result = formula(*(sc.argument(position, one.dtype) for position, one in enumerate(inputs)))
+        result = formula(*(sc.argument(position, operand.dtype) for position, operand in enumerate(inputs)))
         return self.map(lambda *_: result, *inputs, dtype=result.dtype)
 
     def mean(self, x: Node, axes: Iterable[int]) -> Node:
@@ -149,12 +149,13 @@ class Lowering(Builder):
 
     def arange(self, length: Dim, axis: int = 0, rank: int = 1, dtype: DType = DType.INT64) -> Node:
         """The numbers from 0 along one axis; the others have size 1."""
-        shape = [length if one == axis % rank else 1 for one in range(rank)]
+        shape = [length if position == axis % rank else 1 for position in range(rank)]
         return self.generate(shape, lambda *index: sc.index_value(index[axis], dtype), dtype)
 
     def along(self, vector: Node, axis: int, rank: int) -> Node:
         """The elements of a scalar or vector laid along one axis, to broadcast against a tensor of that rank."""
-        return self.reshape(vector, [vector.type.elements if one == axis % rank else 1 for one in range(rank)])
+        shape = [vector.type.elements if position == axis % rank else 1 for position in range(rank)]
+        return self.reshape(vector, shape)
 
     def pick(self, x: Node, axis: int, position: Dim) -> Node:
         """`x[..., position, ...]`, without the axis."""

@@ -16,7 +16,7 @@ from mlcc.importer.dimensions import input_types, spell_type
 from mlcc.importer.files import read_model
 from mlcc.importer.limits import check_port
 from mlcc.importer.lowering import Value
-from mlcc.importer.program import Program
+from mlcc.importer.program import ParsedModel
 from mlcc.importer.tensors import TensorReader, code_of, dtype_of
 from mlcc.importer.values import DataDependentError
 from mlcc.importer.walker import Scope, Walker, in_context
@@ -41,7 +41,7 @@ def import_model(
     If shapes depend on the values of shape-like inputs, the `DataDependentError` names those that the first node needs.
     """
     with opened(source) as (model, path):
-        program, reader = Program(model), TensorReader(path)
+        program, reader = ParsedModel(model), TensorReader(path)
         program.check()
         frozen: dict[str, None] = {}
         while True:  # Optional inputs that shapes turn out to depend on are constants in the next round.
@@ -52,7 +52,7 @@ def import_model(
                 break
             frozen.update(walker.builder.values.defaults_used)
         outputs = {
-            one.name: _checked_output(one, value) for one, value in zip(model.graph.output, results, strict=True)
+            info.name: _checked_output(info, value) for info, value in zip(model.graph.output, results, strict=True)
         }
         for name, node in (*walker.builder.inputs.items(), *outputs.items()):
             check_port(name, node.type)
@@ -94,7 +94,7 @@ def _declare_inputs(
     walker: Walker, model: onnx.ModelProto, options: Options, constants: Mapping[str, Array], frozen: Collection[str]
 ) -> tuple[dict[str, Value | None], list[str]]:
     b, main = walker.builder, walker.program.main
-    declared = {one.name: one for one in model.graph.input}
+    declared = {info.name: info for info in model.graph.input}
     values: dict[str, Value | None] = {}
     for name, array in constants.items():
         if name not in declared:
@@ -105,19 +105,19 @@ def _declare_inputs(
         values[name] = b.constant(np.array(array), dtype)
     freeze_all = options.freeze_initializers or model.ir_version < _FIRST_IR_WITH_DEFAULTS
     fixed = {*constants, *frozen, *(main.initializers.keys() & declared.keys() if freeze_all else ())}
-    inputs = [one for name, one in declared.items() if name not in fixed]
+    inputs = [info for name, info in declared.items() if name not in fixed]
     options = replace(options, shapes={name: options.shapes[name] for name in options.shapes if name not in fixed})
     defaults = {
-        one.name: walker.reader.read(main.initializers[one.name]) for one in inputs if one.name in main.initializers
+        info.name: walker.reader.read(main.initializers[info.name]) for info in inputs if info.name in main.initializers
     }
     types, notices = input_types(inputs, options, {name: array.shape for name, array in defaults.items()})
-    for name, one in types.items():
+    for name, tensor in types.items():
         default = defaults.get(name)
-        if default is not None and default.dtype != one.dtype.numpy:
-            raise ModelError(f"the initializer of input {name!r} is {default.dtype}", needed=str(one.dtype))
+        if default is not None and default.dtype != tensor.dtype.numpy:
+            raise ModelError(f"the initializer of input {name!r} is {default.dtype}", needed=str(tensor.dtype))
         try:
-            fits = default is not None and default.shape == one.shape
-            values[name] = b.input(name, one.dtype, one.shape, default if fits else None)
+            fits = default is not None and default.shape == tensor.shape
+            values[name] = b.input(name, tensor.dtype, tensor.shape, default if fits else None)
         except ModelError as error:
             raise in_context(error, f"input {name!r}") from error
     return values, notices

@@ -10,7 +10,15 @@ import onnx
 from mlcc.errors import ModelError
 from mlcc.importer.limits import OLDEST_OPSET, check_nesting, check_node_count
 from mlcc.importer.registry import has_body, operators, schema_of
-from mlcc.importer.structure import Body, Step, canonical_domain, check_closed, opsets_of, parse_function, parse_graph
+from mlcc.importer.structure import (
+    Body,
+    ParsedNode,
+    canonical_domain,
+    check_closed,
+    opsets_of,
+    parse_function,
+    parse_graph,
+)
 
 _NAMES_SHOWN = 3
 _DATA_DEPENDENT = ("ImageDecoder", "NonMaxSuppression", "Unique")
@@ -27,22 +35,23 @@ class Function:
         """`opsets` serve for the domains that the function does not import itself."""
         body = parse_function(proto)
         check_closed(body)
-        return Function(body, {**opsets, **opsets_of(proto)}, {one.name: one for one in proto.attribute_proto})
+        defaults = {attribute.name: attribute for attribute in proto.attribute_proto}
+        return Function(body, {**opsets, **opsets_of(proto)}, defaults)
 
 
-class Program:
+class ParsedModel:
     def __init__(self, model: onnx.ModelProto) -> None:
         if not model.HasField("graph"):
             raise ModelError("not a valid ONNX model: it has no graph, so it is incomplete or of another format")
         self.opsets = opsets_of(model)
         self.main = parse_graph(model.graph)
         self._functions = {
-            (canonical_domain(one.domain), one.name, one.overload): Function.parse(one, self.opsets)
-            for one in model.functions
+            (canonical_domain(function.domain), function.name, function.overload): Function.parse(function, self.opsets)
+            for function in model.functions
         }
         self._counts: dict[Body, int] = {}
 
-    def function_for(self, step: Step) -> Function | None:
+    def function_for(self, step: ParsedNode) -> Function | None:
         """The model's own function that the step calls."""
         return self._functions.get((step.domain, step.op_type, step.proto.overload)) if self._functions else None
 
@@ -50,11 +59,11 @@ class Program:
         """The number of nodes with functions inlined, and each subgraph counted once."""
         check_nesting(depth)
         if body not in self._counts:
-            inner = (one for step in body.steps for one, _ in self._bodies(step, self.opsets))
-            self._counts[body] = len(body.steps) + sum(self.node_count(one, depth + 1) for one in inner)
+            inner = (nested for step in body.steps for nested, _ in self._bodies(step, self.opsets))
+            self._counts[body] = len(body.steps) + sum(self.node_count(nested, depth + 1) for nested in inner)
         return self._counts[body]
 
-    def steps(self) -> Iterator[tuple[Step, bool]]:
+    def steps(self) -> Iterator[tuple[ParsedNode, bool]]:
         """Every node that is reached, once, other than calls, and whether it is supported."""
         pending: list[tuple[Body, Mapping[str, int]]] = [(self.main, self.opsets)]
         seen = {self.main}
@@ -89,19 +98,19 @@ class Program:
             hint = "upgrade the onnx package" if opset > newest else "convert the model with onnx.version_converter"
             raise ModelError(f"opset {opset} is not supported", needed=f"{OLDEST_OPSET} to {newest}", hint=hint)
 
-    def _bodies(self, step: Step, opsets: Mapping[str, int]) -> Iterator[tuple[Body, Mapping[str, int]]]:
+    def _bodies(self, step: ParsedNode, opsets: Mapping[str, int]) -> Iterator[tuple[Body, Mapping[str, int]]]:
         yield from ((body, opsets) for body in step.bodies.values())
         if function := self.function_for(step):
             yield function.body, function.opsets
 
 
-def _is_unchanged(step: Step, opset: int) -> bool:
+def _is_unchanged(step: ParsedNode, opset: int) -> bool:
     """Whether the operator means in this older opset what it means in the oldest supported one."""
     schema = schema_of(step.domain, step.op_type, OLDEST_OPSET)
     return bool(step.domain) or (schema is not None and schema.since_version <= opset)
 
 
-def _unsupported(steps: list[Step]) -> ModelError:
+def _unsupported(steps: list[ParsedNode]) -> ModelError:
     lines = []
     by_title: dict[str, list[str]] = {}
     for step in steps:

@@ -45,7 +45,8 @@ def operator(
     """
 
     def register(lower: Function) -> Function:
-        attributes = frozenset(name for one in (lower, like or lower) for name in inspect.signature(one).parameters)
+        signatures = (inspect.signature(function) for function in (lower, like or lower))
+        attributes = frozenset(name for signature in signatures for name in signature.parameters)
         for op_type in op_types:
             _OPERATORS[domain, op_type] = Operator(lower, sequences, narrow, attributes)
         return lower
@@ -78,5 +79,6 @@ def supported_operators() -> tuple[str, ...]:
     """The operators that can be imported, sorted. Those outside the standard domain are prefixed with theirs."""
     newest = onnx.defs.onnx_opset_version()
     names = {f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators()}
-    names.update(one.name for one in onnx.defs.get_all_schemas() if has_body(schema_of(one.domain, one.name, newest)))
+    schemas = onnx.defs.get_all_schemas()
+    names.update(schema.name for schema in schemas if has_body(schema_of(schema.domain, schema.name, newest)))
     return tuple(sorted(names))

@@ -15,7 +15,7 @@ Stored = onnx.TensorProto | onnx.SparseTensorProto
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ParsedNode:
     """One ONNX node. An operand or result that is left out has the empty name."""
 
     name: str
@@ -45,7 +45,7 @@ class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     initializers: Mapping[str, Stored]
-    steps: tuple[Step, ...]
+    steps: tuple[ParsedNode, ...]
     captures: tuple[str, ...]  # The names that it reads and does not define.
 
 
@@ -55,14 +55,14 @@ def canonical_domain(domain: str) -> str:
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     """The version of each imported domain."""
-    return {canonical_domain(one.domain): one.version for one in owner.opset_import}
+    return {canonical_domain(opset.domain): opset.version for opset in owner.opset_import}
 
 
 def parse_graph(graph: onnx.GraphProto, depth: int = 0) -> Body:
     """Sorts and prunes the graph and its subgraphs."""
-    initializers: dict[str, Stored] = {one.name: one for one in graph.initializer}
-    initializers.update((one.values.name, one) for one in graph.sparse_initializer)
-    inputs, outputs = ([one.name for one in side] for side in (graph.input, graph.output))
+    initializers: dict[str, Stored] = {tensor.name: tensor for tensor in graph.initializer}
+    initializers.update((sparse.values.name, sparse) for sparse in graph.sparse_initializer)
+    inputs, outputs = ([info.name for info in side] for side in (graph.input, graph.output))
     return _parse(graph.node, inputs, outputs, initializers, depth)
 
 
@@ -110,21 +110,24 @@ def _parse(
     return Body(tuple(inputs), tuple(outputs), used, _in_order(steps, live, producers), captures)
 
 
-def _step(node: onnx.NodeProto, position: int, depth: int) -> Step:
-    bodies = {one.name: parse_graph(one.g, depth + 1) for one in node.attribute if one.HasField("g")}
+def _step(node: onnx.NodeProto, position: int, depth: int) -> ParsedNode:
+    subgraphs = (attribute for attribute in node.attribute if attribute.HasField("g"))
+    bodies = {attribute.name: parse_graph(attribute.g, depth + 1) for attribute in subgraphs}
     op_type = str(node.op_type)  # Protobuf gives bytes for text that is not UTF-8.
     name = str(node.name) if node.name else f"{op_type}_{position}"
-    return Step(name, canonical_domain(str(node.domain)), op_type, tuple(node.input), tuple(node.output), bodies, node)
+    domain = canonical_domain(str(node.domain))
+    return ParsedNode(name, domain, op_type, tuple(node.input), tuple(node.output), bodies, node)
 
 
-def _in_order(steps: Sequence[Step], live: set[int], producers: Mapping[str, int]) -> tuple[Step, ...]:
+def _in_order(steps: Sequence[ParsedNode], live: set[int], producers: Mapping[str, int]) -> tuple[ParsedNode, ...]:
     """The file's own order if that is topological, and otherwise the nearest that is."""
-    waits_for = {one: {producers[name] for name in steps[one].reads if name in producers} for one in sorted(live)}
-    readers: dict[int, list[int]] = {one: [] for one in waits_for}
-    for one, earlier in waits_for.items():
+    reads = {position: steps[position].reads for position in sorted(live)}
+    waits_for = {position: {producers[name] for name in reads[position] if name in producers} for position in reads}
+    readers: dict[int, list[int]] = {position: [] for position in waits_for}
+    for position, earlier in waits_for.items():
         for producer in earlier:
-            readers[producer].append(one)
-    ready = [one for one, earlier in waits_for.items() if not earlier]
+            readers[producer].append(position)
+    ready = [position for position, earlier in waits_for.items() if not earlier]
     order = []
     while ready:
         order.append(done := heapq.heappop(ready))
@@ -134,11 +137,11 @@ def _in_order(steps: Sequence[Step], live: set[int], producers: Mapping[str, int
                 heapq.heappush(ready, reader)
     if len(order) < len(live):
         path: dict[int, None] = {}
-        stuck = next(one for one, earlier in waits_for.items() if earlier)
+        stuck = next(position for position, earlier in waits_for.items() if earlier)
         while stuck not in path:
             path[stuck] = None
             stuck = min(waits_for[stuck])
         cycle = list(path)[list(path).index(stuck) :]
-        found = " needs ".join(repr(steps[one].name) for one in [*cycle[:8], stuck])
+        found = " needs ".join(repr(steps[position].name) for position in [*cycle[:8], stuck])
         raise ModelError("the graph has a cycle", found=found)
-    return tuple(steps[one] for one in order)
+    return tuple(steps[position] for position in order)

@@ -11,7 +11,7 @@ import onnx
 
 from mlcc.importer.dimensions import spell_type
 from mlcc.importer.model import opened
-from mlcc.importer.program import Program
+from mlcc.importer.program import ParsedModel
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,16 @@ class ModelSummary:
 def describe(source: Path | onnx.ModelProto) -> ModelSummary:
     """Needs no sizes and no weights. It raises only if the file is not a well-formed graph."""
     with opened(source) as (model, _):
-        program = Program(model)
+        program = ParsedModel(model)
     steps = list(program.steps())
+    initializers = program.main.initializers
     return ModelSummary(
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         ir_version=model.ir_version,
         opsets={domain or "ai.onnx": version for domain, version in program.opsets.items()},
-        inputs={one.name: spell_type(one) for one in model.graph.input if one.name not in program.main.initializers},
-        optional_inputs=tuple(one.name for one in model.graph.input if one.name in program.main.initializers),
-        outputs={one.name: spell_type(one) for one in model.graph.output},
+        inputs={info.name: spell_type(info) for info in model.graph.input if info.name not in initializers},
+        optional_inputs=tuple(info.name for info in model.graph.input if info.name in initializers),
+        outputs={info.name: spell_type(info) for info in model.graph.output},
         operators=dict(Counter(step.title for step, _ in steps).most_common()),
         unsupported=tuple((step.title, step.name) for step, supported in steps if not supported),
     )

@@ -71,7 +71,7 @@ def _fraction(value: sc.Scalar, known: dict[sc.Scalar, Fraction]) -> Fraction:
         ):
             result = _fraction(options[1 - taken], known)
         case sc.Call():
-            result = _apply(value, [_fraction(one, known) for one in value.arguments])
+            result = _apply(value, [_fraction(argument, known) for argument in value.arguments])
         case _:
             raise NotSymbolic
     if value.dtype.is_integer:

@@ -122,7 +122,7 @@ class TensorReader:
             raise ModelError(f"the weights are in {location!r}", hint="give the model's path, so that they are found")
         folders = (self._path.parent, Path(os.path.realpath(self._path)).parent)
         candidates = [folder / location for folder in folders]
-        path = next((one for one in candidates if os.path.isfile(one)), candidates[0])
+        path = next((candidate for candidate in candidates if os.path.isfile(candidate)), candidates[0])
         real = Path(os.path.realpath(path))
         leaves = Path(location).is_absolute() or os.pardir in Path(os.path.normpath(location)).parts
         if leaves or not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):

@@ -55,7 +55,7 @@ class Values:
 
     def note(self, node: Node) -> None:
         """Classifies a new node."""
-        source = max((self.sources[one] for one in node.inputs), default=Source.CONSTANTS)
+        source = max((self.sources[operand] for operand in node.inputs), default=Source.CONSTANTS)
         self.sources[node] = source if source is Source.DATA else max(source, _own_source(node))
 
     def remember(self, node: Node, dims: list[Dim]) -> None:
@@ -73,7 +73,7 @@ class Values:
     def dims(self, node: Node) -> list[Dim]:
         """The elements in row-major order, as integers that may depend on sizes."""
         if self._source_given_defaults(node) is Source.CONSTANTS:
-            return [int(one) for one in self._evaluate(node).reshape(-1).tolist()]
+            return [int(element) for element in self._evaluate(node).reshape(-1).tolist()]
         if (dims := self.try_dims(node)) is None:
             message = "a shape depends on variable sizes in a way that cannot be followed"
             raise ModelError(message, found=f"{node.type} from {list(node.origins)}", hint="fix the sizes with --dim")
@@ -95,9 +95,10 @@ class Values:
         if self.sources[node] is not Source.DATA:
             return self.sources[node]
         ancestors = _ancestors(node, ())
-        inputs = [one.op for one in ancestors if isinstance(one.op, ops.Input)]
-        required = tuple(one.label for one in inputs if one.default is None)
-        others = max((_own_source(one) for one in ancestors if not isinstance(one.op, ops.Input)), default=0)
+        inputs = [ancestor.op for ancestor in ancestors if isinstance(ancestor.op, ops.Input)]
+        required = tuple(op.label for op in inputs if op.default is None)
+        computed = (ancestor for ancestor in ancestors if not isinstance(ancestor.op, ops.Input))
+        others = max(map(_own_source, computed), default=0)
         if required or others is Source.DATA:
             origin = f"input {', '.join(map(repr, required))}" if required else "random numbers"
             error = DataDependentError(
@@ -106,17 +107,17 @@ class Values:
                 needed="shapes, axes and trip counts that follow from constants and from the shapes of the inputs",
                 hint="export the model with this operand constant, or end it before this node",
             )
-            if all(_is_shape_like(one) for one in ancestors if isinstance(one.op, ops.Input)):
+            if all(_is_shape_like(ancestor) for ancestor in ancestors if isinstance(ancestor.op, ops.Input)):
                 error.inputs = required
             raise error
-        self.defaults_used.update((one.label, None) for one in inputs)
+        self.defaults_used.update((op.label, None) for op in inputs)
         return Source(others)
 
     def _evaluate(self, root: Node) -> Array:
         for node in _ancestors(root, self._arrays):
             if not isinstance(node.op, ops.Stored) and ix.upper(node.type.elements) > MAX_EVALUATED_ELEMENTS:
                 raise ModelError("a shape is computed from a tensor that is too large", found=str(node.type))
-            self._arrays[node] = evaluate_node(node, [self._arrays[one] for one in node.inputs])
+            self._arrays[node] = evaluate_node(node, [self._arrays[operand] for operand in node.inputs])
         return self._arrays[root]
 
     def _formula(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
@@ -127,7 +128,8 @@ class Values:
     def _derive(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar:
         stored = isinstance(node.op, ops.Stored)
         if not (stored or node in self._dims or self.sources[node] is Source.CONSTANTS):
-            return node.op.element([ops.Tensor(one.type, partial(self._formula, one)) for one in node.inputs], index)
+            tensors = [ops.Tensor(operand.type, partial(self._formula, operand)) for operand in node.inputs]
+            return node.op.element(tensors, index)
         position = ix.flatten(index, node.shape)
         if node in self._dims:
             return choice(position, [sc.index_value(dim, node.dtype) for dim in self._dims[node]], node.dtype)
@@ -136,7 +138,7 @@ class Values:
             return sc.literal(array.flat[position].item(), node.dtype)
         if array.size > SMALL:
             raise NotSymbolic
-        return choice(position, [sc.literal(one, node.dtype) for one in array.reshape(-1).tolist()], node.dtype)
+        return choice(position, [sc.literal(element, node.dtype) for element in array.reshape(-1).tolist()], node.dtype)
 
 
 def _own_source(node: Node) -> Source:
@@ -146,12 +148,12 @@ def _own_source(node: Node) -> Source:
             return Source.DATA
         case ops.Generate(expression=expression) | ops.Elementwise(expression=expression):
             if not node.inputs and any(
-                isinstance(one, sc.Call) and one.name == "random" for one in sc.walk(expression)
+                isinstance(term, sc.Call) and term.name == "random" for term in sc.walk(expression)
             ):
                 return Source.DATA
             leaves = expression.leaves
         case ops.View():
-            leaves = [leaf for one in (*node.op.indices, *node.op.conditions) for leaf in ix.leaves(one)]
+            leaves = [leaf for index in (*node.op.indices, *node.op.conditions) for leaf in ix.leaves(index)]
     varies = not node.type.is_static or any(isinstance(leaf, ix.Size) for leaf in leaves)
     return Source.SIZES if varies else Source.CONSTANTS
 
@@ -175,5 +177,5 @@ def _ancestors(root: Node, known: Container[Node]) -> list[Node]:
             order.append(node)
         elif node not in seen and node not in known:
             seen.add(node)
-            stack += [(node, True), *((one, False) for one in reversed(node.inputs))]
+            stack += [(node, True), *((operand, False) for operand in reversed(node.inputs))]
     return order

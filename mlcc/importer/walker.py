@@ -15,9 +15,9 @@ from mlcc.errors import MlccError, ModelError, ShapeError
 from mlcc.importer.checks import check_node
 from mlcc.importer.limits import check_nesting, check_node_count
 from mlcc.importer.lowering import Lowering, Value
-from mlcc.importer.program import Function, Program
+from mlcc.importer.program import Function, ParsedModel
 from mlcc.importer.registry import Operator, has_body, operators, schema_of
-from mlcc.importer.structure import Body, Step, Stored
+from mlcc.importer.structure import Body, ParsedNode, Stored
 from mlcc.importer.tensors import NARROW_TYPES, TensorReader, code_of, type_name
 from mlcc.ir import Node
 
@@ -63,7 +63,7 @@ class Subgraph:
         given: dict[str, Value | None] = dict(zip(self.body.inputs, inputs, strict=True))
         results = self.walker.run(self.body, replace(self.scope, values=self.scope.values.new_child(given)))
         b.origins, b.opset, b.wanted = outer
-        return [one for one in results if one is not None]
+        return [result for result in results if result is not None]
 
     def repeated(self, times: int) -> Subgraph:
         """The same subgraph, once it is known that unrolling it stays within the limits."""
@@ -73,7 +73,7 @@ class Subgraph:
 
 
 class Walker:
-    def __init__(self, program: Program, reader: TensorReader) -> None:
+    def __init__(self, program: ParsedModel, reader: TensorReader) -> None:
         self.program, self.reader = program, reader
         self.builder = Lowering()
         self._initializers: dict[tuple[Body, str], Node] = {}
@@ -105,7 +105,7 @@ class Walker:
             self.builder.narrow[node] = name
         return node
 
-    def _lower(self, step: Step, inputs: list[Value | None], scope: Scope) -> Sequence[Value | None]:
+    def _lower(self, step: ParsedNode, inputs: list[Value | None], scope: Scope) -> Sequence[Value | None]:
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes = _resolved_attributes(step, scope)
@@ -118,7 +118,7 @@ class Walker:
             if operator := operators().get((step.domain, step.op_type)):
                 b = self.builder
                 b.origins, b.opset, b.wanted = (origin,), opset, tuple(map(bool, step.outputs))
-                decoded = {name: self._decode(one, step, inner) for name, one in attributes.items()}
+                decoded = {name: self._decode(attribute, step, inner) for name, attribute in attributes.items()}
                 results = self._apply(operator, inputs, decoded)
             else:
                 function = _standard_body(step, inputs, attributes, scope.opsets)
@@ -142,11 +142,11 @@ class Walker:
         self, operator: Operator, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> list[Value | None]:
         b = self.builder
-        for one in inputs:
-            if isinstance(one, tuple) and not operator.takes_sequences:
+        for operand in inputs:
+            if isinstance(operand, tuple) and not operator.takes_sequences:
                 raise ModelError("an input is a sequence where a tensor is needed")
-            if one in b.narrow and not operator.takes_narrow_types:
-                raise ModelError(f"the element type {b.narrow[one]} is supported only for dequantising")
+            if operand in b.narrow and not operator.takes_narrow_types:
+                raise ModelError(f"the element type {b.narrow[operand]} is supported only for dequantising")
         for name in attributes:
             if name not in operator.attributes:
                 raise ModelError(f"the attribute {name!r} is not supported")
@@ -157,9 +157,9 @@ class Walker:
         except _MALFORMED as error:
             raise ShapeError(f"the operands and attributes do not fit the operator ({error})") from error
         listed = results if isinstance(results, list) else [results]
-        return [b.settle(one) if isinstance(one, Node) else one for one in listed]
+        return [b.settle(result) if isinstance(result, Node) else result for result in listed]
 
-    def _decode(self, attribute: AttributeProto, step: Step, scope: Scope) -> Any:
+    def _decode(self, attribute: AttributeProto, step: ParsedNode, scope: Scope) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
                 return self._constant(attribute.t)
@@ -170,30 +170,32 @@ class Walker:
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
-                return [one.decode(errors="replace") for one in attribute.strings]
+                return [text.decode(errors="replace") for text in attribute.strings]
             case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS:
                 if not attribute.ref_attr_name:
                     return helper.get_attribute_value(attribute)
         raise ModelError(f"the attribute {attribute.name!r} is of a kind that is not supported")
 
 
-def _resolved_attributes(step: Step, scope: Scope) -> dict[str, AttributeProto]:
+def _resolved_attributes(step: ParsedNode, scope: Scope) -> dict[str, AttributeProto]:
     """The step's attributes, with references replaced by those of the call, or dropped if it has none."""
-    found = (
-        (one, scope.attributes.get(one.ref_attr_name) if one.ref_attr_name else one) for one in step.proto.attribute
-    )
-    return {one.name: value for one, value in found if value is not None}
+    resolved = {}
+    for attribute in step.proto.attribute:
+        value = scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if value is not None:
+            resolved[attribute.name] = value
+    return resolved
 
 
 def _standard_body(
-    step: Step, inputs: Sequence[Value | None], attributes: Attributes, opsets: Mapping[str, int]
+    step: ParsedNode, inputs: Sequence[Value | None], attributes: Attributes, opsets: Mapping[str, int]
 ) -> Function:
     """The function by which ONNX defines the step's operator."""
     opset = opsets.get(step.domain, 1)
     schema: Any = schema_of(step.domain, step.op_type, opset)
     if not has_body(schema):
         raise ModelError(f"{step.title} is not supported")
-    defaults = {name: one.default_value for name, one in schema.attributes.items() if one.default_value.type}
+    defaults = {name: formal.default_value for name, formal in schema.attributes.items() if formal.default_value.type}
     names = [name if value is not None else "" for name, value in zip(step.inputs, inputs, strict=False)]
     node = helper.make_node(step.op_type, names, step.outputs)
     for name, attribute in {**defaults, **attributes}.items():
@@ -201,17 +203,17 @@ def _standard_body(
         node.attribute[-1].name = name
     types = [
         helper.make_tensor_type_proto(
-            code_of(one.dtype), [dim if isinstance(dim, int) else str(dim) for dim in one.shape]
+            code_of(operand.dtype), [dim if isinstance(dim, int) else str(dim) for dim in operand.shape]
         )
-        if isinstance(one, Node)
+        if isinstance(operand, Node)
         else onnx.TypeProto()
-        for one in inputs
+        for operand in inputs
     ]
     try:
         if schema.has_context_dependent_function:
             version = _nearest(schema.context_dependent_function_opset_versions, opset)
             text = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), [one.SerializeToString() for one in types]
+                version, node.SerializeToString(), [type_proto.SerializeToString() for type_proto in types]
             )
         else:
             text = schema.get_function_with_opset_version(_nearest(schema.function_opset_versions, opset))
@@ -230,14 +232,14 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _at_node(error: MlccError, step: Step, inputs: Sequence[Value | None], scope: Scope) -> MlccError:
+def _at_node(error: MlccError, step: ParsedNode, inputs: Sequence[Value | None], scope: Scope) -> MlccError:
     if scope.credit:  # The node is not in the user's file.
         return error
     placed = in_context(error, f"{step.title} {step.name!r}")
     if isinstance(error, ShapeError):
-        types = [one.type for one in inputs if isinstance(one, Node)]
+        types = [operand.type for operand in inputs if isinstance(operand, Node)]
         placed.found = placed.found or ", ".join(map(str, types[:8]))
-        if not placed.hint and not all(one.is_static for one in types):
+        if not placed.hint and not all(tensor.is_static for tensor in types):
             placed.hint = (
                 "variable sizes must match by name, at every value in their ranges; give the inputs one name for one "
                 "size, narrow a range, or fix the sizes with --dim NAME=N"

@@ -102,9 +102,9 @@ def attend(
     """
     require(q.rank == k.rank == v.rank == 4, "queries, keys and values must all have three or all four dimensions")
     factor = fixed(q.shape[3], "the size of a head") ** -0.5 if scale is None else scale
-    k, v = (_repeat_heads(b, one, q.shape[1]) for one in (k, v))
+    k, v = (_repeat_heads(b, operand, q.shape[1]) for operand in (k, v))
     scaled = b.wide(lambda dot: dot * factor, b.matmul(q, b.swap_last(k)))
-    masked = capped = b.map(lambda one: sc.call("tanh", one / softcap) * softcap, scaled) if softcap > 0 else scaled
+    masked = capped = b.map(lambda score: sc.call("tanh", score / softcap) * softcap, scaled) if softcap > 0 else scaled
     for mask in masks:
         if mask.dtype is DType.BOOL:
             masked = b.wide(lambda score, allowed: sc.where(allowed, score, -math.inf), masked, mask)

@@ -58,7 +58,8 @@ def _select(b: Lowering, condition: Node | None, taken: Sequence[Value], skipped
             if b.is_data(condition):
                 b.array(condition)  # Raises the error that names the inputs, unless they all have defaults.
                 return list(taken if b.array(condition).item() else skipped)
-            found = " or ".join(str(one.type) if isinstance(one, Node) else "a sequence" for one in (first, second))
+            kinds = (str(result.type) if isinstance(result, Node) else "a sequence" for result in (first, second))
+            found = " or ".join(kinds)
             raise ShapeError("the shape of a result depends on the path that variable sizes choose", found=found)
     scalar = b.reshape(condition, ())
     return [

@@ -22,11 +22,11 @@ def windows_of(
     rank = len(taps)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     require(len(strides) == len(dilations) == rank and len(pads) == 2 * rank, f"the attributes are not {rank}-D")
-    sizes = [fixed(one, "the size of a window") for one in taps]
+    sizes = [fixed(size, "the size of a window") for size in taps]
     require(rank and min(*sizes, *strides, *dilations) > 0, "window sizes, strides and dilations must be positive")
     require(min(pads) >= 0, "the padding is negative")
     windows = [Window(*fields) for fields in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
-    area = math.prod(one.reach + 1 for one in windows)
+    area = math.prod(window.reach + 1 for window in windows)
     require(max(area, *strides, *pads) <= MAX_EXTENT, "the window, a stride or the padding is too large")
     return windows
 
@@ -97,13 +97,12 @@ def conv_transpose(
     given = windows_of(weights.shape[2:], strides, dilations, pads)
     rank, filters = len(given), weights.shape[1]
     targets: Sequence[int | None] = output_shape[-rank:] or [None] * rank
-    crops = [
-        _crop(*one, auto_pad) for one in zip(given, x.shape[2:], output_padding or [0] * rank, targets, strict=True)
-    ]
+    per_axis = zip(given, x.shape[2:], output_padding or [0] * rank, targets, strict=True)
+    crops = [_crop(*arguments, auto_pad) for arguments in per_axis]
     windows = tuple(
-        _phase_window(one, extent, *crop) for one, extent, crop in zip(given, x.shape[2:], crops, strict=True)
+        _phase_window(window, extent, *crop) for window, extent, crop in zip(given, x.shape[2:], crops, strict=True)
     )
-    steps = [one.stride for one in given]
+    steps = [window.stride for window in given]
     phases = ix.product(steps)
     operands = [b.move_axis(x, 1, -1), _phase_weights(b, weights, given, windows, group)]
     if bias:
@@ -114,11 +113,10 @@ def conv_transpose(
 
     def source(image: Index, *rest: Index) -> list[Index]:
         *pixel, channel = rest
-        places = [one + start for one, (start, _) in zip(pixel, crops, strict=True)]
+        places = [position + start for position, (start, _) in zip(pixel, crops, strict=True)]
         phase = ix.flatten([place % step for place, step in zip(places, steps, strict=True)], steps)
-        coarse = [
-            place // step - (one.reach - one.before) for place, step, one in zip(places, steps, windows, strict=True)
-        ]
+        margins = [window.reach - window.before for window in windows]
+        coarse = [place // step - margin for place, step, margin in zip(places, steps, margins, strict=True)]
         return [image, *coarse, (channel // filters * phases + phase) * filters + channel % filters]
 
     return b.move_axis(b.view(stacked, (x.shape[0], *(length for _, length in crops), filters * group), source), -1, 1)
@@ -145,7 +143,7 @@ def _phase_window(window: Window, extent: Dim, start: Dim, length: Dim) -> Windo
 def _phase_weights(b: Lowering, weights: Node, given: Sequence[Window], windows: Sequence[Window], groups: int) -> Node:
     """`[channels, filters, *taps]` as `[groups * phases * filters, *flipped taps, channels / groups]`."""
     rank, channels, filters = len(given), weights.shape[0] // groups, weights.shape[1]
-    taps = [one.taps for one in windows]
+    taps = [window.taps for window in windows]
 
     def offsets(index: Sequence[Index]) -> list[tuple[Index, Window]]:
         """How far each tap is from the first of the original, dilated window."""
@@ -161,5 +159,5 @@ def _phase_weights(b: Lowering, weights: Node, given: Sequence[Window], windows:
     def inside(*index: Index) -> list[Index]:
         return [side for at, old in offsets(index) for side in (old.reach - at, -(at % old.dilation))]
 
-    spread = b.view(weights, (groups, *(one.stride for one in given), filters, *taps, channels), source, inside)
+    spread = b.view(weights, (groups, *(window.stride for window in given), filters, *taps, channels), source, inside)
     return b.reshape(spread, (ix.product(spread.shape[: rank + 2]), *taps, channels))

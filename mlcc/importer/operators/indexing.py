@@ -77,7 +77,7 @@ def scatter_elements(
     b: Lowering, x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
 ) -> Node:
     require(indices.shape == updates.shape, "the indices and the updates must have the same shape")
-    axes = tuple(None if one == normalise_axis(axis, x.rank) else one for one in range(x.rank))
+    axes = tuple(None if position == normalise_axis(axis, x.rank) else position for position in range(x.rank))
     return _scatter(b, axes, reduction, x, updates, indices)
 
 
@@ -97,14 +97,14 @@ def update_cache(
     """Each element of the result looks up whether it is overwritten, so no scatter is needed."""
     one_of(mode, "mode", "linear", "circular")
     axis = normalise_axis(axis, cache.rank)
-    capacity, length = (sc.index_value(one.shape[axis]) for one in (cache, update))
+    capacity, length = (sc.index_value(operand.shape[axis]) for operand in (cache, update))
     place = b.arange(cache.shape[axis], axis, cache.rank)
     if write_indices is not None:
         place = b.call("subtract", place, b.along(write_indices, 0, cache.rank))
     if mode == "circular":
-        place = b.map(lambda one: sc.call("remainder", sc.call("remainder", one, capacity) + capacity, capacity), place)
+        place = b.map(lambda at: sc.call("remainder", sc.call("remainder", at, capacity) + capacity, capacity), place)
     written = b.take_along(update, b.broadcast(place, cache.shape), axis)
-    return b.map(lambda one, new, old: sc.where((one >= 0) & (one < length), new, old), place, written, cache)
+    return b.map(lambda at, new, old: sc.where((at >= 0) & (at < length), new, old), place, written, cache)
 
 
 @operator("OneHot")

@@ -47,12 +47,12 @@ def gemm(
     require(right.rank == 2 and (left.rank == 2 or b.opset >= 29), "an operand is not a matrix")
     product = b.matmul(b.swap_last(left) if transA and left.rank > 1 else left, b.swap_last(right) if transB else right)
     if bias is None or beta == 0:
-        return product if alpha == 1 else b.map(lambda one: sc.cast(scaled(one, alpha), one.dtype), product)
+        return product if alpha == 1 else b.map(lambda dot: sc.cast(scaled(dot, alpha), dot.dtype), product)
 
-    def formula(one: sc.Scalar, other: sc.Scalar) -> sc.Scalar:
-        terms = scaled(one, alpha), scaled(other, beta)
-        dtype = next((term.dtype for term in terms if term.dtype.is_float), one.dtype)
-        return sc.cast(sc.cast(terms[0], dtype) + sc.cast(terms[1], dtype), one.dtype)
+    def formula(dot: sc.Scalar, addend: sc.Scalar) -> sc.Scalar:
+        terms = scaled(dot, alpha), scaled(addend, beta)
+        dtype = next((term.dtype for term in terms if term.dtype.is_float), dot.dtype)
+        return sc.cast(sc.cast(terms[0], dtype) + sc.cast(terms[1], dtype), dot.dtype)
 
     result = b.map(formula, product, bias)
     require(result.shape == product.shape, "the shape of the bias does not broadcast to that of the product")
@@ -122,7 +122,7 @@ def _diagonal(b: Lowering, x: Node, labels: list[str]) -> Term:
     extents = dict(zip(labels, x.shape, strict=True))
     require(tuple(map(extents.get, labels)) == x.shape, "axes with the same label differ in size")
     unique = list(extents)
-    return b.view(x, list(extents.values()), lambda *index: (index[unique.index(one)] for one in labels)), unique
+    return b.view(x, list(extents.values()), lambda *index: (index[unique.index(label)] for label in labels)), unique
 
 
 def _sum_out(b: Lowering, term: Term, kept: Collection[str]) -> Term:
@@ -138,15 +138,15 @@ def _contract(b: Lowering, first: Term, second: Term, later: set[str]) -> Term:
     shared = [label for label in first[1] if label in second[1]]
     batch, inner = ([label for label in shared if (label in later) == stays] for stays in (True, False))
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (first, second))
-    depth = broadcast_shapes(*(tuple(one[label] for label in inner) for one in sizes))
+    depth = broadcast_shapes(*(tuple(extents[label] for label in inner) for extents in sizes))
 
     def as_matrices(term: Term, own: dict[str, ix.Dim], down: list[str], across: list[str]) -> Node:
         order = [*batch, *down, *across]
         full = {**own, **dict(zip(inner, depth, strict=True))}
-        x = b.broadcast(b.transpose(term[0], [term[1].index(one) for one in order]), [full[one] for one in order])
-        return b.reshape(
-            x, [*x.shape[: len(batch)], *(ix.product(full[one] for one in side) for side in (down, across))]
-        )
+        transposed = b.transpose(term[0], [term[1].index(label) for label in order])
+        x = b.broadcast(transposed, [full[label] for label in order])
+        height, width = (ix.product(full[label] for label in side) for side in (down, across))
+        return b.reshape(x, [*x.shape[: len(batch)], height, width])
 
     left, right = as_matrices(first, sizes[0], rows, inner), as_matrices(second, sizes[1], inner, columns)
     product = b.matmul(left, right) if inner else b.call("multiply", left, right)

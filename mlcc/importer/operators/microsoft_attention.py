@@ -82,14 +82,14 @@ def multi_head_attention(
         packed = k or q
         require(packed.rank == 5 and packed.shape[3] == (2 if k else 3), "the packed operands have the wrong shape")
         parts = [b.pick(packed, 3, part) for part in range(2 if k else 3)]
-        *own, k, v = (b.reshape(one, (*one.shape[:2], ix.product(one.shape[2:]))) for one in parts)
+        *own, k, v = (b.reshape(part, (*part.shape[:2], ix.product(part.shape[2:]))) for part in parts)
         q = own[0] if own else q
     if bias and k.rank == 3:
-        shifts = cut(b, bias, 0, [one.shape[2] for one in (q, k, v)])
+        shifts = cut(b, bias, 0, [operand.shape[2] for operand in (q, k, v)])
         q, k, v = (plus(b, *pair) for pair in zip((q, k, v), shifts, strict=True))
     elif bias:
         q = plus(b, q, b.slice(bias, 0, 0, q.shape[2]))
-    q, k, v = (split_heads(b, one, num_heads) if one.rank == 3 else one for one in (q, k, v))
+    q, k, v = (split_heads(b, operand, num_heads) if operand.rank == 3 else operand for operand in (q, k, v))
     past: Dim = 0
     if past_key and past_value:
         past, k, v = past_key.shape[2], b.concat([past_key, k], 2), b.concat([past_value, v], 2)
@@ -228,7 +228,7 @@ def grouped_query_attention(
         if cos is None or sin is None:
             raise ModelError("do_rotary needs the tables of cosines and sines")
         places = positions or b.call("add", b.along(starts, 0, 2), b.arange(new, 1, 2))
-        q, k = (rotary(b, one, places, cos, sin, interleaved=rotary_interleaved) for one in (q, k))
+        q, k = (rotary(b, operand, places, cos, sin, interleaved=rotary_interleaved) for operand in (q, k))
 
     def appended(past: Node | None, fresh: Node) -> Node:
         past = past or b.slice(fresh, 2, 0, 0)

@@ -107,11 +107,11 @@ def packed_matmul(
     """`accuracy_level` only permits a less accurate product."""
     one_of(weight_prepacked, "weight_prepacked", 0)
 
-    def by_column(one: Node) -> Node:
-        return b.reshape(one, (N, one.type.elements // N))
+    def by_column(parameter: Node) -> Node:
+        return b.reshape(parameter, (N, parameter.type.elements // N))
 
-    def per_weight(one: Node) -> Node:
-        return b.take(one, b.slice(groups, 0, 0, K), 1) if groups else spread(b, one, steps, 1, block_size)
+    def per_weight(parameter: Node) -> Node:
+        return b.take(parameter, b.slice(groups, 0, 0, K), 1) if groups else spread(b, parameter, steps, 1, block_size)
 
     steps, scales = _unpacked(b, by_column(packed), bits, K), by_column(scales)
     if zeros is None:

@@ -64,7 +64,7 @@ def tile(b: Lowering, x: Node, repeats: Node) -> Node:
     times = b.shape(repeats)
     require(len(times) == x.rank, "there must be one repeat count for each axis")
     shape = [extent * count for extent, count in zip(x.shape, times, strict=True)]
-    return b.view(x, shape, lambda *index: (one % extent for one, extent in zip(index, x.shape, strict=True)))
+    return b.view(x, shape, lambda *index: (position % extent for position, extent in zip(index, x.shape, strict=True)))
 
 
 @operator("Concat")
@@ -169,7 +169,7 @@ def _pad_from_inside(b: Lowering, x: Node, pads: Sequence[tuple[Dim, Dim]], mode
         return ix.minimum(place, 2 * last - place)
 
     shape = [before + extent + after for extent, (before, after) in zip(x.shape, pads, strict=True)]
-    return b.view(x, shape, lambda *index: (source(one, x.shape[axis], *pads[axis]) for axis, one in enumerate(index)))
+    return b.view(x, shape, lambda *index: (source(at, x.shape[axis], *pads[axis]) for axis, at in enumerate(index)))
 
 
 @operator("DepthToSpace")

@@ -50,7 +50,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Node]:
     standard, *statistics = _standardise(b, x, range(normalise_axis(axis, x.rank), x.rank), epsilon)
-    return [_affine(b, standard, scale, shift, x.dtype), *(b.cast(one, dtype_of(stash_type)) for one in statistics)]
+    result = _affine(b, standard, scale, shift, x.dtype)
+    return [result, *(b.cast(statistic, dtype_of(stash_type)) for statistic in statistics)]
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")  # The second is onnxruntime's, in the standard domain.
@@ -76,7 +77,7 @@ def group_norm(
     require(x.rank >= 2 and num_groups > 0 and ix.divides(num_groups, x.shape[1]), "the groups do not fit the channels")
     last = b.move_axis(x, 1, -1)
     grouped = b.reshape(last, (x.shape[0], ix.product(x.shape[2:]), num_groups, x.shape[1] // num_groups))
-    scale, shift = (b.reshape(one, (num_groups, one.type.elements // num_groups)) for one in (scale, shift))
+    scale, shift = (b.reshape(vector, (num_groups, vector.type.elements // num_groups)) for vector in (scale, shift))
     result = _affine(b, _standardise(b, grouped, (1, 3), epsilon)[0], scale, shift, x.dtype)
     return b.move_axis(b.reshape(result, last.shape), -1, 1)
 
@@ -100,7 +101,7 @@ def batch_norm(
     statistics = [scale, shift, mean, variance]
     if x.rank < 2 or not spatial:  # One channel, or statistics for each element of an image.
         rows = b.reshape(x, (x.shape[0], ix.product(x.shape[1:])))
-        vectors = (b.reshape(one, [one.type.elements]) for one in statistics)
+        vectors = (b.reshape(statistic, [statistic.type.elements]) for statistic in statistics)
         return b.reshape(b.add(ops.BatchNorm(epsilon), rows, *vectors), x.shape)
     return b.move_axis(b.add(ops.BatchNorm(epsilon), b.move_axis(x, 1, -1), *statistics), -1, 1)
 

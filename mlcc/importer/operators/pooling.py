@@ -49,7 +49,7 @@ def max_pool(
 
 def _positions_of(b: Lowering, largest: Node, x: Node, windows: Sequence[Window], column_major: bool) -> Node:
     """The flat position in `x` of the first element of each window that equals its maximum."""
-    taps = [one.taps for one in windows]
+    taps = [window.taps for window in windows]
     shape = (*largest.shape, ix.product(taps))
 
     def source(*index: Index) -> list[Index]:
@@ -88,10 +88,11 @@ def max_unpool(
     strides: Sequence[int] = (),
 ) -> Node:
     windows = zip(windows_of(kernel_shape, strides, (), pads), x.shape[2:], strict=True)
-    shape = [*x.shape[:2], *((extent - 1) * one.stride + one.taps - one.before - one.after for one, extent in windows)]
+    extents = [(extent - 1) * window.stride + window.taps - window.before - window.after for window, extent in windows]
+    shape = [*x.shape[:2], *extents]
     if output_shape is not None:
         shape = b.shape(output_shape)
-    updates, places = (b.reshape(one, [x.type.elements]) for one in (x, positions))
+    updates, places = (b.reshape(operand, [x.type.elements]) for operand in (x, positions))
     return b.reshape(b.add(ops.Scatter((None,)), b.full([ix.product(shape)], 0, x.dtype), updates, places), shape)
 
 

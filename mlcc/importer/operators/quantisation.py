@@ -171,4 +171,4 @@ def quantised_conv(
     sums = integer_conv(b, x, weights, x_zero, weights_zero, **window)
     if bias:
         sums = b.call("add", sums, b.along(bias, 1, sums.rank))
-    return requantised(b, sums, *(spread(b, one, sums, 1) for one in (x_scale, weights_scale, scale, zero)))
+    return requantised(b, sums, *(spread(b, parameter, sums, 1) for parameter in (x_scale, weights_scale, scale, zero)))

@@ -46,7 +46,7 @@ def activation_formula(name: str) -> Callable[..., Scalar]:
 def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
     """The activation, with as many parameters as it needs taken from those that are left."""
     formula, count = activation_formula(name), _ACTIVATIONS[name.lower()][1]
-    parameters = [one for source in (alphas, betas)[:count] if (one := next(source, None)) is not None]
+    parameters = [parameter for source in (alphas, betas)[:count] if (parameter := next(source, None)) is not None]
     return lambda x: formula(x, *parameters)
 
 
@@ -171,14 +171,15 @@ def _layer(
             clip,
             bool(input_forget),
         )
-        states = [b.pick(one, layout, way) if one else zeros for one in (initial_h, initial_c)[: kind.states]]
+        states = [b.pick(state, layout, way) if state else zeros for state in (initial_h, initial_c)[: kind.states]]
         outputs, *finals = _unroll(b, partial(kind.step, cell), projected, states, lengths)
         runs.append(
-            [_reversed(b, outputs, lengths) if backward else outputs, *(b.cast(one, x.dtype) for one in finals)]
+            [_reversed(b, outputs, lengths) if backward else outputs, *(b.cast(state, x.dtype) for state in finals)]
         )
     all_outputs, *all_finals = zip(*runs, strict=True)
     stacked = b.stack(all_outputs, 1)
-    return [b.move_axis(stacked, 2, 0) if layout else stacked, *(b.stack(one, layout) for one in all_finals)]
+    sequence = b.move_axis(stacked, 2, 0) if layout else stacked
+    return [sequence, *(b.stack(directions, layout) for directions in all_finals)]
 
 
 def _reversed(b: Lowering, x: Node, lengths: Node | None) -> Node:

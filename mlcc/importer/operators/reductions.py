@@ -98,7 +98,8 @@ def _running(combine: str, b: Lowering, x: Node, axis: Node, *, exclusive: int =
     along = normalise_axis(b.integer(axis), x.rank)
     x = b.flip(x, along) if reverse else x
     if exclusive:
-        x = b.pad(x, [(1, -1) if one == along else (0, 0) for one in range(x.rank)], int(combine == "multiply"))
+        pads = [(1, -1) if position == along else (0, 0) for position in range(x.rank)]
+        x = b.pad(x, pads, int(combine == "multiply"))
     result = b.add(ops.Scan(combine, along), x)
     return b.flip(result, along) if reverse else result
 

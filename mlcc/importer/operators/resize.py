@@ -46,7 +46,7 @@ class _Axis:
 
     def coordinate(self, output: Index) -> sc.Scalar:
         """Where in the input an output element lies."""
-        x, before, after = (sc.index_value(one, _REAL) for one in (output, self.before, self.after))
+        x, before, after = (sc.index_value(dim, _REAL) for dim in (output, self.before, self.after))
         centred = (x + 0.5) / self.scale - 0.5
         match self.rule:
             case "half_pixel":
@@ -108,7 +108,7 @@ def resize(
         axis: _Axis(x.shape[axis], *target, rule, (corners[place], corners[len(listed) + place]))
         for place, (axis, target) in enumerate(zip(listed, targets, strict=True))
     }
-    plans = {axis: one for axis, one in plans.items() if not _is_unchanged(one)}
+    plans = {axis: resizing for axis, resizing in plans.items() if not _is_unchanged(resizing)}
     # Convolutions on either side are channels-last, so this is too.
     order = [0, *range(2, x.rank), 1] if x.rank > 2 and 1 not in plans else list(range(x.rank))
     result = b.transpose(x, order)

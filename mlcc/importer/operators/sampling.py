@@ -117,7 +117,7 @@ def deformable_conv(
 ) -> Node:
     """Samples every tap of every window, and then convolves those columns with a window of one."""
     windows = windows_of(weights.shape[2:], strides, dilations, pads)
-    rank, batch, sizes = len(windows), x.shape[0], [one.taps for one in windows]
+    rank, batch, sizes = len(windows), x.shape[0], [window.taps for window in windows]
     outputs = [window.outputs(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
     shape = (batch, *outputs, offset_group, ix.product(sizes), 1)
     moves = b.reshape(b.move_axis(offsets, 1, -1), (*shape[:-1], rank))
@@ -184,7 +184,8 @@ def roi_align(
         )
         raw = b.wide(partial(place, count), *edges, *steps)
         inside, coordinate = b.map(partial(near_image, extent), raw), b.map(partial(onto_image, extent), raw)
-        taps.append([_tap(b, coordinate, extent, one, "linear", "border")._replace(inside=inside) for one in (0, 1)])
+        neighbours = [_tap(b, coordinate, extent, tap, "linear", "border") for tap in (0, 1)]
+        taps.append([neighbour._replace(inside=inside) for neighbour in neighbours])
     gather = ops.Gather((regions.shape[0], *bins, sampling_ratio, sampling_ratio, x.shape[1]), (None, None, None, 5))
     terms = _neighbours(b, b.move_axis(x, 1, -1), gather, [b.along(images, 0, 6)], taps, zeros=True)
     if mode == "avg":

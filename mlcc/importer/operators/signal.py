@@ -25,7 +25,7 @@ def _transform(b: Lowering, x: Node, length: Dim, inverse: bool, onesided: bool)
     results = (half if onesided and not inverse else length, 1 if to_real else 2)
 
     def entry(point: Index, part: Index, result: Index, result_part: Index) -> sc.Scalar:
-        own, other, size = (sc.index_value(one) for one in (point, result, length))
+        own, other, size = (sc.index_value(dim) for dim in (point, result, length))
         turns = sc.cast(sc.call("remainder", own * other, size), DType.FLOAT64) / sc.cast(size, DType.FLOAT64)
         quarters = sc.index_value(part - result_part, DType.FLOAT64)  # A factor of i is a quarter turn.
         value = sc.call("cos", ((turns if inverse else -turns) + quarters / 4) * math.tau)

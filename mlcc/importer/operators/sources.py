@@ -24,9 +24,9 @@ def constant(
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
 ) -> Node:
-    given = [one for one in (value, sparse_value) if one is not None]
-    given += [b.constant(one, DType.FLOAT32) for one in (value_float, value_floats) if one is not None]
-    given += [b.constant(one, DType.INT64) for one in (value_int, value_ints) if one is not None]
+    given = [tensor for tensor in (value, sparse_value) if tensor is not None]
+    given += [b.constant(floats, DType.FLOAT32) for floats in (value_float, value_floats) if floats is not None]
+    given += [b.constant(ints, DType.INT64) for ints in (value_int, value_ints) if ints is not None]
     require(len(given) == 1, "a constant needs exactly one value")
     return given[0]
 
@@ -52,13 +52,13 @@ def size_of(b: Lowering, x: Node) -> Node:
 @operator("Range")
 def range_of(b: Lowering, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
     dtype = start.dtype
-    if dtype.is_float and not any(b.varies(one) for one in (start, limit, delta)):
-        first, last, spacing = (b.array(one).item() for one in (start, limit, delta))
+    if dtype.is_float and not any(b.varies(operand) for operand in (start, limit, delta)):
+        first, last, spacing = (b.array(operand).item() for operand in (start, limit, delta))
         require(spacing != 0, "the step is 0")
         quotient = (sc.literal(last, dtype) - first) / spacing  # Rounded as the file's own type rounds it.
         length = max(math.ceil(quotient.value), 0) if isinstance(quotient, sc.Literal) else 0
         return b.generate([length], lambda i: sc.index_value(i, dtype) * spacing + first, dtype)
-    begin, end, step = (b.dim(one) for one in (start, limit, delta))
+    begin, end, step = (b.dim(operand) for operand in (start, limit, delta))
     require(ix.never_negative(step - 1) or ix.never_negative(-step - 1), "the step is 0, or may be")
     count = ix.maximum(
         ix.ceil_divide(end - begin, step) if ix.upper(step) > 0 else ix.ceil_divide(begin - end, -step), 0
