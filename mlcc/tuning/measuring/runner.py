@@ -86,7 +86,7 @@ class LocalRunner:
     slots = 1
 
     def __init__(self, backend: Backend, *, emulated: bool = False, candidate_seconds: float | None = None) -> None:
-        self._backend, self._emulated = backend, emulated
+        self._backend = backend
         self._candidate_seconds = candidate_seconds or (_SETUP_SECONDS if emulated else CANDIDATE_SECONDS)
         self._process: _Process | None = None
         self._turn = threading.RLock()

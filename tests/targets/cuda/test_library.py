@@ -18,6 +18,7 @@ from mlcc.runtime import Model
 from mlcc.targets.cuda.host import model_source
 from mlcc.targets.cuda.host.library import SlowKernelWarning
 from mlcc.targets.cuda.toolchain.tools import find_toolchain
+from mlcc.targets.emulator.sources import find_kernels
 from mlcc.targets.executable import Executable
 from tests.support.backends import BACKEND, lower_for
 from tests.support.host_cases import (
@@ -68,7 +69,7 @@ def test_the_manifest_keeps_what_it_is_given_and_adds_the_rest(folder):
     assert sorted(manifest["files"]) == sorted(contents(folder))
     assert [kernel["name"] for kernel in manifest["kernels"]] == ["first", "second"]
     for kernel in manifest["kernels"]:
-        assert f"void {kernel['symbol']}(" in (folder / kernel["source"]).read_text()
+        assert kernel["symbol"] in [entry.symbol for entry in find_kernels((folder / kernel["source"]).read_text())]
         assert kernel["registers"] > 0 and kernel["spill_bytes"] == 0 and kernel["blocks"] > 0
 
 
