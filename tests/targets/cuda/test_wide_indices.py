@@ -178,7 +178,7 @@ def test_scores_that_are_never_stored_may_be_huge(heads, tokens):
 def test_what_no_kernel_can_do_is_refused():
     b = Builder()
     x = b.input("x", DType.INT8, (3, 2**30, 32))
-    with pytest.raises(ModelError, match="3,221,225,472 rows"):
+    with pytest.raises(ModelError, match="up to 3,221,225,472 along its row axis"):
         lower_for(b.finish({"y": b.add(ops.Scan("maximum", 2), x)}), FP16, backend_for())
     with pytest.raises(ModelError, match="too large for a GPU's memory"):
         lower_for(b.finish({"y": b.cast(x, DType.INT64)}), FP16, backend_for())
