@@ -33,6 +33,7 @@ def compile(
 
     The keywords are the flags of `mlcc compile`. The others are `level=2`, `dims={"seq": 128}` or
     `dims={"seq": (1, 128, 512)}`, `shapes={"image": (1, 3, 224, 224)}`, `freeze_initializers=True`,
+    `bounds=4000` or `bounds={"audio": 4000}`, `from_tensors=["name"]`, `to_tensors=["name"]`,
     `keep_fp32=["pattern"]`, `megakernel=True` and `force_mutant="name"`.
     Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
     """

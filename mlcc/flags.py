@@ -16,7 +16,7 @@ LARGEST_EXTENT = 2**31 - 1  # Kernels take sizes as C ints.
 
 
 class Flags(TypedDict, total=False):
-    """The keywords of `mlcc.compile` besides the precision. `dims` and `shapes` also take `NAME=VALUE` strings."""
+    """The keywords of `mlcc.compile` besides the precision. The mappings may also be `NAME=VALUE` strings."""
 
     level: int
     dims: Mapping[str, int | str | Sequence[int]] | Iterable[str]
@@ -25,6 +25,9 @@ class Flags(TypedDict, total=False):
     keep_fp32: Iterable[str]
     megakernel: bool | None
     force_mutant: str | None
+    bounds: int | Mapping[str, int | str] | Iterable[str]
+    from_tensors: Iterable[str]
+    to_tensors: Iterable[str]
 
 
 def parse_options(precision: str | None, flags: Flags) -> Options:
@@ -47,6 +50,9 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
         keep_fp32=tuple(dict.fromkeys(_strings(flags.get("keep_fp32", ())))),
         megakernel=flags.get("megakernel"),
         force_mutant=flags.get("force_mutant"),
+        bounds=_bounds(flags.get("bounds", ())),
+        from_tensors=tuple(dict.fromkeys(_strings(flags.get("from_tensors", ())))),
+        to_tensors=tuple(dict.fromkeys(_strings(flags.get("to_tensors", ())))),
     )
 
 
@@ -60,6 +66,9 @@ def flags_of(options: Options) -> Flags:
         "keep_fp32": list(options.keep_fp32),
         "megakernel": options.megakernel,
         "force_mutant": options.force_mutant,
+        "bounds": dict(options.bounds),
+        "from_tensors": list(options.from_tensors),
+        "to_tensors": list(options.to_tensors),
     }
 
 
@@ -100,6 +109,24 @@ def _assignments(
         if values.setdefault(name, value) != value:
             raise InputError(f"{flag} gives {name!r} two different values")
     return dict(sorted(values.items()))
+
+
+def _bounds(given: int | Mapping[str, int | str] | Iterable[str]) -> dict[str, int]:
+    """Unlike other assignments, a bound needs no name."""
+    listed = given if isinstance(given, Iterable) else {"": given}
+    pairs = listed.items() if isinstance(listed, Mapping) else (text.rpartition("=")[::2] for text in _strings(listed))
+    bounds: dict[str, int] = {}
+    for name, spelled in pairs:
+        extents = _extents(spelled, ":")
+        if extents is None or len(extents) != 1 or extents[0] < 1:
+            raise InputError(
+                f"--bound {f'{name}=' if name else ''}{spelled} is not a bound",
+                needed=f"N or TENSOR=N, with N from 1 to {LARGEST_EXTENT:,}",
+                hint="--bound 4000",
+            )
+        if bounds.setdefault(name, extents[0]) != extents[0]:
+            raise InputError(f"--bound gives {repr(name) if name else 'all sizes'} two different values")
+    return dict(sorted(bounds.items()))
 
 
 def _extents(spelled: object, separator: str) -> list[int] | None:

@@ -41,3 +41,6 @@ class Options:
     keep_fp32: tuple[str, ...] = ()  # Shell-style patterns for the names of ONNX nodes.
     megakernel: bool | None = None  # None follows the tuning records.
     force_mutant: str | None = None  # Its name. It is applied whatever it costs, in place of the search.
+    bounds: Mapping[str, int] = field(default_factory=dict)  # By tensor. That of "" serves for all the others.
+    from_tensors: tuple[str, ...] = ()  # They become the inputs, and what lies before them is dropped.
+    to_tensors: tuple[str, ...] = ()  # They become the outputs.

@@ -40,6 +40,18 @@ _COMPILE_FLAGS = (
     ),
     click.option("--shape", "shapes", metavar="INPUT=1x3x224x224", multiple=True, help="Fix an input. Repeatable."),
     click.option(
+        "--bound", "bounds", metavar="[TENSOR=]N", multiple=True,
+        help="Cap the sizes and trip counts that depend on data: those of one tensor, or all. Repeatable.",
+    ),
+    click.option(
+        "--from", "from_tensors", metavar="TENSOR", multiple=True,
+        help="Make this tensor an input, and drop what computes it. Repeatable.",
+    ),
+    click.option(
+        "--to", "to_tensors", metavar="TENSOR", multiple=True,
+        help="Make this tensor an output, in place of the file's own. Repeatable.",
+    ),
+    click.option(
         "-O", "level", metavar="LEVEL", type=click.IntRange(0, 3), default=Options.level, show_default=True,
         help="-O0 makes one plain kernel per node; -O1 folds and fuses, -O2 adds a short search, -O3 a long one.",
     ),
