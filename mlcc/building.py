@@ -14,6 +14,7 @@ from mlcc.description.manifest import make_manifest
 from mlcc.description.mutants import describe_mutants
 from mlcc.description.trace import Tracer, pack_trace
 from mlcc.importer import ImportedModel, import_model
+from mlcc.importer.cutting import cut_model
 from mlcc.importer.model import opened
 from mlcc.importer.program import ParsedModel
 from mlcc.library import describe_library, write_library
@@ -59,7 +60,7 @@ def analyse(
     imported, database = read_model(model, options), Database.load(backend, records)
 
     log.info("optimising %d nodes for %s", imported.graph.operation_count, backend.target)
-    tracer = Tracer(imported.graph, _operators_by_node(model))
+    tracer = Tracer(imported.graph, _operators_by_node(model, options))
     program = lower(imported.graph, options, database, observe=tracer.observe, expose=expose, vet=vet)
     database.warn_of_unused_files(tasks_of(program.plan))
 
@@ -88,6 +89,7 @@ def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> Json:
     )
 
 
-def _operators_by_node(model: Path) -> dict[str, str]:
+def _operators_by_node(model: Path, options: Options) -> dict[str, str]:
     with opened(model) as (proto, _):
-        return {step.name: step.title for step, _ in ParsedModel(proto).steps()}
+        part = cut_model(proto, options.from_tensors, options.to_tensors)
+        return {step.name: step.title for step, _ in ParsedModel(part).steps()}

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from mlcc.errors import InputError, MlccError, ModelError
+from mlcc.importer.cut_inputs import apply_cut
 from mlcc.importer.dimensions import input_types, spell_type
 from mlcc.importer.files import read_model
 from mlcc.importer.limits import check_port
@@ -41,6 +42,7 @@ def import_model(
     If shapes depend on the values of shape-like inputs, the `DataDependentError` names those that the first node needs.
     """
     with opened(source) as (model, path):
+        model, options, cut_notices = apply_cut(model, options, lambda other: import_model(source, other).graph)
         program, reader = ParsedModel(model), TensorReader(path)
         program.check()
         frozen: dict[str, None] = {}
@@ -58,7 +60,7 @@ def import_model(
             check_port(name, node.type)
     notices += [f"input {name!r} is fixed at its default, because a shape depends on it" for name in frozen]
     graph = _without_unused_nodes(walker.builder.finish(outputs))
-    return ImportedModel(graph, tuple(notices), (path, *reader.files) if path else ())
+    return ImportedModel(graph, (*cut_notices, *notices), (path, *reader.files) if path else ())
 
 
 def import_for_feeds(source: Path | onnx.ModelProto, feeds: Mapping[str, Array]) -> tuple[Graph, tuple[str, ...]]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
+from mlcc.importer.cutting import cut_model
 from mlcc.importer.dimensions import spell_type
 from mlcc.importer.model import opened
 from mlcc.importer.program import ParsedModel
@@ -28,9 +29,12 @@ class ModelSummary:
     unsupported: tuple[tuple[str, str], ...]  # The operator and the name of each such node.
 
 
-def describe(source: Path | onnx.ModelProto) -> ModelSummary:
-    """Needs no sizes and no weights. It raises only if the file is not a well-formed graph."""
-    with opened(source) as (model, _):
+def describe(
+    source: Path | onnx.ModelProto, from_tensors: Sequence[str] = (), to_tensors: Sequence[str] = ()
+) -> ModelSummary:
+    """Needs no sizes and no weights. It raises only if the file is not a well-formed graph, or cannot be cut so."""
+    with opened(source) as (whole, _):
+        model = cut_model(whole, from_tensors, to_tensors)
         program = ParsedModel(model)
     steps = list(program.steps())
     initializers = program.main.initializers

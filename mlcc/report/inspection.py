@@ -62,7 +62,8 @@ def _inspect_file(path: Path, options: Options, target_name: str, records: Seque
     from mlcc.importer import describe
     from mlcc.targets.backend import find_backend
 
-    backend, summary, name = find_backend(target_name), describe(path), library_name(path, None)
+    backend, name = find_backend(target_name), library_name(path, None)
+    summary = describe(path, options.from_tensors, options.to_tensors)
     contents = {
         "file": {"producer": summary.producer, "ir_version": summary.ir_version, "opsets": dict(summary.opsets)},
         "operators": dict(summary.operators),

@@ -16,7 +16,7 @@ from mlcc.options import Precision
 from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
 from mlcc.verify.inputs import feeds_for
 from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
-from mlcc.verify.reference import Reference
+from mlcc.verify.reference import Reference, compiled_part
 from mlcc.verify.running import RunResult, load_build, run_model
 from mlcc.verify.trials import Trial, seeded_trials
 
@@ -48,7 +48,8 @@ def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bo
     manifest = read_manifest(folder)
     feeds = feeds_for(folder, inputs) if inputs else None
     log.info("loading %s into onnxruntime", model)
-    reference = Reference(model)
+    part = compiled_part(model, manifest)
+    reference = Reference(model, part.SerializeToString() if part else None)
     _check_same_interface(reference, manifest, f"{folder} was not compiled from {model}")
 
     with load_build(folder, emulate=emulate) as build:
@@ -77,7 +78,8 @@ def judge(model: Path, manifest: Json, trial: Trial, run: RunResult) -> Verifica
 
     if not all(comparison.passed for comparison in comparisons.values()):
         noise = BOUNDS[Precision(manifest["precision"])] * USUAL_SHARE
-        for name, spread in quantisation_spread(model, trial.feeds, expected, noise).items():
+        spreads = quantisation_spread(model, trial.feeds, expected, noise, compiled_part(model, manifest))
+        for name, spread in spreads.items():
             comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
 
     return Verification(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)

@@ -28,10 +28,17 @@ _FIRST_OPSET_WITH_HALF_QUANTISERS = 19
 
 
 def quantisation_spread(
-    path: Path, feeds: Mapping[str, Array], expected: Mapping[str, Array], noise: float
+    path: Path,
+    feeds: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    noise: float,
+    part: onnx.ModelProto | None = None,
 ) -> dict[str, float]:
-    """The most that each output moves, in relative L2, under relative `noise`. Empty if nothing is quantised."""
-    model = read_model(path)
+    """The most that each output moves, in relative L2, under relative `noise`. Empty if nothing is quantised.
+
+    `part` is a cut of the file, to edit and run in its place.
+    """
+    model = part or read_model(path)
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     numbers = itertools.count()  # Of the quantisers that get noise.
     _add_noise(model.graph, set(), noise, opset, numbers)

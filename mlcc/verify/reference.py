@@ -1,4 +1,4 @@
-"""The answers that a build is held to: onnxruntime's, on the CPU, for the graph exactly as the file has it."""
+"""The answers that a build is held to: onnxruntime's, on the CPU, for the graph as the file has it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,35 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx
+from onnx import helper
+
+from mlcc.description import Json
 from mlcc.errors import InputError, ModelError
-from mlcc.ir import Array
+from mlcc.importer.cutting import cut_model
+from mlcc.importer.model import opened
+from mlcc.importer.tensors import code_of
+from mlcc.ir import Array, DType
 
 log = logging.getLogger("mlcc")
 
 FATAL_ONLY = 4
+
+
+def compiled_part(path: Path, manifest: Json) -> onnx.ModelProto | None:
+    """The file, cut as it was for this build. None if the build is of all of it."""
+    flags = manifest.get("flags", {})
+    from_tensors, to_tensors = flags.get("from_tensors", ()), flags.get("to_tensors", ())
+    if not from_tensors and not to_tensors:
+        return None
+
+    types = {
+        port["name"]: helper.make_tensor_value_info(port["name"], code_of(DType(port["dtype"])), None)
+        for port in manifest["inputs"]
+        if port["name"] in from_tensors
+    }
+    with opened(path) as (model, _):
+        return cut_model(model, from_tensors, to_tensors, types)
 
 
 class Reference:
