@@ -18,7 +18,7 @@ RUN_ON_HARDWARE = Path(__file__).with_name("run_on_hardware.txt")  # Written by 
 
 # The knobs that select a path: modes by their value, and switches when they differ from the value that means "off".
 _MODES = {"copy", "order"}
-_SWITCHES = {"depth_groups": 1, "patch_width": 0, "split_k": 1}
+_SWITCHES = {"depth_groups": 1, "patch_width": 0, "split_k": 1, "split_n": 1}
 _SIZES = {("stem", "patch_width")}  # In these templates, the knob of that name has no "off".
 
 

@@ -186,6 +186,9 @@ class _UseFinder:
             case ops.Attention(score=score):
                 self._note_numbers(followed[:3])
                 self._expression(score, [None, *self._operands(node.inputs[3:])], is_score=True)
+            case ops.Recurrence(cell=cell):
+                self._note_limit(followed[1], 1, ix.concrete(node.shape[0] - cell.states, self._sizes))
+                self._note_numbers([first, *followed[2:]])
             case _:
                 self._note_numbers(followed)
         return None

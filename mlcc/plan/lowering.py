@@ -18,6 +18,7 @@ from mlcc.plan.inlining import Inliner
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.plan.matrices import MatrixLowering
 from mlcc.plan.naming import kernel_name
+from mlcc.plan.recurrence import recurrence_problem
 from mlcc.plan.sequences import sequence_problem
 from mlcc.plan.storage import Memory
 from mlcc.problems import LoopNest, Problem, RowNest, Store
@@ -62,6 +63,8 @@ def _problem(inliner: Inliner) -> Problem:
     group = inliner.group
     if group.absorption:
         return MatrixLowering(inliner, group.absorption).problem()
+    if recurrence := recurrence_problem(inliner):
+        return recurrence
     return sequence_problem(inliner) or (_loop_nest(inliner) if group.kind is Kind.LOOP else _row_nest(inliner))
 
 

@@ -11,6 +11,7 @@ from mlcc.problems.formats import Format
 from mlcc.problems.gemm import Gemm
 from mlcc.problems.nests import LoopNest, RowNest
 from mlcc.problems.operands import Image, Operand, Patches, Strided, Weights
+from mlcc.problems.recurrence import RecurrenceProblem
 from mlcc.problems.sequences import ScanProblem, ScatterProblem, SequenceProblem, SortProblem
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Operand",
     "Patches",
     "Problem",
+    "RecurrenceProblem",
     "RowNest",
     "ScanProblem",
     "ScatterProblem",

@@ -120,6 +120,8 @@ def _of_node(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
             return _of_product(node, inputs)
         case ops.Attention():
             return _of_layer(1, inputs[2].counted)
+        case ops.Recurrence():
+            return _of_layer(1, 0)
         case ops.Sort(axis=axis):
             extent = ix.upper(node.inputs[0].shape[axis])
             return Magnitude(extent, counted=extent)

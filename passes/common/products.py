@@ -16,11 +16,13 @@ from mlcc.ir.types import widen
 from mlcc.passes.common.algebra import arguments_in, calls_in
 from mlcc.passes.common.scaling import may_fold
 
-PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention)
+PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention, ops.Recurrence)
 
 
 def matrix_operands(node: Node) -> tuple[Node, ...]:
-    """The inputs that tensor cores would multiply. A node that is not a product has none."""
+    """The inputs that are multiplied in the precision's format. A node that is not a product has none."""
+    if isinstance(node.op, ops.Recurrence):
+        return node.inputs[:1]  # The states that its weights multiply never leave the kernel.
     if isinstance(node.op, ops.Attention):
         return node.inputs[:3]
     return node.inputs[:2] if isinstance(node.op, PRODUCTS) else ()

@@ -72,7 +72,9 @@ class _BackwardAnalysis:
             is_score = isinstance(node.op, ops.Attention)
             self._visit_formula(node, formula, Need.STRICT_OUTER_PRODUCTS if is_score else need)
 
-        if isinstance(node.op, PRODUCTS):
+        if isinstance(node.op, ops.Recurrence):
+            self._visit_recurrence(node, need)
+        elif isinstance(node.op, PRODUCTS):
             self._visit_product(node, need)
         elif formula is None:
             if need >= Need.EXACT_ARITHMETIC and isinstance(node.op, ops.BatchNorm):
@@ -101,6 +103,15 @@ class _BackwardAnalysis:
             ends_here = is_layer(node) and (self._magnitudes[operand].learned or not is_strict)
             if need is Need.STRICT_NETWORK or not ends_here:
                 self._ask(operand, need)
+
+    def _visit_recurrence(self, node: Node, need: Need) -> None:
+        """It is one layer with the product that projects its inputs, so that product is asked for the same."""
+        if need >= Need.EXACT_ARITHMETIC:
+            self.found.exact.add(node)
+        if need >= Need.WIDE_LAYERS:
+            self.found.wide_products.add(node)
+        for operand in node.inputs:
+            self._ask(operand, need)
 
     def _visit_formula(self, node: Node, formula: Scalar, need: Need) -> None:
         if not need and not any(map(_is_sensitive, calls_in(formula))):

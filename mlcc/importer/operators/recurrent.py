@@ -1,21 +1,19 @@
-"""Recurrent layers. The inputs of all steps are projected by one matrix product, and the steps are unrolled."""
+"""Recurrent layers. One product projects the inputs of all steps and directions, and a recurrence takes the steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from mlcc.importer.limits import check_steps
-from mlcc.importer.lowering import Lowering, one_of, require
+from mlcc.importer.lowering import Lowering, fixed, one_of, require
 from mlcc.importer.operators import activations as formulas
-from mlcc.importer.operators.control import is_reached, stacked_steps, step_of
-from mlcc.importer.operators.indexing import reverse_sequence
 from mlcc.importer.operators.movement import cut
+from mlcc.importer.operators.recurrent_steps import run_steps
 from mlcc.importer.registry import operator
-from mlcc.ir import Node
-from mlcc.ir import index as ix
+from mlcc.ir import DType, Node, ops
 from mlcc.ir import scalar as sc
+from mlcc.ir.ops.recurrence import Cell, Stage
 from mlcc.ir.scalar import Scalar
 
 Activation = Callable[[Scalar], Scalar]
@@ -50,72 +48,82 @@ def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float])
     return lambda x: formula(x, *parameters)
 
 
+class _CellBuilder:
+    """Writes a layer's cell. It has the arguments for the sums and the states, and collects the terms."""
+
+    def __init__(
+        self, b: Lowering, kind: _Kind, dtype: DType, activations: Sequence[Sequence[Activation]], clip: float | None
+    ) -> None:
+        self._b, self._activations, self._clip = b, activations, clip
+        arguments = [sc.argument(position, dtype) for position in range(kind.gates + kind.states)]
+        self.sums, self.states = arguments[: kind.gates], arguments[kind.gates :]
+        self.terms: list[Node] = []
+
+    def term(self, node: Node) -> Scalar:
+        """The argument for a tensor that broadcasts to `[steps, rows, directions, units]`."""
+        self.terms.append(self._b.with_rank(node, 4))
+        return sc.argument(len(self.sums) + len(self.states) + len(self.terms) - 1, node.dtype)
+
+    @cached_property
+    def _is_second_direction(self) -> Scalar:
+        return self.term(self._b.constant([[False], [True]]))
+
+    def activate(self, which: int, x: Scalar, *, clips: bool = True) -> Scalar:
+        """Each direction may have activations of its own."""
+        if clips and self._clip is not None:
+            x = formulas.clamp(x, -self._clip, self._clip)
+        first, second = self._activations[0][which](x), self._activations[-1][which](x)
+        return first if first is second else sc.where(self._is_second_direction, second, first)
+
+
 @dataclass(frozen=True)
-class _Cell:
-    """One direction of a layer. Each step method maps the projected input and the states to the next states."""
+class _Operands:
+    """A cell's arguments, by gate, and the attributes that choose its form."""
 
-    b: Lowering
-    recurrence: Node  # [hidden, gates * hidden]
-    recurrent_bias: Node | None  # Only where it cannot be added to the projected input.
-    peepholes: Node | None
-    activations: Sequence[Activation]
-    clip: float | None
+    projected: Sequence[Scalar]
+    late_bias: Scalar | None  # Of a GRU's candidate, where the reset gate multiplies it.
+    peepholes: Sequence[Scalar]
     input_forget: bool
+    linear_before_reset: bool
 
-    def activate(self, which: int, x: Scalar) -> Scalar:
-        return self.activations[which](x if self.clip is None else formulas.clamp(x, -self.clip, self.clip))
 
-    def gates(self, x: Node) -> list[Node]:
-        hidden = self.recurrence.shape[0]
-        return cut(self.b, x, -1, [hidden] * ix.upper(x.shape[-1] // hidden))
+def _rnn(cell: _CellBuilder, given: _Operands) -> Cell:
+    return Cell((Stage(cell.states[0], 0, 1),), (cell.activate(0, given.projected[0] + cell.sums[0]),))
 
-    def rnn(self, x: Node, h: Node) -> list[Node]:
-        return [self.b.map(lambda own, fed: self.activate(0, own + fed), x, self.b.matmul(h, self.recurrence))]
 
-    def gru(self, x: Node, h: Node) -> list[Node]:
-        b, hidden = self.b, h.shape[-1]
-        update, reset, new = self.gates(x)
-        if self.recurrent_bias:  # The reset gate applies after the product, so one product serves all gates.
-            fed = self.gates(b.call("add", b.matmul(h, self.recurrence), self.recurrent_bias))
-            kept = b.map(lambda own, back, value: self.activate(0, own + back) * value, reset, fed[1], fed[2])
-        else:
-            for_gates, for_new = cut(b, self.recurrence, 1, [2 * hidden, hidden])
-            fed = self.gates(b.matmul(h, for_gates))
-            kept = b.matmul(
-                b.map(lambda own, back, value: self.activate(0, own + back) * value, reset, fed[1], h), for_new
-            )
+def _gru(cell: _CellBuilder, given: _Operands) -> Cell:
+    (h,) = cell.states
+    update, reset = (cell.activate(0, given.projected[gate] + cell.sums[gate]) for gate in range(2))
 
-        def blend(gate: Scalar, fed_gate: Scalar, own: Scalar, remembered: Scalar, old: Scalar) -> Scalar:
-            share = self.activate(0, gate + fed_gate)
-            return (1 - share) * self.activate(1, own + remembered) + share * old
+    stages: tuple[Stage, ...]
+    if given.linear_before_reset:
+        stages = (Stage(h, 0, 3),)
+        remembered = reset * (cell.sums[2] if given.late_bias is None else cell.sums[2] + given.late_bias)
+    else:
+        stages = Stage(h, 0, 2), Stage(reset * h, 2, 3)
+        remembered = cell.sums[2]
 
-        return [b.map(blend, update, fed[0], new, kept, h)]
+    candidate = cell.activate(1, given.projected[2] + remembered)
+    return Cell(stages, ((1 - update) * candidate + update * h,))
 
-    def lstm(self, x: Node, h: Node, c: Node) -> list[Node]:
-        b = self.b
-        write, show, keep, new = self.gates(b.call("add", b.matmul(h, self.recurrence), x))
-        peeks = self.gates(self.peepholes) if self.peepholes else None
 
-        def peeking(gate: Node, which: int, cell: Node) -> Node:
-            return b.wide(lambda own, weight, value: own + weight * value, gate, peeks[which], cell) if peeks else gate
+def _lstm(cell: _CellBuilder, given: _Operands) -> Cell:
+    h, c = cell.states
+    totals = [own + fed for own, fed in zip(given.projected, cell.sums, strict=True)]
 
-        def next_cell(write: Scalar, keep: Scalar, new: Scalar, old: Scalar) -> Scalar:
-            written = self.activate(0, write)
-            return (1 - written if self.input_forget else self.activate(0, keep)) * old + written * self.activate(
-                1, new
-            )
+    def gate(which: int, seen: Scalar) -> Scalar:
+        return cell.activate(0, totals[which] + given.peepholes[which] * seen if given.peepholes else totals[which])
 
-        c = b.wide(next_cell, peeking(write, 0, c), peeking(keep, 2, c), new, c)
-        shown = peeking(show, 1, c)
-        return [
-            b.map(lambda gate, cell: self.activate(0, gate) * self.activations[2](cell), shown, c, dtype=h.dtype),
-            c,
-        ]
+    input_gate = gate(0, c)
+    forget_gate = 1 - input_gate if given.input_forget else gate(2, c)
+    next_c = forget_gate * c + input_gate * cell.activate(1, totals[3])
+    next_h = gate(1, next_c) * cell.activate(2, next_c, clips=False)
+    return Cell((Stage(h, 0, 4),), (next_h, next_c))
 
 
 @dataclass(frozen=True)
 class _Kind:
-    step: Callable[..., list[Node]]
+    cell: Callable[[_CellBuilder, _Operands], Cell]
     gates: int
     states: int
     activations: tuple[str, ...]
@@ -144,71 +152,70 @@ def _layer(
     linear_before_reset: int = 0,
 ) -> list[Node]:
     one_of(direction, "direction", "forward", "reverse", "bidirectional")
-    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    backward = (False, True) if direction == "bidirectional" else (direction == "reverse",)
     require(x.rank == weights.rank == recurrence.rank == 3, "the input and both weights need three dimensions")
-    hidden = hidden_size or recurrence.shape[2]
-    require(recurrence.shape == (len(backwards), kind.gates * hidden, hidden), "the weights do not fit hidden_size")
+    directions, units = len(backward), hidden_size or fixed(recurrence.shape[2], "hidden_size")
+    fits = recurrence.shape == (*weights.shape[:2], units) == (directions, kind.gates * units, units)
+    require(fits, "the weights do not fit hidden_size")
+
     x = b.move_axis(x, 1, 0) if layout else x
-    if lengths and b.is_constant(lengths) and set(b.dims(lengths)) == {x.shape[0]}:
+    steps, rows = x.shape[:2]
+    if lengths and b.is_constant(lengths) and set(b.dims(lengths)) == {steps}:
         lengths = None
+
     alphas, betas, each = iter(activation_alpha), iter(activation_beta), len(kind.activations)
-    named = [named_activation(name, alphas, betas) for name in activations or kind.activations * len(backwards)]
-    zeros = b.full((x.shape[1], hidden), 0, x.dtype)
-    runs = []
-    for way, backward in enumerate(backwards):
-        own_bias = b.pick(bias, 0, way) if bias else b.full([2 * kind.gates * hidden], 0, x.dtype)
-        shift, late = cut(b, own_bias, 0, [kind.gates * hidden] * 2)
-        ordered = _reversed(b, x, lengths) if backward else x
-        projected = b.matmul(ordered, b.swap_last(b.pick(weights, 0, way)))
-        if bias:
-            projected = b.call("add", projected, shift if linear_before_reset else b.call("add", shift, late))
-        cell = _Cell(
-            b,
-            b.swap_last(b.pick(recurrence, 0, way)),
-            late if linear_before_reset else None,
-            b.pick(peepholes, 0, way) if peepholes else None,
-            named[way * each : (way + 1) * each],
-            clip,
-            bool(input_forget),
-        )
-        states = [b.pick(state, layout, way) if state else zeros for state in (initial_h, initial_c)[: kind.states]]
-        outputs, *finals = _unroll(b, partial(kind.step, cell), projected, states, lengths)
-        runs.append(
-            [_reversed(b, outputs, lengths) if backward else outputs, *(b.cast(state, x.dtype) for state in finals)]
-        )
-    all_outputs, *all_finals = zip(*runs, strict=True)
-    stacked = b.stack(all_outputs, 1)
-    sequence = b.move_axis(stacked, 2, 0) if layout else stacked
-    return [sequence, *(b.stack(directions, layout) for directions in all_finals)]
+    named = [named_activation(name, alphas, betas) for name in activations or kind.activations * directions]
+    require(len(named) >= each * directions, f"the layer needs {each * directions} activations")
+    cell = _CellBuilder(b, kind, x.dtype, [named[way * each : (way + 1) * each] for way in range(directions)], clip)
+
+    def by_gate(node: Node, gates: int) -> list[Scalar]:
+        parts = b.reshape(node, (*node.shape[:-2], directions, gates, units))
+        return [cell.term(b.pick(parts, -2, gate)) for gate in range(gates)]
+
+    shift, late_bias = _biases(b, bias, units if linear_before_reset else 0) if bias else (None, None)
+    operands = _Operands(
+        by_gate(_project(b, x, weights, shift), kind.gates),
+        cell.term(late_bias) if late_bias else None,
+        by_gate(peepholes, 3) if peepholes else (),
+        bool(input_forget),
+        bool(linear_before_reset),
+    )
+    op = ops.Recurrence(kind.cell(cell, operands), backward)
+
+    def initial(state: Node | None) -> Node:
+        if state is None:
+            return b.full((rows, directions, units), 0, x.dtype)
+        return b.broadcast(state if layout else b.move_axis(state, 0, 1), (rows, directions, units))
+
+    matrices = b.reshape(recurrence, (directions, kind.gates, units, units))
+    states = [initial(state) for state in (initial_h, initial_c)[: kind.states]]
+    counts = b.broadcast(b.along(lengths, 0, 1), (rows,)) if lengths else None
+    outputs, finals = run_steps(b, op, matrices, counts, states, cell.terms)
+
+    if counts:  # As in onnxruntime, an empty row ends with zero states.
+        finals = [b.map(lambda count, end: sc.where(count > 0, end, 0), b.along(counts, 0, 3), end) for end in finals]
+    if layout:
+        return [b.move_axis(outputs, 1, 0), *finals]
+    return [b.move_axis(outputs, 2, 1), *(b.move_axis(final, 1, 0) for final in finals)]
 
 
-def _reversed(b: Lowering, x: Node, lengths: Node | None) -> Node:
-    return reverse_sequence(b, x, lengths) if lengths else b.flip(x, 0)
+def _biases(b: Lowering, bias: Node, late_units: int) -> tuple[Node, Node | None]:
+    """What is added to the projection, and the last `late_units` of the recurrent bias, which the cell adds itself."""
+    require(bias.rank == 2, "the bias needs two dimensions")
+    width = bias.shape[1] // 2
+    own, early, late = cut(b, bias, 1, [width, width - late_units, late_units])
+    return b.call("add", own, b.pad(early, [(0, 0), (0, late_units)])), late if late_units else None
 
 
-def _unroll(
-    b: Lowering, step: Callable[..., list[Node]], projected: Node, states: list[Node], lengths: Node | None
-) -> list[Node]:
-    """The outputs of all steps, then the final states.
-
-    Past its own length a row keeps its states and outputs zeros. As in onnxruntime, an empty row ends with zero states.
-    """
-    length, rows = projected.shape[0], []
-    for time in range(max(check_steps(length), 1)):
-        updated = step(step_of(b, projected, time), *states)
-        output, active = updated[0], is_reached(b, time, length)
-        if lengths:
-            active = b.call("less", b.constant(time, lengths.dtype), b.along(lengths, 0, 2))
-            output = b.map(lambda running, value: sc.where(running, value, 0), active, output)
-        rows.append(output)
-        states = [b.map(sc.where, active, *pair) for pair in zip(updated, states, strict=True)] if active else updated
-
-    if lengths:
-        counts = b.along(lengths, 0, 2)
-        states = [b.map(lambda count, state: sc.where(count > 0, state, 0), counts, state) for state in states]
-    return [stacked_steps(b, rows, length), *states]
+def _project(b: Lowering, x: Node, weights: Node, shift: Node | None) -> Node:
+    """`[steps, rows, directions, gates * units]`."""
+    directions, width, features = weights.shape
+    projected = b.matmul(x, b.swap_last(b.reshape(weights, (directions * width, features))))
+    if shift:
+        projected = b.call("add", projected, b.reshape(shift, (directions * width,)))
+    return b.reshape(projected, (*x.shape[:2], directions, width))
 
 
-operator("RNN")(partial(_layer, _Kind(_Cell.rnn, 1, 1, ("tanh",))))
-operator("GRU")(partial(_layer, _Kind(_Cell.gru, 3, 1, ("sigmoid", "tanh"))))
-operator("LSTM")(partial(_layer, _Kind(_Cell.lstm, 4, 2, ("sigmoid", "tanh", "tanh"))))
+operator("RNN")(partial(_layer, _Kind(_rnn, 1, 1, ("tanh",))))
+operator("GRU")(partial(_layer, _Kind(_gru, 3, 1, ("sigmoid", "tanh"))))
+operator("LSTM")(partial(_layer, _Kind(_lstm, 4, 2, ("sigmoid", "tanh", "tanh"))))

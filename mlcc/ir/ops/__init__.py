@@ -5,11 +5,12 @@ from mlcc.ir.ops.elementwise import BatchNorm, Elementwise
 from mlcc.ir.ops.indexing import Gather, Scatter
 from mlcc.ir.ops.matrices import Attention, MatMul
 from mlcc.ir.ops.movement import Concat, View
+from mlcc.ir.ops.recurrence import Recurrence
 from mlcc.ir.ops.reductions import Reduce, Scan, Sort
 from mlcc.ir.ops.sources import Constant, Generate, Input, Stored
 from mlcc.ir.ops.windows import Conv, Pool, Window
 
 __all__ = [
     "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Gather", "Generate", "Input", "MatMul",
-    "Op", "Pool", "Reduce", "Scan", "Scatter", "Sort", "Stored", "Tensor", "View", "Window",
+    "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Sort", "Stored", "Tensor", "View", "Window",
 ]  # fmt: skip

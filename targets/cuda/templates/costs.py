@@ -10,6 +10,7 @@ LAUNCH_US = 0.45  # What a dependent launch adds to the latencies that are count
 MEMORY_LATENCY_CYCLES = 400  # Of a load under way with many others, some of which miss L2.
 SHUFFLE_CYCLES, BARRIER_CYCLES, CLUSTER_BARRIER_CYCLES = 28, 70, 700
 L2_BYTES_PER_CYCLE = 40  # What one multiprocessor can draw.
+CLUSTERED_SHARE = 0.85  # Of the multiprocessors, which come in groups that clusters do not divide evenly.
 
 _MMA_SHARE_OF_PEAK = {90: 0.74, 100: 0.3, 103: 0.3}  # These reach their peak only with newer instructions.
 

@@ -39,7 +39,6 @@ _MOST_STEP_ELEMENTS = 32  # Of the keys that a thread has in flight.
 _PREFETCHED_BYTES = 8 << 20  # In all. More would not arrive before the wait ends.
 _CLUSTER_US = 0.4
 _LATE_RELEASE_US = 0.1
-_CLUSTERED_SHARE = 0.85  # Of the multiprocessors, which come in groups that clusters do not divide evenly.
 
 
 def _keys_and_values(problem: AttentionProblem) -> tuple[sc.Scalar, sc.Scalar]:
@@ -172,7 +171,7 @@ class FlashDecoding(CudaTemplate[AttentionProblem]):
         waiting_cycles = (1 + steps / 2) * costs.MEMORY_LATENCY_CYCLES
 
         resident = occupancy.resident_blocks(self.target, tiling.threads, tiling.registers, tiling.shared_bytes)
-        places = math.ceil(blocks / _CLUSTERED_SHARE) if tiling.split_k > 1 else blocks
+        places = math.ceil(blocks / costs.CLUSTERED_SHARE) if tiling.split_k > 1 else blocks
         computing_us = costs.grid_us(self.target, places, resident, busy_cycles, waiting_cycles)
         distinct_bytes = blocks * own_keys * tiling.key_bytes * tiling.heads / _sharing(problem)
 
