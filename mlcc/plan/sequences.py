@@ -1,4 +1,4 @@
-"""Lowers the scans, sorts and scatters for which computing each element on its own would repeat too much work."""
+"""Lowers suppression, and the scans, sorts and scatters whose elements would repeat too much work on their own."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
 from mlcc.ir.ops.base import replaced
 from mlcc.ir.ops.indexing import addressed
+from mlcc.ir.ops.suppression import EDGES
 from mlcc.plan.inlining import Inliner
-from mlcc.problems import Problem, ScanProblem, ScatterProblem, SortProblem, Store
+from mlcc.problems import Problem, ScanProblem, ScatterProblem, SortProblem, Store, SuppressionProblem
 
 _MOST_SEARCHED = 16  # Elements that the operator's own formula may look through, for each one that it computes.
 
@@ -20,8 +21,10 @@ def sequence_problem(inliner: Inliner) -> Problem | None:
     """The group's problem, if its anchor is such an operator."""
     group = inliner.group
     anchor, op = group.anchor, group.anchor.op
-    if not isinstance(op, ops.Scan | ops.Sort | ops.Scatter) or inliner.fusion.is_loaded(anchor, group):
+    if not isinstance(op, ops.Scan | ops.Sort | ops.Scatter | ops.Suppress) or inliner.fusion.is_loaded(anchor, group):
         return None
+    if isinstance(op, ops.Suppress):
+        return _suppression(inliner)
     if isinstance(op, ops.Scatter):
         return _scatter(inliner, op)
 
@@ -89,3 +92,19 @@ def _scatter(inliner: Inliner, op: ops.Scatter) -> Problem | None:
     return ScatterProblem(
         inliner.slots, stores, inliner.is_exact, row, column, source, term, op.combine or "maximum", targets
     )
+
+
+def _suppression(inliner: Inliner) -> Problem:
+    anchor = inliner.group.anchor
+    boxes, scores, threshold, limit = map(inliner.tensor, anchor.inputs)
+    row, column, index = _rows_and_columns(anchor.shape, [2])
+    source = ix.variable("source", scores.shape[2])
+    batch, label, _ = index
+
+    score = scores[batch, label, source]
+    edges = tuple(boxes[batch, source, edge] for edge in range(EDGES))
+    most = sc.call("minimum", sc.call("maximum", limit[()], 0), ix.upper(anchor.shape[2]))
+    settings = threshold[()], sc.cast(most, DType.INT32)
+    stores = _stores(inliner, index, sc.argument(0, DType.INT32))
+    is_exact = True  # The last bit of a quotient decides whether a box is kept.
+    return SuppressionProblem(inliner.slots, stores, is_exact, row, column, source, score, edges, *settings)

@@ -12,7 +12,7 @@ from mlcc.problems.gemm import Gemm
 from mlcc.problems.nests import LoopNest, RowNest
 from mlcc.problems.operands import Image, Operand, Patches, Strided, Weights
 from mlcc.problems.recurrence import RecurrenceProblem
-from mlcc.problems.sequences import ScanProblem, ScatterProblem, SequenceProblem, SortProblem
+from mlcc.problems.sequences import ScanProblem, ScatterProblem, SequenceProblem, SortProblem, SuppressionProblem
 
 __all__ = [
     "ACCUMULATOR",
@@ -34,6 +34,7 @@ __all__ = [
     "SortProblem",
     "Store",
     "Strided",
+    "SuppressionProblem",
     "Weights",
     "Work",
     "accumulator",

@@ -1,4 +1,4 @@
-"""Scans, sorts and scatters: each result depends on a whole row of terms."""
+"""Scans, sorts, scatters and suppression: each result depends on a whole row of terms."""
 
 from __future__ import annotations
 
@@ -125,3 +125,31 @@ class ScatterProblem(SequenceProblem):
 
     def _key_parts(self) -> Sequence[Part]:
         return *super()._key_parts(), self.combine, self.target
+
+
+@dataclass(frozen=True)
+class SuppressionProblem(SequenceProblem):
+    """The result is the source whose box `ops.Suppress` keeps in the column's place, or -1. The terms are scores."""
+
+    edges: tuple[sc.Scalar, ...]  # Of a box, in terms of row and source.
+    threshold: sc.Scalar
+    limit: sc.Scalar  # An int32.
+
+    title = "Suppression"
+    tag = "SuppressionProblem"
+
+    @property
+    def result(self) -> sc.Scalar:
+        return sc.argument(0, DType.INT32)
+
+    def expressions(self) -> Iterator[sc.Scalar]:
+        yield from (*self.edges, self.threshold, self.limit, *super().expressions())
+
+    def _whole_rows(self, evaluator: Evaluator) -> Array:
+        boxes = np.stack([self._along_sources(evaluator, edge) for edge in self.edges], -1)
+        scores = self._along_sources(evaluator, self.term)[:, None]
+        operands = boxes, scores, evaluator.scalar(self.threshold), evaluator.scalar(self.limit)
+        return ops.Suppress(extent_of(self.column)).reference(operands, evaluator.sizes)[:, 0]
+
+    def _key_parts(self) -> Sequence[Part]:
+        return *super()._key_parts(), self.edges, self.threshold, self.limit

@@ -125,6 +125,9 @@ def _of_node(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
         case ops.Sort(axis=axis):
             extent = ix.upper(node.inputs[0].shape[axis])
             return Magnitude(extent, counted=extent)
+        case ops.Search() | ops.Suppress():
+            extent = ix.upper(node.inputs[0].shape[-1 if isinstance(node.op, ops.Search) else 1])
+            return Magnitude(extent, counted=extent)
         case ops.Scan(combine="add", axis=axis):
             return _of_sum(inputs[0], node.shape[axis], counts=True)
         case ops.Reduce(combine="add", axes=axes):

@@ -22,6 +22,7 @@ from mlcc.passes.common.products import PRODUCTS, matrix_operands
 from mlcc.passes.common.ranges import HUGE
 
 _PERIODIC = ("sin", "cos", "tan")
+_CHOICES = ops.Sort | ops.Search | ops.Suppress
 _LARGE = 8  # Ten bits leave a value of this size with an error of 0.004, which shows in its sine or exponential.
 _VERY_LARGE = 32  # An angle of this size shows even the errors of earlier layers.
 
@@ -80,7 +81,7 @@ class _BackwardAnalysis:
             if need >= Need.EXACT_ARITHMETIC and isinstance(node.op, ops.BatchNorm):
                 self.found.exact.add(node)
             for operand in node.inputs:
-                self._ask(operand, Need.STRICT_PRODUCTS if isinstance(node.op, ops.Sort) else need)
+                self._ask(operand, Need.STRICT_PRODUCTS if isinstance(node.op, _CHOICES) else need)
 
     def _ask(self, node: Node, need: Need) -> None:
         if node.dtype.is_float:

@@ -89,7 +89,7 @@ class _Grouping:
             for operand in node.inputs:
                 self._limit_cost(operand, _MOST_REPEATED_COST)
             self._start(Kind.LOOP, node, node.shape)
-        if not self.enabled:
+        if not self.enabled or isinstance(node.op, ops.Suppress):  # Suppression reads back what it has kept.
             self.require(node)
 
     def require(self, node: Node) -> None:

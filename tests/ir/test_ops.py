@@ -45,6 +45,11 @@ CASES = {
     ),
     "reduce": lambda b: b.reduce("maximum", normal(b, 2, 3, 4), (0, 2)),
     "scan": lambda b: b.add(ops.Scan("add", 1), normal(b, 2, 5)),
+    "search": lambda b: b.add(
+        ops.Search(),
+        b.constant([[-1, 2, 2, 3, np.nan], [0, 0, 0, 1, 5]], DType.FLOAT32),
+        b.constant([[-2, 2, 4, np.nan], [0, 0.5, 5, np.nan]], DType.FLOAT32),
+    ),
     "sort": lambda b: b.add(ops.Sort(1, 4, True), b.constant([[1, np.nan, 3, 1, 3, -2]], DType.FLOAT32)),
     "matmul": lambda b: b.matmul(normal(b, 2, 1, 3, 4), normal(b, 5, 4, 2)),
     "conv": lambda b: b.add(ops.Conv(WINDOWS, 2), normal(b, 2, 5, 6, 4), normal(b, 6, 3, 2, 2), normal(b, 6)),

@@ -72,6 +72,8 @@ def ragged_launches():
     b.keep("sort", b.add(ops.Sort(1, 10, True), b.tensor(SINGLE, 2, 3000)))
     operands = b.tensor(SINGLE, 300, 10), b.tensor(SINGLE, 900, 10), b.tensor(DType.INT64, 900, 1)
     b.keep("scatter", b.add(ops.Scatter((None, 1), "add"), *operands))
+    settings = b.constant(0.1, SINGLE), b.constant(40, DType.INT64)
+    b.keep("suppress", b.add(ops.Suppress(40), b.tensor(SINGLE, 1, 90, 4), b.tensor(SINGLE, 1, 3, 90), *settings))
     launches = workload_of(b.finish(b.outputs)).launches
     strict = workload_of(layers(37, (45, 29), dtype=SINGLE), precision="fp32").launches
     return [*launches, *strict]

@@ -6,11 +6,13 @@ from mlcc.ir.ops.indexing import Gather, Scatter
 from mlcc.ir.ops.matrices import Attention, MatMul
 from mlcc.ir.ops.movement import Concat, View
 from mlcc.ir.ops.recurrence import Recurrence
-from mlcc.ir.ops.reductions import Reduce, Scan, Sort
+from mlcc.ir.ops.reductions import Reduce, Scan, Search, Sort
 from mlcc.ir.ops.sources import Constant, Generate, Input, Stored
+from mlcc.ir.ops.suppression import Suppress
 from mlcc.ir.ops.windows import Conv, Pool, Window
 
 __all__ = [
     "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Gather", "Generate", "Input", "MatMul",
-    "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Sort", "Stored", "Tensor", "View", "Window",
+    "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Search", "Sort", "Stored", "Suppress", "Tensor", "View",
+    "Window",
 ]  # fmt: skip

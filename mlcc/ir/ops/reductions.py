@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlcc.errors import ShapeError
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
-from mlcc.ir.ops.base import Op, Tensor, check_axis, replaced
+from mlcc.ir.ops.base import Op, Tensor, check_axis, common_dtype, replaced
 from mlcc.ir.primitives import identity_of
 from mlcc.ir.types import Array, DType, TensorType, widen
 
@@ -101,7 +102,7 @@ class Sort(Op):
             first, second = (x[replaced(index, self.axis, position)] for position in (other, own))
             if self.descending:
                 first, second = second, first
-            ahead = sc.where(sc.holds([own - 1 - other]), ~_less(second, first), _less(first, second))
+            ahead = sc.where(sc.holds([own - 1 - other]), ~precedes(second, first), precedes(first, second))
             return sc.cast(ahead, DType.INT64)
 
         def candidate(own: tuple[Index, ...]) -> sc.Scalar:
@@ -111,7 +112,47 @@ class Sort(Op):
         return sc.reduction("add", [extent], candidate)
 
 
-def _less(left: sc.Scalar, right: sc.Scalar) -> sc.Scalar:
+@dataclass(frozen=True)
+class Search(Op):
+    """How many elements of a row come before each query. Inputs: rows in `Sort`'s ascending order, and their queries.
+
+    Both lie along the last axis, and the other axes match.
+    """
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        rows, queries = inputs
+        common_dtype(inputs)
+        if not rows.rank == queries.rank > 0 or rows.shape[:-1] != queries.shape[:-1]:
+            raise ShapeError(f"{rows} cannot be searched for {queries}")
+        return TensorType(DType.INT32, queries.shape)
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        rows, queries = map(widen, inputs)
+        counts = np.empty(queries.shape, np.int32)
+        for row in np.ndindex(rows.shape[:-1]):
+            counts[row] = np.searchsorted(rows[row], queries[row])
+        return counts
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        """A binary search, which settles one bit of the count in each step."""
+        rows, queries = inputs
+        extent = rows.shape[-1]
+        none = sc.literal(0, DType.INT32)
+
+        def search() -> sc.Scalar:
+            count = none
+            for bit in reversed(range(ix.upper(extent).bit_length())):
+                trial = count + (1 << bit)
+                last = rows[*index[:-1], sc.lookup(trial - 1, extent)]
+                exists = trial <= sc.index_value(extent, DType.INT32)
+                count = sc.where(exists & precedes(last, queries[index]), trial, count)
+            return count
+
+        return sc.guard([extent - 1], search, none)
+
+
+def precedes(left: sc.Scalar, right: sc.Scalar) -> sc.Scalar:
+    """Whether `left` is strictly ahead in `Sort`'s ascending order."""
     if not left.dtype.is_float:
         return left < right
     return (left < right) | (sc.call("is_nan", right) & ~sc.call("is_nan", left))

@@ -1,1 +1,1 @@
-"""Scans, sorts and scatters."""
+"""Scans, sorts, scatters and suppression."""

@@ -17,7 +17,16 @@ from mlcc.targets.cuda.templates.sequences.common import counts, sequence_kernel
 from mlcc.targets.template import Knobs
 
 _LARGEST_SORT_BYTES = 64 * 1024
-_SORT_ITEMS = 8  # Loads in flight in each thread, as in the header.
+SORT_ITEMS = 8  # Loads in flight in each thread, as in the header.
+READING = WarpWork(16 * SORT_ITEMS, SORT_ITEMS, 128 * SORT_ITEMS, 1, costs.BARRIER_CYCLES, 2 * SORT_ITEMS)
+
+
+def sorting_work(size: int, threads: int, times: int) -> WarpWork:
+    """That of running the bitonic network over `size` entries, so many times."""
+    stages = size.bit_length() * (size.bit_length() - 1) // 2
+    pairs = -(-size // (2 * threads))
+    stage = WarpWork(8 + 16 * pairs, 8 * pairs * min(size / (2 * threads), 1), stall_cycles=costs.BARRIER_CYCLES)
+    return WarpWork().then(stage, times * stages)
 
 
 class SortTemplate(CudaTemplate[SortProblem]):
@@ -49,14 +58,8 @@ class SortTemplate(CudaTemplate[SortProblem]):
         while seen < sources:
             sorts, seen = sorts + 1, seen * capacity / max(min(columns, capacity // 2), 1)
 
-        size = min(capacity, power_of_two_above(sources))
-        stages = size.bit_length() * (size.bit_length() - 1) // 2  # Of the bitonic network.
-        pairs = -(-size // (2 * threads))
-        stage = WarpWork(8 + 16 * pairs, 8 * pairs * min(size / (2 * threads), 1), stall_cycles=costs.BARRIER_CYCLES)
-        reading = WarpWork(16 * _SORT_ITEMS, _SORT_ITEMS, 128 * _SORT_ITEMS, 1, costs.BARRIER_CYCLES, 2 * _SORT_ITEMS)
-
-        work = WarpWork().then(stage, batches * sorts * stages)
-        work = work.then(reading, batches * -(-sources // (threads * _SORT_ITEMS)))
+        work = sorting_work(min(capacity, power_of_two_above(sources)), threads, batches * sorts)
+        work = work.then(READING, batches * -(-sources // (threads * SORT_ITEMS)))
         return time_us(work, rows, threads, footprint(problem, sizes), self.target)
 
     def generate(self, problem: SortProblem, knobs: Knobs) -> CudaKernel:
