@@ -119,6 +119,10 @@ class Problem(ABC):
         """Those that the problem itself runs over for each result, such as a GEMM's depth."""
         return ()
 
+    def scaling_variables(self) -> tuple[Index, ...]:
+        """Those whose extents decide which schedule is best."""
+        return *self.variables(), *self.inner_variables()
+
     def expressions(self) -> Iterator[sc.Scalar]:
         """Everything that the kernel evaluates."""
         return (store.value for store in self.stores)

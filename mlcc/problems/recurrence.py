@@ -53,6 +53,10 @@ class RecurrenceProblem(Problem):
     def inner_variables(self) -> tuple[Index, ...]:
         return self.gate, self.depth
 
+    def scaling_variables(self) -> tuple[Index, ...]:
+        """More steps only repeat the same work."""
+        return (self.row,)
+
     def layout_dims(self) -> Sequence[Dim]:
         return (extent_of(self.time),)
 

@@ -31,7 +31,7 @@ class _Bucket:
 
 def work_dimension(problem: Problem) -> ix.Dim:
     """A number in proportion to the kernel's work: the product of its variable extents."""
-    extents = map(extent_of, (*problem.variables(), *problem.inner_variables()))
+    extents = map(extent_of, problem.scaling_variables())
     work = ix.product(extent for extent in extents if not isinstance(extent, int))
     return work // ix.common_factor(work)
 

@@ -11,7 +11,7 @@ from mlcc.errors import DeviceError
 from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.problems import AttentionProblem, Gemm, RowNest, ScanProblem, ScatterProblem, SortProblem
+from mlcc.problems import AttentionProblem, Gemm, RecurrenceProblem, RowNest, ScanProblem, ScatterProblem, SortProblem
 from mlcc.runtime import has_gpu
 from mlcc.schedules.ranking import estimates
 from mlcc.targets.measuring import Status
@@ -21,6 +21,7 @@ from tests.support import execution
 from tests.support.backends import BACKEND
 from tests.support.nests import Bench
 from tests.support.products import same
+from tests.support.recurrences import one_stage
 from tests.support.tuning import Sabotaged, layers, tuned, workload_of
 
 HALF, SINGLE = DType.FLOAT16, DType.FLOAT32
@@ -74,6 +75,9 @@ def ragged_launches():
     b.keep("scatter", b.add(ops.Scatter((None, 1), "add"), *operands))
     settings = b.constant(0.1, SINGLE), b.constant(40, DType.INT64)
     b.keep("suppress", b.add(ops.Suppress(40), b.tensor(SINGLE, 1, 90, 4), b.tensor(SINGLE, 1, 3, 90), *settings))
+    operands = b.weights(HALF, 2, 2, 19, 19), b.tensor(DType.INT32, 5), *(b.tensor(SINGLE, 5, 2, 19) for _ in "hc")
+    terms = b.tensor(HALF, length, 5, 2, 19), b.weights(SINGLE, 1, 1, 2, 19)
+    b.keep("recurrence", b.add(ops.Recurrence(one_stage(SINGLE), (False, True)), *operands, *terms))
     launches = workload_of(b.finish(b.outputs)).launches
     strict = workload_of(layers(37, (45, 29), dtype=SINGLE), precision="fp32").launches
     return [*launches, *strict]
@@ -117,6 +121,10 @@ MISTAKES = {
     "scatter": (
         lambda problem: isinstance(problem, ScatterProblem),
         lambda problem: replace(problem, combine="maximum"),
+    ),
+    "recurrence": (
+        lambda problem: isinstance(problem, RecurrenceProblem),
+        lambda problem: replace(problem, op=replace(problem.op, backward=(False, False))),
     ),
 }
 

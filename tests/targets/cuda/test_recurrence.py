@@ -1,39 +1,33 @@
-"""The persistent recurrent kernel against the interpreter, which the importer's tests hold to onnxruntime."""
+"""The persistent recurrent kernel, against the interpreter and against onnxruntime."""
 
 import numpy as np
+import pytest
 
-from mlcc.ir import DType, ops
+from mlcc.ir import DType, interpret, ops
 from mlcc.ir import index as ix
-from mlcc.ir import scalar as sc
-from mlcc.ir.ops.recurrence import Cell, Stage
-from tests.support.nests import Bench
+from mlcc.options import DimensionRange, Options, Precision
+from mlcc.problems import RecurrenceProblem
+from mlcc.targets.cuda.templates.recurrence.persistent import RecurrenceTiling
+from tests.importer.models import imported, ints, normal, one_node
+from tests.support import megakernels
+from tests.support.backends import lower_for
+from tests.support.execution import backend_for, load_graph, relative_error, run_model
+from tests.support.nests import Bench, assert_close, preferring
+from tests.support.recurrences import one_stage, two_stages
+from tests.support.tricky_models import run_onnxruntime
 
-HALF, SINGLE, DOUBLE = DType.FLOAT16, DType.FLOAT32, DType.FLOAT64
 STEPS, ROWS = ix.size("steps", 0, 20, 1024), ix.size("rows", 0, 2, 9)
-
-
-def one_stage(dtype):
-    """Two gates and two states, like a small LSTM."""
-    keep, new, h, c, x, shift = (sc.argument(position, dtype) for position in range(6))
-    next_c = sc.call("sigmoid", keep + shift) * c + sc.call("tanh", new + x)
-    return Cell((Stage(h, 0, 2),), (sc.call("tanh", next_c), next_c))
-
-
-def two_stages(dtype):
-    """The second product needs the first, as in a GRU."""
-    reset, new, h, x, shift = (sc.argument(position, dtype) for position in range(5))
-    stages = Stage(h, 0, 1), Stage(sc.call("sigmoid", reset + shift) * h, 1, 2)
-    return Cell(stages, (sc.call("tanh", new + x) - h * 0.5,))
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 class Layers(Bench):
-    """Recurrences that differ in their number of units, each under the knobs that it names."""
+    """Recurrences that differ in their number of units, each under knobs of its own."""
 
     def __init__(self):
         super().__init__()
         self.knobs = {}
 
-    def layer(self, make_cell, dtype, units, backward, *, rows=ROWS, steps=STEPS, fed_weights=False, knobs):
+    def layer(self, make_cell, dtype, units, backward, *, fed_weights=False, **knobs):
         cell, directions = make_cell(dtype), len(backward)
         self.knobs[units] = knobs
 
@@ -41,36 +35,108 @@ class Layers(Bench):
             return (self.values(dtype, shape) / np.sqrt(units)).astype(dtype.numpy)
 
         shape = directions, cell.gates, units, units
-        weights = self.tensor(dtype, *shape, make=small) if fed_weights else self.constant(small(shape))
-        lengths = self.tensor(DType.INT32, rows, make=lambda shape: np.resize([3, 2000, 0, -1, 1], shape))
-        if rows == 1:
-            lengths = self.generate((1,), lambda _: sc.index_value(steps))
-        initial = [self.tensor(dtype, rows, directions, units) for _ in range(cell.states)]
-
-        # The kernel before writes this term, and the recurrence may not read it early.
-        x = self.reduce("add", self.tensor(dtype, steps, rows, directions, units, 2), [-1])
-        terms = self.squeeze(x, [-1]), self.weights(dtype, 1, 1, directions, units)
+        weights = self.computed(dtype, *shape, make=small) if fed_weights else self.constant(small(shape))
+        lengths = self.tensor(DType.INT32, ROWS, make=lambda shape: np.resize([3, 2000, 0, -1, 1], shape))
+        initial = [self.tensor(dtype, ROWS, directions, units) for _ in range(cell.states)]
+        terms = self.computed(dtype, STEPS, ROWS, directions, units), self.weights(dtype, 1, 1, directions, units)
         result = self.add(ops.Recurrence(cell, backward), weights, lengths, *initial, *terms)
         self.keep(f"units{units}", self.call("negate", result))
 
+    def computed(self, dtype, *shape, make=None):
+        """An earlier kernel writes it, so the strict emulator sees a read that comes before the wait."""
+        return self.squeeze(self.reduce("maximum", self.tensor(dtype, *shape, 2, make=make), [-1]), [-1])
+
     def choose(self, problem, schedules):
-        if schedules[0].template != "recurrence":
+        if not isinstance(problem, RecurrenceProblem):
             return schedules[0]
         wanted = self.knobs[ix.upper(problem.unit) + 1]
-        return min(schedules, key=lambda schedule: sum(schedule.knobs[name] != wanted[name] for name in wanted))
-
-    def check_knobs(self, program):
-        launches = [launch.usual for launch in program.launches if launch.usual.schedule.template == "recurrence"]
-        assert len(launches) == len(self.knobs)
-        for launch in launches:
-            assert self.knobs[ix.upper(launch.code.problem.unit) + 1].items() <= launch.schedule.knobs.items()
+        chosen = preferring(**wanted)(problem, schedules)
+        assert wanted.items() <= chosen.knobs.items() or not backend_for().architecture.has_clusters
+        return chosen
 
 
 def test_every_way_to_divide_the_work():
     b = Layers()
-    b.layer(one_stage, SINGLE, 61, (False, True), knobs={"split_n": 8, "team": 8, "rows": 2})
-    b.layer(two_stages, HALF, 40, (True,), knobs={"split_n": 4, "team": 16, "rows": 4, "held": 0})
-    b.layer(two_stages, DOUBLE, 35, (False, True), fed_weights=True, knobs={"split_n": 2, "team": 4, "rows": 4})
-    b.layer(one_stage, DType.BFLOAT16, 3, (True,), knobs={"split_n": 1, "team": 1, "rows": 1})
-    b.layer(two_stages, SINGLE, 18, (False,), knobs={"split_n": 1, "team": 8, "rows": 8})
+    b.layer(one_stage, DType.FLOAT32, 61, (False, True), split_n=8, team=8, rows=2, held=1)
+    b.layer(two_stages, DType.FLOAT16, 42, (True,), split_n=4, team=16, rows=4, held=0)
+    b.layer(two_stages, DType.FLOAT64, 35, (False, True), fed_weights=True, split_n=2, team=4, rows=4)
+    b.layer(one_stage, DType.BFLOAT16, 3, (True,), split_n=1, team=1, rows=1)
+    b.layer(one_stage, DType.FLOAT32, 50, (False,), split_n=2, team=1, rows=1)
+    b.layer(two_stages, DType.FLOAT32, 18, (False,), split_n=1, team=8, rows=8)
     b.check(b.choose, [{"steps": steps, "rows": rows} for steps, rows in ((6, 5), (1, 1), (0, 2), (3, 0))])
+
+
+def onnx_layer(op_type, units, steps=5, rows=2, *, lengths=None, **attributes):
+    """A two-way layer with every optional input, and its feeds."""
+    gates, states = GATES[op_type], 1 + (op_type == "LSTM")
+    weights = normal(2, gates * units, 8) / 3, normal(2, gates * units, units) / np.float32(np.sqrt(units))
+    more = [normal(2, rows, units), -normal(2, rows, units), normal(2, 3 * units)][: 3 if states == 2 else 1]
+    operands = normal(steps, rows, 8), *weights, normal(2, 2 * gates * units), lengths, *more
+    return one_node(op_type, *operands, outputs=1 + states, hidden_size=units, direction="bidirectional", **attributes)
+
+
+def worst_error(model, source, feeds):
+    found = run_model(model, feeds)
+    return max(relative_error(found[name], expected) for name, expected in run_onnxruntime(source, feeds).items())
+
+
+def recurrence_in(program):
+    (launch,) = (launch for launch in program.launches if isinstance(launch.kernel.problem, RecurrenceProblem))
+    return launch
+
+
+def test_weights_in_registers_in_shared_memory_and_streamed_on_a_target_without_clusters():
+    source, feeds = onnx_layer("LSTM", 130, 3, 1, clip=2.0)
+    choose = preferring(split_n=1, team=2, held=lambda held: 0 < held < 4)
+    model, program = load_graph(imported(source), precision="fp32", target="sm_86", choose=choose)
+    launch = recurrence_in(program)
+    tiling = RecurrenceTiling(launch.kernel.problem, launch.usual.schedule.knobs, backend_for("sm_86").architecture)
+    assert tiling.held and tiling.cached and tiling.streamed
+    with model:
+        assert worst_error(model, source, feeds) < 1e-5
+
+
+def test_one_build_at_any_length_with_half_weights():
+    source, _ = onnx_layer("LSTM", 96, rows=1)
+    source.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "steps"
+    graph = imported(source, Options(dims={"steps": DimensionRange(0, 100, 100_000)}))
+    model, program = load_graph(graph, precision="fp16", level=1)
+    assert recurrence_in(program).kernel.problem.weight_dtype is DType.FLOAT16
+    assert len(program.launches) <= 6
+    with model:
+        for steps in (1, 12):
+            assert worst_error(model, source, {"in0": normal(steps, 1, 8)}) < 3e-3
+
+        empty = {"in0": normal(0, 1, 8)}
+        for name, found in run_model(model, empty).items():
+            assert_close(found, interpret(graph, empty)[name], name)
+
+
+def test_in_a_megakernel():
+    activations = ["Sigmoid", "Tanh", "Sigmoid", "Softsign"]
+    source, feeds = onnx_layer(
+        "GRU", 40, rows=9, lengths=ints(*range(6), 5, 2, 3, dtype=np.int32), activations=activations
+    )
+    backend = megakernels.small_backend()
+    program = megakernels.lower_megakernel(imported(source), backend, Precision.FP32)
+    assert program.megakernel and recurrence_in(program).usual.code.cluster == 1
+    with megakernels.load_megakernel(program, backend) as model:
+        assert worst_error(model, source, feeds) < 1e-5
+
+
+def test_the_schedule_follows_the_rows_and_not_the_length():
+    source, _ = one_node("LSTM", normal(5, 2, 8), normal(1, 1024, 8), normal(1, 1024, 256), hidden_size=256)
+    for dim, name in zip(source.graph.input[0].type.tensor_type.shape.dim, ("steps", "rows"), strict=False):
+        dim.dim_param = name
+    dims = {"steps": DimensionRange(1, 10, 1000), "rows": DimensionRange(1, 1, 512)}
+    launch = recurrence_in(lower_for(imported(source, Options(dims=dims)), Options()))
+    assert str(launch.work) == "rows"
+    assert launch.variants[0].schedule.knobs["rows"] == 1 < launch.variants[-1].schedule.knobs["rows"]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_120"])
+@pytest.mark.parametrize("precision", [Precision.FP32, Precision.FP16])
+def test_a_layer_of_256_units_stays_on_chip(target, precision):
+    backend = backend_for(target, emulate=True)
+    launch = recurrence_in(lower_for(imported(onnx_layer("LSTM", 256, 100, 1)[0]), Options(precision, 1), backend))
+    assert not RecurrenceTiling(launch.kernel.problem, launch.usual.schedule.knobs, backend.architecture).streamed
