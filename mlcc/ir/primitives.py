@@ -34,6 +34,13 @@ def _random(stream: Array, position: Array) -> Any:
     return ((x ^ (x >> np.uint64(31))) >> np.uint64(40)) * 2.0**-24
 
 
+# The type that `to_bits` or `from_bits` gives for each type of operand.
+REINTERPRETED = {
+    DType.FLOAT32: DType.INT32,
+    DType.FLOAT64: DType.INT64,
+    DType.INT32: DType.FLOAT32,
+    DType.INT64: DType.FLOAT64,
+}
 REFERENCES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -84,6 +91,8 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,  # The call's own type does the work, as in C.
     "round_to_float16": lambda x: x.astype(DType.FLOAT16.numpy),
     "round_to_bfloat16": lambda x: x.astype(DType.BFLOAT16.numpy),
+    "to_bits": lambda x: x.view(REINTERPRETED[DType.of(x.dtype)].numpy),
+    "from_bits": lambda x: x.view(REINTERPRETED[DType.of(x.dtype)].numpy),
     "random": _random,
 }
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})

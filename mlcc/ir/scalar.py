@@ -19,7 +19,7 @@ import numpy as np
 from mlcc.errors import ShapeError
 from mlcc.ir import index as ix
 from mlcc.ir.index import Atom, Bindings, Dim, Index
-from mlcc.ir.primitives import PREDICATES, REFERENCES, identity_of
+from mlcc.ir.primitives import PREDICATES, REFERENCES, REINTERPRETED, identity_of
 from mlcc.ir.types import DType
 
 Number: TypeAlias = bool | int | float
@@ -325,6 +325,8 @@ def call(name: str, *operands: Operand) -> Scalar:
         raise ShapeError(f"{name} needs operands of one type", found=" and ".join(map(str, dtypes)))
     arguments = tuple(operand if isinstance(operand, Scalar) else literal(operand, dtypes[0]) for operand in operands)
     dtype = DType.BOOL if name in PREDICATES else DType.FLOAT32 if name == "random" else dtypes[0]
+    if name in ("to_bits", "from_bits"):
+        dtype = REINTERPRETED[dtype]
     if name == "where" and isinstance(arguments[0], Literal):
         return arguments[1] if arguments[0].value else arguments[2]
     if all(isinstance(operand, Literal) for operand in arguments):

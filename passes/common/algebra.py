@@ -20,7 +20,7 @@ from mlcc.ir.types import DType
 # Primitives that take about one instruction, and so may be computed again rather than stored.
 CHEAP = PREDICATES | {
     "add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "where", "cast",
-    "bit_and", "bit_or", "bit_xor", "bit_not", "round_to_float16", "round_to_bfloat16",
+    "bit_and", "bit_or", "bit_xor", "bit_not", "round_to_float16", "round_to_bfloat16", "to_bits", "from_bits",
 }  # fmt: skip
 
 COMPARISONS = ("equal", "less", "less_equal")
@@ -60,7 +60,8 @@ def is_moderate(factor: sc.Number) -> bool:
 
 def is_rounding(call: Call) -> bool:
     """Whether it takes a float to a whole number, or finds what that leaves over."""
-    rounds = call.name in ("floor", "ceil", "round", "remainder") or (call.name == "cast" and call.dtype.is_integer)
+    gives_integer = call.name in ("cast", "to_bits") and call.dtype.is_integer
+    rounds = gives_integer or call.name in ("floor", "ceil", "round", "remainder")
     return rounds and call.arguments[0].dtype.is_float
 
 

@@ -53,7 +53,7 @@ def within(relative, absolute, actual, expected, name):
 
 
 def test_no_primitive_is_left_out():
-    listed = {*FLOAT_UNARY, *ROUNDINGS, *UNARY, *COMPARISONS, *ARITHMETIC, *BITWISE, *SHIFTS}
+    listed = {*FLOAT_UNARY, *ROUNDINGS, *UNARY, *COMPARISONS, *ARITHMETIC, *BITWISE, *SHIFTS, "to_bits", "from_bits"}
     assert set(REFERENCES) - listed == {"bit_not", "where", "cast", "random", "unfused_multiply"}
 
 
@@ -76,6 +76,15 @@ def test_fast_functions(dtype, relative, absolute):
     b = Bench()
     add_primitives(b, dtype, ["exp", "rsqrt", "sigmoid", "erf", "tanh"], ["divide"])
     b.check(SCALAR, precision=Precision.TF32, compare=partial(within, relative, absolute))
+
+
+def test_the_bits_of_floats():
+    b = Bench()
+    for dtype, whole in ((DType.FLOAT32, DType.INT32), (DType.FLOAT64, DType.INT64)):
+        values = awkward(dtype)
+        b.keep(str(whole), b.call("to_bits", b.tensor(dtype, values.size, make=values.reshape)))
+        b.keep(str(dtype), b.call("from_bits", b.tensor(whole, values.size, make=values.view(whole.numpy).reshape)))
+    b.check(SCALAR, compare=partial(within, 0, 0))
 
 
 def test_casts_between_all_types():

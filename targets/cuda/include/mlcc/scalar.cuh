@@ -141,6 +141,10 @@ struct ExactMath {
   template <class T> static DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
   static DEVICE float round_to_float16(float x) { return widen(ptx::to_half(x)); }
   static DEVICE float round_to_bfloat16(float x) { return widen(ptx::to_bfloat16(x)); }
+  static DEVICE int to_bits(float x) { return __float_as_int(x); }
+  static DEVICE int64_t to_bits(double x) { return __double_as_longlong(x); }
+  static DEVICE float from_bits(int x) { return __int_as_float(x); }
+  static DEVICE double from_bits(int64_t x) { return __longlong_as_double(x); }
 
   FROM_C_LIBRARY(abs, fabs) FROM_C_LIBRARY(floor, floor) FROM_C_LIBRARY(ceil, ceil) FROM_C_LIBRARY(round, rint)
   FROM_C_LIBRARY(sqrt, sqrt) FROM_C_LIBRARY(exp, exp) FROM_C_LIBRARY(expm1, expm1) FROM_C_LIBRARY(log, log)
