@@ -9,6 +9,7 @@ import onnx
 
 from mlcc.errors import ModelError
 from mlcc.importer.limits import OLDEST_OPSET, check_nesting, check_node_count
+from mlcc.importer.non_numeric import check_numeric
 from mlcc.importer.registry import has_body, operators, schema_of
 from mlcc.importer.structure import (
     Body,
@@ -44,7 +45,7 @@ class ParsedModel:
         if not model.HasField("graph"):
             raise ModelError("not a valid ONNX model: it has no graph, so it is incomplete or of another format")
         self.opsets = opsets_of(model)
-        self.main = parse_graph(model.graph)
+        self._graph, self.main = model.graph, parse_graph(model.graph)
         self._functions = {
             (canonical_domain(function.domain), function.name, function.overload): Function.parse(function, self.opsets)
             for function in model.functions
@@ -88,6 +89,7 @@ class ParsedModel:
         if not self.opsets:
             raise ModelError("the model imports no opset, so it is incomplete", hint="download or export it again")
         self._check_opset()
+        check_numeric(self._graph, self.main)
         if unsupported := [step for step, supported in self.steps() if not supported]:
             raise _unsupported(unsupported)
 
@@ -123,5 +125,5 @@ def _unsupported(steps: list[ParsedNode]) -> ModelError:
     return ModelError(
         f"{len(steps)} node(s) have unsupported operators",
         found=("\n" + " " * 10).join(lines),
-        hint="export the model without them, or end it before them; `mlcc inspect` lists every one",
+        hint="export the model without them, or cut them off with --from or --to; `mlcc inspect` lists every one",
     )

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import onnx
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,8 +65,10 @@ def operators() -> dict[tuple[str, str], Operator]:
 @cache
 def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     """ONNX's definition of a standard operator."""
+    if domain not in ("", ML):
+        return None
     try:
-        return None if domain else onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
+        return onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()), domain)
     except onnx.defs.SchemaError:
         return None
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx
 
 from mlcc.errors import ModelError
 from mlcc.importer.limits import check_nesting, check_node_count
+from mlcc.importer.registry import ML
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -105,9 +106,15 @@ def _parse(
             pending += steps[position].reads
             needed.update(dict.fromkeys(steps[position].reads))
     captures = tuple(name for name in needed if name not in producers and name not in given)
+    steps = [_without_unread_outputs(step, needed) if step.domain == ML else step for step in steps]
     kept = {*needed, *inputs}
     used = {name: tensor for name, tensor in initializers.items() if name in kept}
     return Body(tuple(inputs), tuple(outputs), used, _in_order(steps, live, producers), captures)
+
+
+def _without_unread_outputs(step: ParsedNode, needed: Container[str]) -> ParsedNode:
+    """A classifier must name both its labels and its scores, and the one that is not read may not be supported."""
+    return replace(step, outputs=tuple(name if name in needed else "" for name in step.outputs))
 
 
 def _step(node: onnx.NodeProto, position: int, depth: int) -> ParsedNode:

@@ -62,6 +62,8 @@ def one_node(op_type, *operands, fed=1, outputs=1, opset=17, **attributes):
         [numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feeds],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    if domain == "ai.onnx.ml":
+        opsets.append(helper.make_opsetid(domain, {"TreeEnsemble": 5, "LabelEncoder": 4}.get(op_type, 3)))
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 

@@ -95,7 +95,7 @@ def test_nodes_may_be_out_of_order():
     ("MaxPool", [normal(1, 2, 4)], {"kernel_shape": [2**40], "auto_pad": "SAME_UPPER"}, "too large"),
     ("Reshape", [normal(6), ints(4, -1)], {}, "numbers of elements differ"),
     ("Gather", [normal(3), ints(3)], {}, "out of range"),
-    ("Cast", [normal(3)], {"to": TensorProto.STRING}, "string is not supported"),
+    ("Cast", [normal(3)], {"to": TensorProto.STRING}, "strings or maps"),
     ("Tile", [normal(3), ints(2**40)], {}, "too large"),
     ("Gemm", [normal(2, 2), normal(2, 2), normal(2)], {"opset": 6}, "opset 6 is not supported"),
     ("Relu", [normal(3)], {"opset": 1000}, "upgrade the onnx package"),

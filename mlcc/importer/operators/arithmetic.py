@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from mlcc.errors import ModelError
 from mlcc.importer.lowering import Float, Lowering, Value, one_of, require
 from mlcc.importer.registry import operator
 from mlcc.importer.tensors import dtype_of
@@ -115,17 +114,6 @@ def convert(b: Lowering, x: Node, dtype: DType) -> Node:
 def cast(b: Lowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return convert(b, x, dtype_of(to))
-
-
-@operator("BitCast")
-def bit_cast(b: Lowering, x: Node, *, to: int) -> Node:
-    dtype = dtype_of(to)
-    require(dtype.bytes == x.dtype.bytes, "the two types must have the same width")
-    if b.is_constant(x):
-        return b.constant(b.array(x).view(dtype.numpy))
-    if dtype is not x.dtype and (dtype.is_float or x.dtype.is_float):
-        raise ModelError("the bits of floats can be reinterpreted only in constants")
-    return b.cast(x, dtype)
 
 
 @operator("CastLike")
