@@ -119,3 +119,18 @@ def test_what_is_not_understood_is_refused():
         imported(one_node("com.microsoft.Attention", X, normal(32, 48), num_heads=2, past_present_share_buffer=1)[0])
     with pytest.raises(ModelError, match="the attribute 'novel' is not supported"):
         imported(one_node("com.microsoft.Gelu", X, novel=1)[0])
+
+
+@pytest.mark.parametrize("per_column", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "past"),
+    [(None, None), (np.int32([5, 3]), None), (np.int32([[1] * 7, [0, 0, 1, 1, 1, 1, 1]]), normal(2, 2, 2, 2, 4))],
+)
+def test_quantised_attention(mask, past, per_column):
+    random, columns = np.random.default_rng(0), (24,) if per_column else ()
+    x, weights = random.integers(0, 256, (2, 5, 8), np.uint8), random.integers(0, 128, (8, 24), np.uint8)
+    scales = np.array(0.01, np.float32), np.array(random.uniform(0.005, 0.01, columns), np.float32)
+    zeros = np.array(120, np.uint8), np.array(random.integers(50, 70, columns), np.uint8)
+    operands = x, weights, normal(24), *scales, mask, *zeros, past
+    cached = int(past is not None)
+    node_agrees("com.microsoft.QAttention", *operands, outputs=1 + cached, num_heads=2, unidirectional=cached)

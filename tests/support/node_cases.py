@@ -27,13 +27,10 @@ EXCUSED = {
 }
 # Operators of which some cases are refused.
 REFUSED = {
-    "BitCast",
     "Compress",
-    "DequantizePacked",
     "ImageDecoder",
     "NonMaxSuppression",
     "NonZero",
-    "TfIdfVectorizer",
     "Unique",
 }
 

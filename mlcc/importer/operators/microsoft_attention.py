@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from mlcc.errors import ModelError
 from mlcc.importer.lowering import Lowering, one_of, require
@@ -18,6 +19,7 @@ from mlcc.importer.operators.attention import (
 )
 from mlcc.importer.operators.indexing import update_cache
 from mlcc.importer.operators.microsoft_fused import microsoft, plus
+from mlcc.importer.operators.microsoft_quantised import integer_matmul_to_float
 from mlcc.importer.operators.movement import cut
 from mlcc.ir import DType, Node
 from mlcc.ir import index as ix
@@ -123,18 +125,68 @@ def projected_attention(
     _refuse_inputs(past_sequence_length=past_sequence_length)
     one_of(do_rotary, "do_rotary", 0)
     one_of(past_present_share_buffer, "past_present_share_buffer", 0)
-    widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    require(ix.total(widths) == weights.shape[1], "the weights do not split into queries, keys and values")
-    q, k, v = cut(b, plus(b, b.matmul(x, weights), bias), -1, widths)
-    result, *present = multi_head_attention(
+    return _attend_to_projection(
         b,
-        *(q, k, v, None, mask, score_bias),
-        *((b.pick(past, 0, 0), b.pick(past, 0, 1)) if past else ()),
+        *(plus(b, b.matmul(x, weights), bias), mask, past, score_bias),
+        widths=qkv_hidden_sizes,
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
     )
+
+
+@microsoft("QAttention")
+def quantised_attention(
+    b: Lowering,
+    x: Node,
+    weights: Node,
+    bias: Node,
+    x_scale: Node,
+    weights_scale: Node,
+    mask: Node | None = None,
+    x_zero: Node | None = None,
+    weights_zero: Node | None = None,
+    past: Node | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Node]:
+    """Only the projection is quantised."""
+    one_of(do_rotary, "do_rotary", 0)
+    one_of(past_present_share_buffer, "past_present_share_buffer", 0)
+    require(x.dtype.is_integer and weights.dtype.is_integer, "the input and the weights must be integers")
+    projection = integer_matmul_to_float(b, x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
+    return _attend_to_projection(
+        b,
+        *(projection, mask, past),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+
+
+def _attend_to_projection(
+    b: Lowering,
+    projection: Node,
+    mask: Node | None,
+    past: Node | None,
+    score_bias: Node | None = None,
+    *,
+    widths: Sequence[Dim] = (),
+    **settings: Any,
+) -> list[Node]:
+    """The queries, keys and values lie side by side, and `past` stacks the earlier keys and values."""
+    widths = widths or [projection.shape[-1] // 3] * 3
+    require(ix.total(widths) == projection.shape[-1], "the weights do not split into queries, keys and values")
+    q, k, v = cut(b, projection, -1, widths)
+    cache = (b.pick(past, 0, 0), b.pick(past, 0, 1)) if past else ()
+    result, *present = multi_head_attention(b, q, k, v, None, mask, score_bias, *cache, **settings)
     return [result, b.stack(present, 0)] if b.wants(1) else [result]
 
 

@@ -8,9 +8,9 @@ from functools import partial, reduce
 from operator import add, and_, mul
 from typing import NamedTuple
 
-from mlcc.errors import ModelError
 from mlcc.importer.lowering import Lowering, one_of, require
 from mlcc.importer.operators.activations import clamp
+from mlcc.importer.operators.adaptive_regions import pool_regions
 from mlcc.importer.operators.convolution import windows_of
 from mlcc.importer.operators.resize import cubic_weight
 from mlcc.importer.registry import operator
@@ -159,9 +159,10 @@ def roi_align(
     one_of(rule, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
     one_of(mode, "mode", "avg", "max")
     require(x.rank == 4 and regions.shape[1:] == (4,), "the input must be 2-D images, and a region four numbers")
-    if sampling_ratio <= 0:
-        raise ModelError("the number of samples depends on data", hint="export it with a positive sampling_ratio")
     bins = output_height, output_width
+    require(min(bins) > 0 and images.shape == regions.shape[:1], "each region needs bins, and the number of its image")
+    if sampling_ratio <= 0:
+        return pool_regions(b, x, regions, images, bins, spatial_scale, centred=rule == "half_pixel", mode=mode)
 
     def place(count: int, start: Scalar, end: Scalar, own_bin: Scalar, sample: Scalar) -> Scalar:
         size = (end - start) * spatial_scale
