@@ -18,7 +18,7 @@ from mlcc.passes.fusion.legalise import legalise
 from mlcc.passes.layout import sink_views
 from mlcc.passes.manager import Pass, PassManager
 from mlcc.passes.merge_elementwise import merge_elementwise
-from mlcc.passes.mixed_precision import Excerpt, check_patterns, mix_precision
+from mlcc.passes.mixed_precision import Excerpt, mix_precision
 from mlcc.passes.reproducible_rounding import round_reproducibly
 from mlcc.passes.simplify import simplify
 from mlcc.passes.substitution.greedy import substitute_greedily
@@ -67,7 +67,6 @@ def apply_precision(
 
 def prepare(graph: Graph, options: Options, passes: PassManager) -> Graph:
     """Everything that comes before the search."""
-    check_patterns(graph, options.keep_fp32)
     return canonicalise(graph, passes) if options.level > 0 else passes.run(DCE, graph)
 
 

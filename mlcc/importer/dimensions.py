@@ -50,9 +50,15 @@ def spell_type(value: onnx.ValueInfoProto) -> str:
 
 
 def input_types(
-    inputs: Sequence[onnx.ValueInfoProto], options: Options, known: Mapping[str, tuple[int, ...]]
+    inputs: Sequence[onnx.ValueInfoProto],
+    options: Options,
+    known: Mapping[str, tuple[int, ...]],
+    meanings: Mapping[str, Dim] | None = None,
 ) -> tuple[dict[str, TensorType], list[str]]:
-    """The type of each input, and notices about what was assumed. `known` has the shapes of those with values."""
+    """The type of each input, and notices about what was assumed.
+
+    `known` has the shapes of the inputs with values, and `meanings` overrules what some names of axes spell.
+    """
     declared = {info.name: info for info in inputs}
     for info in inputs:
         if info.type.WhichOneof("value") != "tensor_type":
@@ -63,6 +69,8 @@ def input_types(
     sizes = _Sizes({name: declared_shape(info) or () for name, info in declared.items()}, options)
     for name, shape in options.shapes.items():
         sizes.fix(declared[name], shape)
+    for label, meaning in (meanings or {}).items():
+        sizes.overrule(label, meaning)
     fixed = {**known, **options.shapes}
     shapes: dict[str, Sequence[Dim | None] | None] = {}
     for name, info in declared.items():
@@ -75,6 +83,12 @@ def input_types(
     }
     _check_sizes(types)
     return types, list(dict.fromkeys(sizes.notices))
+
+
+def formula_labels(inputs: Sequence[onnx.ValueInfoProto], options: Options) -> list[str]:
+    """The names of axes that are read as arithmetic."""
+    labels = dict.fromkeys(dim for info in inputs for dim in declared_shape(info) or () if isinstance(dim, str))
+    return [label for label in labels if label not in options.dims and _formula(label, labels)]
 
 
 def _input_dtype(value: onnx.ValueInfoProto) -> DType:
@@ -121,6 +135,11 @@ class _Sizes:
         for dim, size in pairs:
             if isinstance(dim, str) and self._values.setdefault(dim, size) != size and dim in self._given:
                 raise InputError(f"--shape of {value.name!r} makes {dim!r} {size}, but --dim says otherwise")
+
+    def overrule(self, label: str, meaning: Dim) -> None:
+        if self._value(label) != meaning:
+            self.notices.append(f"the axis named {label!r} is taken as {meaning}, which is what the graph needs")
+        self._values[label] = meaning
 
     def resolve(self, value: onnx.ValueInfoProto) -> list[Dim | None] | None:
         """The input's shape, with None where no size is known."""

@@ -18,16 +18,20 @@ MAX_STEPS = 4096  # Of one loop or recurrent layer.
 MAX_EVALUATED_ELEMENTS = 2**26  # In a tensor that is computed only to learn a shape.
 
 
+def negative_dims(tensor: TensorType) -> list[ix.Dim]:
+    """Those that are negative at the smallest sizes."""
+    doubtful = (dim for dim in tensor.shape if not isinstance(dim, int) and ix.bounds(dim)[0] < 0)
+    return [dim for dim in doubtful if ix.concrete(dim, lowest_sizes(dim)) < 0]
+
+
+def lowest_sizes(dim: ix.Dim) -> dict[str, int]:
+    return {leaf.name: leaf.low for leaf in ix.leaves(dim) if isinstance(leaf, ix.Size)}
+
+
 def check_size(tensor: TensorType, most_elements: int = MAX_ELEMENTS) -> None:
     """Refuses a tensor that kernels could not address."""
     if tensor.rank > MAX_RANK:
         raise ModelError("a tensor has too many axes", found=str(tensor.rank), needed=f"at most {MAX_RANK}")
-    for dim in tensor.shape:
-        if not isinstance(dim, int) and ix.bounds(dim)[0] < 0:
-            lowest = {leaf.name: leaf.low for leaf in ix.leaves(dim) if isinstance(leaf, ix.Size)}
-            if ix.concrete(dim, lowest) < 0:
-                message = "a dimension is negative at the smallest sizes"
-                raise ModelError(message, found=f"{tensor} at {lowest}", hint="raise the minimum of a --dim")
 
     longest = max(map(ix.upper, tensor.shape), default=0)
     for count, limit, what in (
@@ -39,7 +43,7 @@ def check_size(tensor: TensorType, most_elements: int = MAX_ELEMENTS) -> None:
                 "a tensor is too large",
                 found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{count:,} {what}",
                 needed=f"at most {limit:,} {what}",
-                hint="" if tensor.is_static else "lower the maximum of a --dim",
+                hint="" if tensor.is_static else "lower a --bound, or the maximum of a --dim",
             )
 
 
@@ -50,7 +54,7 @@ def check_port(name: str, tensor: TensorType) -> None:
             f"{name!r} is too large for a GPU's memory",
             found=f"{tensor}, with {'' if tensor.is_static else 'up to '}{size:,} bytes",
             needed=f"at most {MAX_STORED_BYTES:,} bytes",
-            hint="" if tensor.is_static else "lower the maximum of a --dim",
+            hint="" if tensor.is_static else "lower a --bound, or the maximum of a --dim",
         )
 
 

@@ -6,21 +6,46 @@ import struct
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlcc.errors import ModelError, ShapeError
-from mlcc.importer.limits import check_size
+from mlcc.importer import agreement
+from mlcc.importer.float_sizes import name_float_size
+from mlcc.importer.limits import check_size, lowest_sizes, negative_dims
+from mlcc.importer.measuring import Measurer
+from mlcc.importer.recorder import Recorder, defines_any
 from mlcc.importer.symbolic import choice
-from mlcc.importer.values import Source, Values
+from mlcc.importer.values import SMALL, Source, Values
 from mlcc.ir import Array, Builder, DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
 from mlcc.ir.index import Dim
+from mlcc.options import Options
 
-Value: TypeAlias = Node | tuple[Node, ...]  # A tensor, or an ONNX sequence of them.
+
+@dataclass(frozen=True)
+class Packed:
+    """An ONNX sequence whose length is known only at run time, as one tensor.
+
+    Its items are stacked along a new first axis or, if they differ along a `ragged` one, concatenated along that.
+    """
+
+    tensor: Node
+    ragged: int | None = None
+
+
+class Site(NamedTuple):
+    """The ONNX node that is being lowered, as messages name it, and its results and operands by their names."""
+
+    title: str = "the model"
+    tensors: tuple[str, ...] = ("size",)
+
+
+Value: TypeAlias = Node | tuple[Node, ...] | Packed  # A tensor, or an ONNX sequence of them.
 # Many operands began as attributes and became inputs in a later opset.
 Ints: TypeAlias = Node | Sequence[Dim]
 Float: TypeAlias = Node | float
@@ -31,19 +56,63 @@ _SEEDED = 1 << 23  # Streams have 24 bits, and the upper half of them is for nod
 class Lowering(Builder):
     """A builder that knows the ONNX node being lowered, and the values of operands that do not depend on data."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__()
-        self.values = Values()
+        self.steps = Recorder()
+        self.values = Values(lambda formula: name_float_size(self, formula))
+        self.measurer = Measurer(self, options.bounds)
+        self.flattens = bool(options.megakernel)  # Branches and loops become straight-line code wherever they can.
+        self.notices: list[str] = []
+
+        self.site = Site()
         self.opset = 0  # The version of the current node's domain.
         self.wanted: tuple[bool, ...] = ()  # Which of the current node's outputs have a name.
         self.narrow: dict[Node, str] = {}  # The file's type for tensors that are held in a wider one.
+
+        self.random_state = ops.Local(DType.UINT64, 2, is_state=True)  # A key, and the number of runs.
+        self.trips: list[Dim] = []  # The index of each loop around the current node.
         self._draws: Counter[Hashable] = Counter()
 
     def add(self, op: ops.Op, *inputs: Node, dtype: DType | None = None) -> Node:
-        node = super().add(op, *inputs, dtype=dtype)
+        try:
+            node = super().add(op, *inputs, dtype=dtype)
+        except ShapeError:
+            is_static = all(operand.type.is_static for operand in inputs)
+            if is_static or (agreed := agreement.reconciled(self, op, inputs)) is None:
+                raise
+            node = super().add(op, *agreed, dtype=dtype)
+
         check_size(node.type)
+        for dim in negative_dims(node.type):
+            self._exclude_negative(dim, node)
+
         self.values.note(node)
+        self.steps.add(node)
         return node
+
+    def _exclude_negative(self, dim: Dim, node: Node) -> None:
+        """Only a range that the user gave can be narrowed, and a branch need not fit sizes at which it is skipped."""
+        if not self.steps.is_nested and not defines_any(self.steps.bodies[0], dim):
+            message, found = "a dimension is negative at the smallest sizes", f"{node.type} at {lowest_sizes(dim)}"
+            raise ModelError(message, found=found, hint="raise the minimum of a --dim")
+        agreement.assume_zero(self, ix.minimum(dim, 0), "a result would have the size ", dim)
+
+    def reshape(self, x: Node, shape: Sequence[Dim]) -> Node:
+        if ix.product(shape) == x.type.elements:
+            return super().reshape(x, shape)
+        return agreement.reshaped(self, x, tuple(shape))
+
+    def broadcast(self, x: Node, shape: Sequence[Dim]) -> Node:
+        x = self.with_rank(x, len(shape))
+        wanted = [1] * (x.rank - len(shape)) + list(shape)
+        pairs = [agreement.common_dims(pair, broadcasts=True) or pair for pair in zip(x.shape, wanted, strict=True)]
+        for dim, (_, agreed) in zip(wanted, pairs, strict=True):
+            agreement.assume_equal(self, dim, agreed)
+        return super().broadcast(self.with_shape(x, [own for own, _ in pairs]), [agreed for _, agreed in pairs])
+
+    def with_shape(self, x: Node, shape: Sequence[Dim]) -> Node:
+        """`x`, which must have this shape. Where that cannot be proved, it is checked at run time."""
+        return x if x.shape == tuple(shape) else agreement.with_shape(self, x, shape)
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
@@ -73,7 +142,11 @@ class Lowering(Builder):
         return dims[0]
 
     def shape(self, operand: Ints) -> list[Dim]:
-        dims = self.dims(operand)
+        """Unlike the others here, it may also depend on data, within a bound."""
+        if isinstance(operand, Node) and self.is_computed(operand):
+            dims = [self.measurer.bounded(element) for element in self.elements(operand)]
+        else:
+            dims = self.dims(operand)
         require(all(ix.upper(dim) >= 0 for dim in dims), f"the shape {dims} is negative")
         return dims
 
@@ -96,6 +169,12 @@ class Lowering(Builder):
     def is_data(self, node: Node) -> bool:
         return self.values.sources[node] is Source.DATA
 
+    def is_computed(self, operand: Ints | Float | None) -> bool:
+        """Whether an operand that decides a shape has to come from the device."""
+        if not isinstance(operand, Node):
+            return False
+        return self.values.try_dims(operand) is None if self.varies(operand) else self.values.needs_data(operand)
+
     def varies(self, node: Node) -> bool:
         """Whether the values follow from variable sizes."""
         return self.values.sources[node] is Source.SIZES
@@ -114,6 +193,19 @@ class Lowering(Builder):
         return operand if isinstance(operand, Node) else self.constant(operand, dtype)
 
     # ---- Tensors of sizes ----
+
+    def measured(self, count: Node, most: Dim) -> Dim:
+        """The size that an integer tensor of one element holds, which is at most `most`."""
+        return self.measurer.capped(count, most)
+
+    def elements(self, operand: Ints) -> list[Node]:
+        """Each of a few integers as an int64 scalar."""
+        if not isinstance(operand, Node):
+            return [self.from_dims([dim], []) for dim in operand]
+        count = fixed(operand.type.elements, "the length of an operand")
+        require(count <= SMALL, f"an operand has {count} elements where a few are needed")
+        flat = self.reshape(self.cast(operand, DType.INT64), [count])
+        return [self.pick(flat, 0, position) for position in range(count)]
 
     def from_dims(self, dims: Sequence[Dim], shape: Sequence[Dim], dtype: DType = DType.INT64) -> Node:
         """A tensor with these elements."""

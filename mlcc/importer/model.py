@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from mlcc.errors import InputError, MlccError, ModelError
+from mlcc.errors import MlccError, ModelError, ShapeError
 from mlcc.importer.cut_inputs import apply_cut
-from mlcc.importer.dimensions import input_types, spell_type
+from mlcc.importer.dimensions import formula_labels
 from mlcc.importer.files import read_model
-from mlcc.importer.limits import check_port
-from mlcc.importer.lowering import Value
-from mlcc.importer.program import ParsedModel
-from mlcc.importer.tensors import TensorReader, code_of, dtype_of
+from mlcc.importer.learning import input_checks, learn, solve
+from mlcc.importer.main_graph import Attempt, MainGraph
+from mlcc.importer.tensors import TensorReader
 from mlcc.importer.values import DataDependentError
-from mlcc.importer.walker import Scope, Walker, in_context
-from mlcc.ir import Array, Graph, Node
-from mlcc.options import Options
+from mlcc.importer.walker import in_context
+from mlcc.ir import Array, Graph
+from mlcc.ir import index as ix
+from mlcc.ir.assumptions import nearest_allowed
+from mlcc.options import DimensionRange, Options
 
-_FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
+_OPEN_RANGE = DimensionRange(0, 1, 1 << 20)  # For a size whose formula is to be found.
 
 
 @dataclass(frozen=True)
 class ImportedModel:
-    graph: Graph
+    graph: Graph  # A `Procedure`, unless the model is straight-line code with nothing to check.
     notices: tuple[str, ...]  # What was assumed, for the user to read.
     files: tuple[Path, ...]  # The model and its external data.
 
@@ -43,24 +42,61 @@ def import_model(
     """
     with opened(source) as (model, path):
         model, options, cut_notices = apply_cut(model, options, lambda other: import_model(source, other).graph)
-        program, reader = ParsedModel(model), TensorReader(path)
-        program.check()
-        frozen: dict[str, None] = {}
-        while True:  # Optional inputs that shapes turn out to depend on are constants in the next round.
-            walker = Walker(program, reader)
-            values, notices = _declare_inputs(walker, model, options, constants or {}, frozen)
-            results = walker.run(program.main, Scope(program.opsets, ChainMap(values)))
-            if not walker.builder.values.defaults_used:
-                break
-            frozen.update(walker.builder.values.defaults_used)
-        outputs = {
-            info.name: _checked_output(info, value) for info, value in zip(model.graph.output, results, strict=True)
-        }
-        for name, node in (*walker.builder.inputs.items(), *outputs.items()):
-            check_port(name, node.type)
-    notices += [f"input {name!r} is fixed at its default, because a shape depends on it" for name in frozen]
-    graph = _without_unused_nodes(walker.builder.finish(outputs))
-    return ImportedModel(graph, (*cut_notices, *notices), (path, *reader.files) if path else ())
+        reader = TensorReader(path)
+        main = MainGraph(model, reader, options, constants or {})
+        attempt = _using_assumptions(*_with_true_labels(main))
+    return ImportedModel(attempt.graph, (*cut_notices, *attempt.notices), (path, *reader.files) if path else ())
+
+
+def _with_true_labels(main: MainGraph) -> tuple[MainGraph, Attempt]:
+    """An axis named `past + 1` is taken at its word, unless the model then needs an assumption or fails."""
+    try:
+        attempt = main.lower()
+    except ShapeError:
+        if mended := _relabelled(main):
+            return mended
+        raise
+    return (input_checks(attempt.graph) and _relabelled(main)) or (main, attempt)
+
+
+def _relabelled(main: MainGraph) -> tuple[MainGraph, Attempt] | None:
+    """Leaves such axes open, to see what the graph itself needs them to be."""
+    if not (labels := formula_labels(main.model.graph.input, main.options)):
+        return None
+
+    with suppress(ModelError):
+        dims = {**main.options.dims, **dict.fromkeys(labels, _OPEN_RANGE)}
+        graph = replace(main, options=replace(main.options, dims=dims)).lower().graph
+        unknowns = [size for size in graph.sizes if size.name in labels]
+        solutions = filter(None, (solve(check.difference, unknowns) for check in input_checks(graph)))
+        meanings = {size.name: dim for size, dim in solutions if {*unknowns}.isdisjoint(ix.leaves(dim))}
+        if meanings:
+            mended = replace(main, meanings=meanings)
+            return mended, mended.lower()
+    return None
+
+
+def _using_assumptions(main: MainGraph, attempt: Attempt) -> Attempt:
+    """Imports the model again, at usual sizes that it allows and with what its checks guarantee."""
+    if not input_checks(attempt.graph):
+        return attempt
+
+    usual = {size.name: size.usual for size in attempt.graph.sizes}
+    moved = {
+        name: value for name, value in nearest_allowed(attempt.graph, usual).items() if usual.get(name, value) != value
+    }
+    if moved:
+        main = main.with_usual(moved)
+        attempt = main.lower()
+
+    facts = learn(input_checks(attempt.graph), attempt.graph.sizes)
+    with suppress(ModelError):  # The first import stands, with its plainer addresses.
+        attempt = main.lower(facts) if facts.bindings else attempt
+    notices = (
+        f"the usual {name!r} is taken as {value}, since the model cannot run at {usual[name]}"
+        for name, value in moved.items()
+    )
+    return replace(attempt, notices=(*attempt.notices, *notices))
 
 
 def import_for_feeds(source: Path | onnx.ModelProto, feeds: Mapping[str, Array]) -> tuple[Graph, tuple[str, ...]]:
@@ -90,55 +126,3 @@ def opened(source: Path | onnx.ModelProto) -> Iterator[tuple[onnx.ModelProto, Pa
         yield read_model(Path(source)), Path(source)
     except MlccError as error:
         raise in_context(error, str(source)) from error
-
-
-def _declare_inputs(
-    walker: Walker, model: onnx.ModelProto, options: Options, constants: Mapping[str, Array], frozen: Collection[str]
-) -> tuple[dict[str, Value | None], list[str]]:
-    b, main = walker.builder, walker.program.main
-    declared = {info.name: info for info in model.graph.input}
-    values: dict[str, Value | None] = {}
-    for name, array in constants.items():
-        if name not in declared:
-            raise InputError(f"{name!r} is not an input", needed=f"one of {list(declared)}")
-        dtype = dtype_of(declared[name].type.tensor_type.elem_type)
-        if array.dtype != dtype.numpy:
-            raise InputError(f"input {name!r} has the wrong type", found=str(array.dtype), needed=str(dtype))
-        values[name] = b.constant(np.array(array), dtype)
-    freeze_all = options.freeze_initializers or model.ir_version < _FIRST_IR_WITH_DEFAULTS
-    fixed = {*constants, *frozen, *(main.initializers.keys() & declared.keys() if freeze_all else ())}
-    inputs = [info for name, info in declared.items() if name not in fixed]
-    options = replace(options, shapes={name: options.shapes[name] for name in options.shapes if name not in fixed})
-    defaults = {
-        info.name: walker.reader.read(main.initializers[info.name]) for info in inputs if info.name in main.initializers
-    }
-    types, notices = input_types(inputs, options, {name: array.shape for name, array in defaults.items()})
-    for name, tensor in types.items():
-        default = defaults.get(name)
-        if default is not None and default.dtype != tensor.dtype.numpy:
-            raise ModelError(f"the initializer of input {name!r} is {default.dtype}", needed=str(tensor.dtype))
-        try:
-            fits = default is not None and default.shape == tensor.shape
-            values[name] = b.input(name, tensor.dtype, tensor.shape, default if fits else None)
-        except ModelError as error:
-            raise in_context(error, f"input {name!r}") from error
-    return values, notices
-
-
-def _checked_output(declared: onnx.ValueInfoProto, value: Value | None) -> Node:
-    """Declared shapes are not compared: exporters and graph editors leave stale ones, which onnxruntime allows."""
-    if not isinstance(value, Node):
-        raise ModelError(f"output {declared.name!r} is not a dense tensor", found=spell_type(declared))
-    if declared.type.tensor_type.elem_type not in (onnx.TensorProto.UNDEFINED, code_of(value.dtype)):
-        message = f"output {declared.name!r} does not have its declared type"
-        raise ModelError(message, found=str(value.type), needed=spell_type(declared))
-    return value
-
-
-def _without_unused_nodes(graph: Graph) -> Graph:
-    """Drops the arithmetic on shapes, whose results are now in the nodes' types."""
-    needed = {*graph.inputs.values(), *graph.outputs.values()}
-    for node in reversed(graph.nodes):
-        if node in needed:
-            needed.update(node.inputs)
-    return Graph(graph.inputs, graph.outputs, tuple(node for node in graph.nodes if node in needed))

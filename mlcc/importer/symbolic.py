@@ -1,18 +1,21 @@
 """Turns a scalar formula of sizes into an index, where it is exactly one.
 
 Exporters compute shapes in floats too (`floor(height / 2.0)`), so values on the way are fractions. Booleans are 0 or 1.
+Floats round and fractions do not, so a fraction is kept only if it gives the file's own result at every size.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, reduce
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from mlcc.importer.exhaustive import SizeGrid
 from mlcc.ir import DType
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
@@ -20,6 +23,8 @@ from mlcc.ir.index import Index
 
 _FINEST_FRACTION = 256  # A float with more binary places is a rounded one, whose products would be rounded again.
 _LONGEST_REDUCTION = 64
+
+NameSize: TypeAlias = Callable[[sc.Scalar], Index]  # Gives a whole number that is computed in floats a size of its own.
 
 
 class NotSymbolic(Exception):
@@ -46,40 +51,59 @@ def choice(position: Index, options: Sequence[sc.Scalar], dtype: DType) -> sc.Sc
     return result
 
 
-def as_index(value: sc.Scalar) -> Index:
+def as_index(value: sc.Scalar, name_size: NameSize) -> Index:
     """The value as a whole number, or `NotSymbolic`."""
-    top, bottom = _fraction(value, {})
+    top, bottom = _Fractions(name_size).of(value)
     if not ix.divides(bottom, top):
         raise NotSymbolic
     return top // bottom
 
 
-def _fraction(value: sc.Scalar, known: dict[sc.Scalar, Fraction]) -> Fraction:
-    if value in known:
-        return known[value]
-    match value:
-        case sc.Literal() if math.isfinite(value.value) and value.value.as_integer_ratio()[1] <= _FINEST_FRACTION:
-            result = Fraction(*value.value.as_integer_ratio())
-        case sc.IndexValue() if ix.is_dim(value.index):
-            result = Fraction(value.index)
-        case sc.Holds() if all(map(ix.is_dim, value.conditions)):
-            result = Fraction(ix.product(map(indicator, value.conditions)))
-        case sc.Reduction():
-            result = _fraction(_unrolled(value), known)
-        case sc.Call(name="where", arguments=(condition, *options)) if isinstance(
-            taken := _fraction(condition, known).top, int
-        ):
-            result = _fraction(options[1 - taken], known)
-        case sc.Call():
-            result = _apply(value, [_fraction(argument, known) for argument in value.arguments])
-        case _:
-            raise NotSymbolic
-    if value.dtype.is_integer:
-        (low, high), limits = ix.bounds(result.top), np.iinfo(value.dtype.numpy)
-        if low < limits.min or high > limits.max:  # It might wrap around.
-            raise NotSymbolic
-    known[value] = result
-    return result
+class _Fractions:
+    def __init__(self, name_size: NameSize) -> None:
+        self._name_size = name_size
+        self._known: dict[sc.Scalar, Fraction] = {}
+
+    def of(self, value: sc.Scalar) -> Fraction:
+        if value not in self._known:
+            leaves_floats = isinstance(value, sc.Call) and not value.dtype.is_float and value.operands[0].dtype.is_float
+            result = self._from_floats(value) if leaves_floats else self._derive(value)
+            if value.dtype.is_integer:
+                (low, high), limits = ix.bounds(result.top), np.iinfo(value.dtype.numpy)
+                if low < limits.min or high > limits.max:  # It might wrap around.
+                    raise NotSymbolic
+            self._known[value] = result
+        return self._known[value]
+
+    def _from_floats(self, value: sc.Scalar) -> Fraction:
+        with suppress(NotSymbolic):
+            if _agrees(value, (exact := self._derive(value)).top):
+                return exact
+        return Fraction(self._name_size(value))
+
+    def _derive(self, value: sc.Scalar) -> Fraction:
+        match value:
+            case sc.Literal(value=number) if math.isfinite(number) and number.as_integer_ratio()[1] <= _FINEST_FRACTION:
+                return Fraction(*number.as_integer_ratio())
+            case sc.IndexValue() if ix.is_dim(value.index):
+                return Fraction(value.index)
+            case sc.Holds() if all(map(ix.is_dim, value.conditions)):
+                return Fraction(ix.product(map(indicator, value.conditions)))
+            case sc.Reduction():
+                return self.of(_unrolled(value))
+            case sc.Call(name="where", arguments=(test, *options)) if isinstance(taken := self.of(test).top, int):
+                return self.of(options[1 - taken])
+            case sc.Call():
+                return _apply(value, [self.of(argument) for argument in value.arguments])
+        raise NotSymbolic
+
+
+@lru_cache(maxsize=1024)
+def _agrees(value: sc.Scalar, index: Index) -> bool:
+    if any(isinstance(node, sc.Load) for node in sc.walk(value)):  # Then it lies on a side that is never chosen.
+        return False
+    grid = SizeGrid(value, index)
+    return bool(np.all(grid.scalar(value) == grid.dim(index)))
 
 
 def _unrolled(value: sc.Reduction) -> sc.Scalar:

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlcc.errors import ModelError
 from mlcc.importer.limits import MAX_EVALUATED_ELEMENTS
-from mlcc.importer.symbolic import NotSymbolic, as_index, choice
+from mlcc.importer.symbolic import NameSize, NotSymbolic, as_index, choice
 from mlcc.ir import Array, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
@@ -46,7 +46,8 @@ class Source(IntEnum):
 class Values:
     """Answers lazily, and remembers its answers."""
 
-    def __init__(self) -> None:
+    def __init__(self, name_size: NameSize) -> None:
+        self.name_size = name_size
         self.sources: dict[Node, Source] = {}
         self.defaults_used: dict[str, None] = {}  # Optional inputs that had to be taken at their defaults.
         self._arrays: dict[Node, Array] = {}
@@ -85,33 +86,46 @@ class Values:
             if not node.type.is_static or ix.upper(node.type.elements) > SMALL:
                 return None
             try:
-                self._dims[node] = [as_index(self._formula(node, index)) for index in _indices(node)]
+                self._dims[node] = [as_index(self._formula(node, index), self.name_size) for index in _indices(node)]
             except (NotSymbolic, RecursionError):
                 return None
         return self._dims[node]
+
+    def try_formula(self, node: Node, index: tuple[Index, ...]) -> sc.Scalar | None:
+        """One element of a node that does not depend on data."""
+        try:
+            return self._formula(node, index)
+        except (NotSymbolic, RecursionError):
+            return None
+
+    def needs_data(self, node: Node) -> bool:
+        """Whether the values stay unknown even if optional inputs are taken at their defaults."""
+        return self.sources[node] is Source.DATA and any(map(_is_run_time_data, _ancestors(node, ())))
+
+    def data_error(self, node: Node) -> DataDependentError:
+        """The error for a node whose values are needed at compile time."""
+        inputs = [ancestor for ancestor in _ancestors(node, ()) if isinstance(ancestor.op, ops.Input)]
+        required = tuple(x.op.label for x in inputs if isinstance(x.op, ops.Input) and x.op.default is None)
+        origin = f"input {', '.join(map(repr, required))}" if required else "random numbers or an earlier loop"
+        error = DataDependentError(
+            "an operand that must be known when compiling depends on data",
+            found=f"an operand that is computed from {origin}",
+            needed="axes, ranks and steps that follow from constants and from the shapes of the inputs",
+            hint="export the model with this operand constant, or end it before this node with --to",
+        )
+        error.inputs = required if all(map(_is_shape_like, inputs)) else ()
+        return error
 
     def _source_given_defaults(self, node: Node) -> Source:
         """Raises unless the node is known once optional inputs are taken at their defaults."""
         if self.sources[node] is not Source.DATA:
             return self.sources[node]
+        if self.needs_data(node):
+            raise self.data_error(node)
+
         ancestors = _ancestors(node, ())
-        inputs = [ancestor.op for ancestor in ancestors if isinstance(ancestor.op, ops.Input)]
-        required = tuple(op.label for op in inputs if op.default is None)
-        computed = (ancestor for ancestor in ancestors if not isinstance(ancestor.op, ops.Input))
-        others = max(map(_own_source, computed), default=0)
-        if required or others is Source.DATA:
-            origin = f"input {', '.join(map(repr, required))}" if required else "random numbers"
-            error = DataDependentError(
-                "a shape depends on data",
-                found=f"an operand that is computed from {origin}",
-                needed="shapes, axes and trip counts that follow from constants and from the shapes of the inputs",
-                hint="export the model with this operand constant, or end it before this node",
-            )
-            if all(_is_shape_like(ancestor) for ancestor in ancestors if isinstance(ancestor.op, ops.Input)):
-                error.inputs = required
-            raise error
-        self.defaults_used.update((op.label, None) for op in inputs)
-        return Source(others)
+        self.defaults_used.update((x.op.label, None) for x in ancestors if isinstance(x.op, ops.Input))
+        return max((_own_source(x) for x in ancestors if not isinstance(x.op, ops.Input)), default=Source.CONSTANTS)
 
     def _evaluate(self, root: Node) -> Array:
         for node in _ancestors(root, self._arrays):
@@ -144,18 +158,18 @@ class Values:
 def _own_source(node: Node) -> Source:
     leaves: Sequence[ix.Atom] = ()
     match node.op:
-        case ops.Input():
+        case ops.Input() | ops.Fetch():
             return Source.DATA
         case ops.Generate(expression=expression) | ops.Elementwise(expression=expression):
-            if not node.inputs and any(
-                isinstance(term, sc.Call) and term.name == "random" for term in sc.walk(expression)
-            ):
-                return Source.DATA
             leaves = expression.leaves
         case ops.View():
             leaves = [leaf for index in (*node.op.indices, *node.op.conditions) for leaf in ix.leaves(index)]
     varies = not node.type.is_static or any(isinstance(leaf, ix.Size) for leaf in leaves)
     return Source.SIZES if varies else Source.CONSTANTS
+
+
+def _is_run_time_data(node: Node) -> bool:
+    return isinstance(node.op, ops.Fetch) or (isinstance(node.op, ops.Input) and node.op.default is None)
 
 
 def _is_shape_like(node: Node) -> bool:

@@ -14,12 +14,13 @@ from onnx import AttributeProto, helper
 from mlcc.errors import MlccError, ModelError, ShapeError
 from mlcc.importer.checks import check_node
 from mlcc.importer.limits import check_nesting, check_node_count
-from mlcc.importer.lowering import Lowering, Value
+from mlcc.importer.lowering import Lowering, Packed, Site, Value
 from mlcc.importer.program import Function, ParsedModel
 from mlcc.importer.registry import Operator, has_body, operators, schema_of
 from mlcc.importer.structure import Body, ParsedNode, Stored
 from mlcc.importer.tensors import NARROW_TYPES, TensorReader, code_of, type_name
 from mlcc.ir import Node
+from mlcc.options import Options
 
 Attributes = Mapping[str, AttributeProto]
 # What Python raises when a lowering unpacks or indexes operands that have the wrong rank or length.
@@ -44,7 +45,6 @@ class Scope:
     prefix: str = ""  # Of the names of nodes.
     credit: str | None = None  # The node that stands for all those in a body that is not the file's own.
     depth: int = 0
-    repeats: int = 1  # The product of the trip counts of the loops around.
 
 
 @dataclass(frozen=True)
@@ -57,25 +57,25 @@ class Subgraph:
 
     def __call__(self, *inputs: Value) -> list[Value]:
         b = self.walker.builder
-        outer = b.origins, b.opset, b.wanted
+        outer = b.origins, b.site, b.opset, b.wanted
         if len(inputs) != len(self.body.inputs):
             raise ModelError(f"a subgraph has {len(self.body.inputs)} inputs where {len(inputs)} are needed")
         given: dict[str, Value | None] = dict(zip(self.body.inputs, inputs, strict=True))
-        results = self.walker.run(self.body, replace(self.scope, values=self.scope.values.new_child(given)))
-        b.origins, b.opset, b.wanted = outer
+        try:
+            results = self.walker.run(self.body, replace(self.scope, values=self.scope.values.new_child(given)))
+        finally:
+            b.origins, b.site, b.opset, b.wanted = outer
         return [result for result in results if result is not None]
 
-    def repeated(self, times: int) -> Subgraph:
-        """The same subgraph, once it is known that unrolling it stays within the limits."""
-        repeats = self.scope.repeats * times
-        check_node_count(repeats * max(self.walker.program.node_count(self.body), 1))
-        return replace(self, scope=replace(self.scope, repeats=repeats))
+    def check_copies(self, copies: int) -> None:
+        """Refuses to unroll the subgraph past the limits."""
+        check_node_count(copies * max(self.walker.program.node_count(self.body), 1))
 
 
 class Walker:
-    def __init__(self, program: ParsedModel, reader: TensorReader) -> None:
+    def __init__(self, program: ParsedModel, reader: TensorReader, options: Options) -> None:
         self.program, self.reader = program, reader
-        self.builder = Lowering()
+        self.builder = Lowering(options)
         self._initializers: dict[tuple[Body, str], Node] = {}
         self._lowered = 0
 
@@ -111,6 +111,10 @@ class Walker:
         attributes = _resolved_attributes(step, scope)
         inner = replace(scope, prefix=f"{scope.prefix}{step.name}/", depth=scope.depth + 1)
         origin, opset = scope.credit or scope.prefix + step.name, scope.opsets.get(step.domain, 1)
+        if scope.credit is None:
+            tensors = tuple(filter(None, (*step.outputs, *step.inputs))) or (step.name,)
+            self.builder.site = Site(f"{step.title} {origin!r}", tensors)
+
         if function := self.program.function_for(step):
             results = self._call(function, inputs, attributes, inner)
         else:
@@ -143,7 +147,7 @@ class Walker:
     ) -> list[Value | None]:
         b = self.builder
         for operand in inputs:
-            if isinstance(operand, tuple) and not operator.takes_sequences:
+            if isinstance(operand, tuple | Packed) and not operator.takes_sequences:
                 raise ModelError("an input is a sequence where a tensor is needed")
             if operand in b.narrow and not operator.takes_narrow_types:
                 raise ModelError(f"the element type {b.narrow[operand]} is supported only for dequantising")
@@ -241,7 +245,6 @@ def _at_node(error: MlccError, step: ParsedNode, inputs: Sequence[Value | None],
         placed.found = placed.found or ", ".join(map(str, types[:8]))
         if not placed.hint and not all(tensor.is_static for tensor in types):
             placed.hint = (
-                "variable sizes must match by name, at every value in their ranges; give the inputs one name for one "
-                "size, narrow a range, or fix the sizes with --dim NAME=N"
+                "no sizes within the ranges of --dim fit here; widen a range, or check which axis has which name"
             )
     return placed

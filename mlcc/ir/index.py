@@ -698,10 +698,12 @@ def _divide_irreducible(top: Index, bottom: Dim) -> tuple[Index, Index]:
             if isinstance(_split_multiples(unreduced, bottom)[1], int):
                 quotient, remainder = _divide(unreduced, bottom)
                 return quotient - factor * floor_divide(low.left, bottom), remainder
-    match as_atom(top):
+    # (x // a + c) // b is (x + a c) // (a b), so a size has one form after any number of strides.
+    shift = terms_of(top).get((), 0) if is_dim(top) else 0
+    match as_atom(top - shift):
         case Quotient(left=inner, right=first):
-            return floor_divide(inner, first * bottom), Remainder(top, bottom).expression
-        case Remainder(left=inner, right=first) if divides(bottom, first):
+            return floor_divide(inner + first * shift, first * bottom), Remainder(top, bottom).expression
+        case Remainder(left=inner, right=first) if not shift and divides(bottom, first):
             quotient, remainder = _divide(inner, bottom)
             return modulo(quotient, floor_divide(first, bottom)), remainder
     return Quotient(top, bottom).expression, Remainder(top, bottom).expression

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from mlcc.ir.control import Loop, Read, Steps, bodies, work_in
 from mlcc.plan.kernels import Arena, Buffer, Home, Kernel
 
 
-def plan_arena(kernels: Sequence[Kernel], alignment: int) -> Arena:
+def plan_arena(steps: Steps[Kernel], alignment: int, reads: Mapping[Read, Buffer]) -> Arena:
     """Tries a few orders of first-fit placement, and stops at one that reaches the peak of live tensors."""
-    lives = _lifetimes(kernels)
+    lives = _Lifetimes(steps, reads).lives
     sizes = {buffer: buffer.most_bytes + -buffer.most_bytes % alignment for buffer in lives}
 
     live_bytes: dict[int, int] = defaultdict(int)
-    for buffer, steps in lives.items():
-        for step in steps:
+    for buffer, life in lives.items():
+        for step in life:
             live_bytes[step] += sizes[buffer]
     peak = max(live_bytes.values(), default=0)
 
@@ -32,21 +33,50 @@ def plan_arena(kernels: Sequence[Kernel], alignment: int) -> Arena:
         arenas.append(Arena(offsets, end, peak))
         if end == peak:
             break
-    return min(arenas, key=lambda arena: arena.bytes)
+
+    best = min(arenas, key=lambda arena: arena.bytes)
+    windows = (buffer for kernel in work_in(steps) for buffer in kernel.buffers if buffer.window)
+    return Arena({**best.offsets, **{buffer: best.offsets[buffer.whole] for buffer in windows}}, best.bytes, peak)
 
 
-def _lifetimes(kernels: Sequence[Kernel]) -> dict[Buffer, range]:
-    """The steps at which each buffer holds data. Kernels that overlap are one step."""
-    lives: dict[Buffer, range] = {}
-    step = 0
-    for kernel in kernels:
-        if not kernel.overlaps_previous:
-            step += 1
-        for buffer in kernel.buffers:
-            if buffer.home is Home.ARENA:
-                first = lives[buffer].start if buffer in lives else step
-                lives[buffer] = range(first, step + 1)
-    return lives
+class _Lifetimes:
+    """The times at which each buffer holds data. Time follows reading order, and kernels that overlap share one."""
+
+    def __init__(self, steps: Steps[Kernel], reads: Mapping[Read, Buffer]) -> None:
+        self.lives: dict[Buffer, range] = {}
+        self._reads = reads
+        self._time = 0
+        self._loops: list[range] = []
+        self._carried: set[Buffer] = set()
+        self._visit(steps)
+
+        for buffer, life in self.lives.items():
+            # What enters a loop, leaves it or goes round it has to outlast every trip.
+            ends_inside = ((loop, (life[0] in loop) + (life[-1] in loop)) for loop in self._loops)
+            crossed = [loop for loop, ends in ends_inside if ends == 1 or (ends and buffer in self._carried)]
+            spans = [range(1, self._time + 1)] if buffer.is_state else [life, *crossed]
+            self.lives[buffer] = range(min(span.start for span in spans), max(span.stop for span in spans))
+
+    def _visit(self, steps: Steps[Kernel]) -> None:
+        for step in steps:
+            if isinstance(step, Kernel):
+                self._time += not step.overlaps_previous
+                self._touch(step.buffers)
+            elif isinstance(step, Read):
+                self._time += 1
+                self._touch([self._reads[step]])
+
+            start = self._time + 1
+            for body in bodies(step):
+                self._visit(body)
+            if isinstance(step, Loop):
+                self._loops.append(range(start, self._time + 1))
+
+    def _touch(self, buffers: Sequence[Buffer]) -> None:
+        self._carried.update(buffer.whole for buffer in buffers if buffer.window)
+        for whole in (buffer.whole for buffer in buffers if buffer.home is Home.ARENA):
+            first = self.lives[whole].start if whole in self.lives else self._time
+            self.lives[whole] = range(first, self._time + 1)
 
 
 def _first_fit(

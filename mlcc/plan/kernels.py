@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
 
 from mlcc.ir import index as ix
+from mlcc.ir.control import Loop, Read, Steps, defined_by, split_prelude, walk, work_in
 from mlcc.ir.types import Array, DType, TensorType
 from mlcc.problems import Access, Problem
 
@@ -20,12 +23,25 @@ class Home(Enum):
     WEIGHT = "weight"
 
 
+class Window(NamedTuple):
+    """A place inside a larger buffer, which may move from one trip of a loop to the next."""
+
+    whole: Buffer
+    offset: ix.Dim  # In elements.
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     home: Home
     dtype: DType
     elements: ix.Dim
     array: Array | None = None  # A weight's values, in row-major order but not necessarily contiguous.
+    window: Window | None = None  # If it has no memory of its own.
+    is_state: bool = False  # It keeps its values from one run to the next.
+
+    @property
+    def whole(self) -> Buffer:
+        return self.window.whole if self.window else self
 
     @property
     def most_bytes(self) -> int:
@@ -75,9 +91,35 @@ class Arena:
 class Plan:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    sizes: tuple[ix.Size, ...]
-    kernels: tuple[Kernel, ...]
+    sizes: tuple[ix.Size, ...]  # Those that the caller sets.
+    steps: Steps[Kernel]
     arena: Arena
+    reads: Mapping[Read, Buffer] = field(default_factory=dict)  # Where each finds its size.
+    random_state: Buffer | None = None  # Two int64: the key that the seed gave, and the number of runs since.
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Each once, in reading order."""
+        return tuple(work_in(self.steps))
+
+    @property
+    def inner_sizes(self) -> tuple[ix.Size, ...]:
+        """Those that steps define."""
+        return tuple(dict.fromkeys(size for step in walk(self.steps) for size in defined_by(step)))
+
+    @property
+    def has_loop(self) -> bool:
+        return any(isinstance(step, Loop) for step in walk(self.steps))
+
+    @cached_property
+    def late_sizes(self) -> frozenset[ix.Size]:
+        """Those that are known only once a run has got to them."""
+        _, body = split_prelude(self.steps, self.sizes)
+        return frozenset(size for step in walk(body) for size in defined_by(step))
+
+    def bound_of(self, port: Port) -> ix.Shape:
+        """The port's shape as far as it is known before a run, and otherwise the most that it can be."""
+        return tuple(dim if self.late_sizes.isdisjoint(ix.leaves(dim)) else ix.upper(dim) for dim in port.type.shape)
 
     @property
     def weights(self) -> set[Buffer]:

@@ -33,7 +33,7 @@ class ExecutionModel(Protocol):
 
 
 def make_plan(fusion: Fusion, model: ExecutionModel, *, extra_outputs: Mapping[str, Node] | None = None) -> Plan:
-    """`extra_outputs` are stored tensors that the caller wants to see."""
+    """The plan of one block. `extra_outputs` are stored tensors that the caller wants to see."""
     graph = fusion.graph
     memory = Memory(fusion, {**graph.outputs, **(extra_outputs or {})})
     position = {node: number for number, node in enumerate(graph.nodes)}
@@ -50,7 +50,9 @@ def make_plan(fusion: Fusion, model: ExecutionModel, *, extra_outputs: Mapping[s
 
         overlaps = bool(kernels) and not kernel.shares_data_with(kernels[-1]) and model.may_be_overlapped(kernels[-1])
         kernels.append(replace(kernel, overlaps_previous=overlaps))
-    return Plan(memory.inputs, memory.outputs, graph.sizes, tuple(kernels), plan_arena(kernels, model.buffer_alignment))
+
+    arena = plan_arena(tuple(kernels), model.buffer_alignment, {})
+    return Plan(memory.inputs, memory.outputs, graph.sizes, tuple(kernels), arena)
 
 
 def _copies(fusion: Fusion) -> list[Group]:

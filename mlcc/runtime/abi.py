@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -101,6 +101,8 @@ PLAIN_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "context_destroy": (None, (_HANDLE,)),
     "device_free": (None, (c_void_p,)),
 }
+# Older libraries of this version lack these. They draw nothing afresh and have no bounds, so 0 is their answer.
+LATER_FUNCTIONS: dict[str, tuple[Any, ...]] = {"seed": (_HANDLE, c_uint64), "has_bounded_outputs": ()}
 
 
 def text(value: bytes) -> str:

@@ -99,6 +99,16 @@ def empty_like_pycuda(example: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
     return sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, allocator=example.allocator)
 
 
+def leading_part(array: Any, shape: Shape) -> Any:
+    """The dense tensor at the start of an array that has room for its bound."""
+    if tuple(array.shape) == shape:
+        return array
+    if isinstance(array, DeviceArray):
+        return DeviceArray(array._library, array._memory, shape, array.dtype, array._stream)
+    part = array.ravel()[: math.prod(shape)].reshape(shape)
+    return part.copy() if isinstance(part, np.ndarray) else part  # A view would keep the whole bound alive.
+
+
 def view_of(value: Any, tensor: Tensor) -> ArrayView:
     """Checks that the value has the tensor's type and rank. Only a host array is ever copied."""
     if is_pycuda(value):

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from mlcc.runtime.arrays import (
     Shape,
     empty_like_pycuda,
     is_pycuda,
+    leading_part,
     stream_handle,
     view_of,
 )
@@ -63,13 +65,16 @@ class Context:
             else:
                 outputs = self._host_outputs(names)
                 self._call_when_idle("run", self._input_pointers(inputs), self._host_pointers(outputs))
+                outputs = self._cut_to_size(outputs)
         return [outputs[name] for name in names]
 
-    def enqueue(self, feeds: Feeds, outputs: Feeds, stream: Any = None) -> None:
+    def enqueue(self, feeds: Feeds, outputs: Feeds, stream: Any = None) -> dict[str, Shape]:
         """Adds a run on the given device arrays to `stream`, which may be capturing. It allocates nothing.
 
         Outside a capture, the run is ordered with any other stream that an array names. The caller keeps the arrays
-        alive, and this context's runs apart.
+        alive, and this context's runs apart. The outputs have the shapes that `output_shapes` gives. Where those are
+        bounds, the results lie densely at their starts, with the shapes that this returns. A model that reads sizes or
+        conditions from the GPU waits for the stream here, and cannot be captured.
         """
         tensors = self._interface.outputs
         if set(outputs) != set(tensors):
@@ -93,12 +98,21 @@ class Context:
             needs_order = others and not is_capturing(handle)
             with self._in_order(handle, after=others, before=others) if needs_order else nullcontext():
                 self._enqueue(inputs, results, handle)
+            return self._true_shapes()
 
     def output_shapes(self, feeds: Feeds) -> dict[str, Shape]:
-        """The shapes that a run on these inputs gives."""
+        """The shapes that a run on these inputs gives, or their bounds where they depend on data."""
         with self._lock:
             self._prepare(feeds)
             return dict(self._output_shapes)
+
+    def seed(self, seed: int) -> None:
+        """Makes the random numbers of this context's runs repeatable from here on."""
+        if not isinstance(seed, Integral) or not -(2**63) <= seed < 2**64:
+            raise InputError(f"{seed!r} is not a seed", needed="an integer of at most 64 bits")
+        with self._lock:
+            self._check_open()
+            self._call_when_idle("seed", int(seed))
 
     def to_device(self, array: Array) -> DeviceArray:
         """A copy of a host array on the GPU."""
@@ -189,6 +203,18 @@ class Context:
             shapes[tensor.name] = tuple(extents)
         return shapes
 
+    def _true_shapes(self) -> dict[str, Shape]:
+        """Of the outputs of the run that has just been launched."""
+        if not self._library.has_bounded_outputs:
+            return dict(self._output_shapes)
+        return self._read_shapes("output_shape", self._interface.outputs)
+
+    def _cut_to_size(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        if not self._library.has_bounded_outputs:
+            return outputs
+        shapes = self._true_shapes()
+        return {name: leading_part(array, shapes[name]) for name, array in outputs.items()}
+
     def _check_shapes(
         self, views: Mapping[str, ArrayView], tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]
     ) -> None:
@@ -238,7 +264,7 @@ class Context:
             self._enqueue(inputs, outputs, handle)
         if waits:
             self._wait()
-        return {name: view.owner for name, view in outputs.items()}
+        return self._cut_to_size({name: view.owner for name, view in outputs.items()})
 
     @contextmanager
     def _in_order(self, stream: int, *, after: Sequence[int], before: Sequence[int]) -> Iterator[None]:

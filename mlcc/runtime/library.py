@@ -43,7 +43,11 @@ class Library:
         self._functions = {name: self._function(name, *types) for name, types in abi.PLAIN_FUNCTIONS.items()}
         for name, parameters in abi.CHECKED_FUNCTIONS.items():
             self._functions[name] = self._function(name, ctypes.c_int, parameters)
+        for name, parameters in abi.LATER_FUNCTIONS.items():
+            is_there = hasattr(self._native, f"{self._prefix}_{name}")
+            self._functions[name] = self._function(name, ctypes.c_int, parameters) if is_there else lambda *_: 0
 
+        self.has_bounded_outputs = bool(self._functions["has_bounded_outputs"]())
         self.interface = ModelInterface.read(self._functions["info"]().contents)
         self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
 

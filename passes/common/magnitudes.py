@@ -18,6 +18,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common.algebra import calls_in
+from mlcc.passes.common.handover import Handover
 from mlcc.passes.common.products import PRODUCTS
 from mlcc.passes.common.ranges import HUGE
 
@@ -110,6 +111,10 @@ def magnitudes_within(node: Node, formula: Scalar, inputs: Sequence[Magnitude]) 
 
 def _of_node(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
     match node.op:
+        case ops.Input(label=Handover(magnitude=magnitude)):
+            return magnitude
+        case ops.Fetch():  # Later trips of a loop may put anything there.
+            return _largest([*inputs, _of_input("", node.dtype)])
         case ops.Input(label=label):
             return _of_input(label, node.dtype)
         case ops.Constant() as constant:

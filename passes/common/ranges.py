@@ -13,6 +13,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.ir.types import widen
+from mlcc.passes.common.handover import Handover
 from mlcc.passes.common.products import PRODUCTS
 
 # float16 ends at 65504, and a sum with a number of this size has already lost its fraction.
@@ -52,6 +53,8 @@ def huge_nodes(graph: Graph) -> set[Node]:
         match node.op:
             case ops.Elementwise(expression=expression) | ops.Generate(expression=expression):
                 found = _may_be_huge(expression, [is_huge(operand) for operand in node.inputs])
+            case ops.Input(label=Handover(is_huge=found)):
+                pass
             case ops.View(fill=Scalar() as fill) if _may_be_huge(fill, []):
                 found = True
             case _:

@@ -8,7 +8,7 @@ needs is followed backwards as far as the nearest layer, so the network in front
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -17,6 +17,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.primitives import APPROXIMATED
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common.algebra import COMPARISONS, calls_in, is_rounding, is_threshold
+from mlcc.passes.common.handover import Handover
 from mlcc.passes.common.magnitudes import Magnitude, depth_of, formula_of, is_layer, magnitudes, magnitudes_within
 from mlcc.passes.common.products import PRODUCTS, matrix_operands
 from mlcc.passes.common.ranges import HUGE
@@ -51,21 +52,28 @@ class Sensitivity:
 
 
 def find_sensitivity(graph: Graph) -> Sensitivity:
-    analysis = _BackwardAnalysis(graph)
-    for node in reversed(graph.nodes):
-        analysis.visit(node)
-    return analysis.found
+    later_blocks = ((node, name.need) for name, node in graph.outputs.items() if isinstance(name, Handover))
+    return _BackwardAnalysis(graph, later_blocks).found
+
+
+def find_needs(graph: Graph, known: Iterable[tuple[Node, Need]] = ()) -> dict[Node, Need]:
+    """What each node's readers need of it, given some needs from outside the graph."""
+    return _BackwardAnalysis(graph, known).needs
 
 
 class _BackwardAnalysis:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, known: Iterable[tuple[Node, Need]]) -> None:
         self.found = Sensitivity()
         self._magnitudes = magnitudes(graph)
-        self._needs: defaultdict[Node, Need] = defaultdict(lambda: Need.NOTHING)
+        self.needs: defaultdict[Node, Need] = defaultdict(lambda: Need.NOTHING)
+        for node, need in known:
+            self._ask(node, need)
+        for node in reversed(graph.nodes):
+            self._visit(node)
 
-    def visit(self, node: Node) -> None:
+    def _visit(self, node: Node) -> None:
         """Passes on what the node's readers need, all of which have been visited."""
-        need = self._needs[node]
+        need = self.needs[node]
         if node.dtype.is_float and (need >= Need.WIDE_STORAGE or self._magnitudes[node].counted > _LARGE):
             self.found.wide.add(node)
 
@@ -85,7 +93,7 @@ class _BackwardAnalysis:
 
     def _ask(self, node: Node, need: Need) -> None:
         if node.dtype.is_float:
-            self._needs[node] = max(self._needs[node], need)
+            self.needs[node] = max(self.needs[node], need)
 
     def _visit_product(self, node: Node, need: Need) -> None:
         operands = [self._magnitudes[operand] for operand in matrix_operands(node)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from mlcc.ir import Graph
@@ -29,15 +29,18 @@ BUDGETS = {
 }
 
 
-def improve(graph: Graph, options: Options, cost: Cost, backend: Backend) -> Outcome:
-    """Searches from a canonical graph. With a forced mutant that is the only change, so that nothing undoes it."""
+def improve(graphs: Sequence[Graph], options: Options, cost: Cost, backend: Backend) -> list[Outcome]:
+    """Searches from each canonical block. With a forced mutant that is the only change, so that nothing undoes it."""
     if options.force_mutant is not None:
         levels = dict.fromkeys((max(options.level, 2), 3))
-        offered = (move for level in levels for move in _mutants(level)(graph))
-        return force(graph, options.force_mutant, offered, cost)
+        offered = ((graph, move) for level in levels for graph in graphs for move in _mutants(level)(graph))
+        mutated, outcome = force(options.force_mutant, offered, cost)
+        return [outcome if graph is mutated else Outcome(graph) for graph in graphs]
     if options.level not in BUDGETS:
-        return Outcome(graph)
-    return search(graph, [substitution.moves], cost, backend, BUDGETS[options.level], [_mutants(options.level)])
+        return [Outcome(graph) for graph in graphs]
+
+    budget, mutants = BUDGETS[options.level], [_mutants(options.level)]
+    return [search(graph, [substitution.moves], cost, backend, budget, mutants) for graph in graphs]
 
 
 def list_mutants(graph: Graph, options: Options, cost: Cost, backend: Backend) -> Iterator[Appraisal]:

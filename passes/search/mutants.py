@@ -52,13 +52,13 @@ def appraise(graph: Graph, source: MoveSource, cost: Cost, backend: Backend) -> 
         yield Appraisal(move, replaced_us, gain)
 
 
-def force(graph: Graph, name: str, offered: Iterable[Move], cost: Cost) -> Outcome:
-    """The graph after the move of that name, whatever it costs."""
+def force(name: str, offered: Iterable[tuple[Graph, Move]], cost: Cost) -> tuple[Graph, Outcome]:
+    """The graph that has the move of that name, and what the move makes of it, whatever it costs."""
     names = []
-    for move in offered:
+    for graph, move in offered:
         if move.name == name:
             result = tidy(move.apply())
-            return Outcome(result, (with_gain(move, Gain.between(cost(graph), cost(result))),))
+            return graph, Outcome(result, (with_gain(move, Gain.between(cost(graph), cost(result))),))
         names.append(move.name)
     near = difflib.get_close_matches(name, dict.fromkeys(names), cutoff=0.3)
     raise InputError(

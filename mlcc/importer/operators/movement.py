@@ -6,8 +6,10 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from mlcc.importer.agreement import assume_equal, may_be_zero
 from mlcc.importer.limits import check_node_count
 from mlcc.importer.lowering import Float, Ints, Lowering, one_of, require
+from mlcc.importer.operators import computed_movement as computed
 from mlcc.importer.registry import operator
 from mlcc.importer.symbolic import indicator
 from mlcc.ir import DType, Node
@@ -19,7 +21,7 @@ from mlcc.ir.index import Dim, Index
 
 @operator("Reshape")
 def reshape(b: Lowering, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
-    dims = b.dims(shape)
+    dims = computed.reshape_dims(b, x, shape, bool(allowzero)) if b.is_computed(shape) else b.dims(shape)
     if not allowzero:
         require(0 not in dims[x.rank :], f"the shape {dims} copies a dimension that the input does not have")
         dims = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
@@ -40,8 +42,8 @@ def squeeze(b: Lowering, x: Node, axes: Ints | None = None) -> Node:
     listed = [] if axes is None else b.axes(axes, x.rank)
     if not listed:
         listed = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    require(all(x.shape[axis] == 1 for axis in listed), f"the axes {listed} do not all have size 1")
-    return b.squeeze(x, listed)
+    require(all(may_be_zero(x.shape[axis] - 1) for axis in listed), f"the axes {listed} do not all have size 1")
+    return b.squeeze(b.with_shape(x, [1 if axis in listed else dim for axis, dim in enumerate(x.shape)]), listed)
 
 
 @operator("Unsqueeze")
@@ -56,7 +58,7 @@ def transpose(b: Lowering, x: Node, *, perm: Sequence[int] | None = None) -> Nod
 
 @operator("Expand")
 def expand(b: Lowering, x: Node, shape: Node) -> Node:
-    return b.broadcast(x, b.shape(shape))
+    return b.broadcast(x, computed.expand_dims(b, x, shape) if b.is_computed(shape) else b.shape(shape))
 
 
 @operator("Tile")
@@ -77,14 +79,22 @@ def concat(b: Lowering, *parts: Node, axis: int) -> Node:
 @operator("Split")
 def split(b: Lowering, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Node]:
     extent, count = x.shape[normalise_axis(axis, x.rank)], len(b.wanted)
-    lengths = [] if split is None else b.shape(split)
-    if not lengths:
-        require(num_outputs in (0, count), f"num_outputs is {num_outputs} but the node has {count} outputs")
-        most = ix.ceil_divide(extent, count)
-        lengths = [ix.maximum(ix.minimum(most, extent - most * part), 0) for part in range(count)]
-    else:
-        require(len(lengths) == count, f"there are {len(lengths)} lengths for {count} outputs")
-        require(ix.total(lengths) == extent, f"the lengths {lengths} do not add up to the dimension {extent}")
+    if split is not None and (split.type.elements if isinstance(split, Node) else len(split)) != 0:
+        parts = cut_whole(b, x, axis, split)
+        require(len(parts) == count, f"there are {len(parts)} lengths for {count} outputs")
+        return parts
+
+    require(num_outputs in (0, count), f"num_outputs is {num_outputs} but the node has {count} outputs")
+    most = ix.ceil_divide(extent, count)
+    return cut(b, x, axis, [ix.maximum(ix.minimum(most, extent - most * part), 0) for part in range(count)])
+
+
+def cut_whole(b: Lowering, x: Node, axis: int, operand: Ints) -> list[Node]:
+    """Slices of the given lengths, which must cover the axis."""
+    extent = x.shape[axis]
+    lengths = [b.measured(each, extent) for each in b.elements(operand)] if b.is_computed(operand) else b.shape(operand)
+    require(may_be_zero(ix.total(lengths) - extent), f"the lengths {lengths} do not add up to the dimension {extent}")
+    assume_equal(b, ix.total(lengths), extent)
     return cut(b, x, axis, lengths)
 
 
@@ -99,19 +109,34 @@ def cut(b: Lowering, x: Node, axis: int, lengths: Sequence[Dim]) -> list[Node]:
 def slice_of(
     b: Lowering, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Node | None = None
 ) -> Node:
-    firsts, lasts = b.dims(starts), b.dims(ends)
+    firsts = _operands(b, starts)
+    lasts, strides = _operands(b, ends), [1] * len(firsts) if steps is None else _operands(b, steps)
     listed = b.axes(range(len(firsts)) if axes is None else axes, x.rank)
-    strides = [1] * len(firsts) if steps is None else b.ints(steps)
     require(len(firsts) == len(lasts) == len(listed) == len(strides), "starts, ends, axes and steps differ in length")
     require(0 not in strides, "a step is 0")
+
     for axis, first, last, step in zip(listed, firsts, lasts, strides, strict=True):
+        if isinstance(first, Node) or isinstance(last, Node) or not isinstance(step, int):
+            x = computed.slice_axis(b, x, axis, _as_tensors(b, first, last, step))
+            continue
+
         extent = x.shape[axis]
-        start, distance = (_forwards if step > 0 else _backwards)(
-            _wrapped(first, extent), _wrapped(last, extent), extent
-        )
+        direction = _forwards if step > 0 else _backwards
+        start, distance = direction(_wrapped(first, extent), _wrapped(last, extent), extent)
         step = max(-ix.upper(extent) - 1, min(step, ix.upper(extent) + 1))  # A huge step would overflow an index.
         x = b.slice(x, axis, start, ix.maximum(ix.ceil_divide(distance, abs(step)), 0), step)
     return x
+
+
+def _operands(b: Lowering, operand: Ints) -> Sequence[Dim | Node]:
+    """Each element as a size if the host knows it, and otherwise as a scalar tensor."""
+    if not b.is_computed(operand):
+        return b.dims(operand)
+    return [element if (dim := b.measurer.known(element)) is None else dim for element in b.elements(operand)]
+
+
+def _as_tensors(b: Lowering, *operands: Dim | Node) -> list[Node]:
+    return [operand if isinstance(operand, Node) else b.from_dims([operand], []) for operand in operands]
 
 
 def _wrapped(bound: Dim, extent: Dim) -> Dim:
@@ -137,14 +162,21 @@ def pad(
     b: Lowering, x: Node, pads: Ints, value: Float | None = None, axes: Node | None = None, *, mode: str = "constant"
 ) -> Node:
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
-    listed, amounts = b.axes(range(x.rank) if axes is None else axes, x.rank), b.dims(pads)
+    listed, amounts = b.axes(range(x.rank) if axes is None else axes, x.rank), _operands(b, pads)
     require(len(amounts) == 2 * len(listed), f"there are {len(amounts)} pads for {len(listed)} axes")
-    by_axis = dict(zip(listed, zip(amounts[: len(listed)], amounts[len(listed) :], strict=True), strict=True))
-    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    if value is None or (isinstance(value, Node) and value.type.elements == 0):
+        value = 0
+
+    pairs: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
+        if isinstance(before, Node) or isinstance(after, Node):
+            scalar = b.reshape(b.operand(value, x.dtype), ())
+            x = computed.pad_axis(b, x, axis, _as_tensors(b, before, after), mode, scalar)
+        else:
+            pairs[axis] = before, after
+
     if mode != "constant":
         return _pad_from_inside(b, x, pairs, mode)
-    if value is None or (isinstance(value, Node) and value.type.elements == 0):
-        return b.pad(x, pairs)
     if (fill := b.number(value)) is not None:
         return b.pad(x, pairs, fill)
     inside = b.pad(b.full(x.shape, True, DType.BOOL), pairs, False)

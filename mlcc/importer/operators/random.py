@@ -1,4 +1,7 @@
-"""Random draws. Each node has its own stream, and an element's draw depends only on its position in it."""
+"""Random draws. Each node has its own stream, in which every run and every trip of a loop starts somewhere else.
+
+The place comes from state on the device, so a run that is replayed from a CUDA graph still draws afresh.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +15,40 @@ from mlcc.importer.tensors import code_of, dtype_of
 from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.index import Dim, Index
+from mlcc.ir.control import Assign
+from mlcc.ir.index import Dim
 
 Seed = float | None
+
+_STRIDE = 0x9E3779B97F4A7C15  # Odd, and its multiples are spread evenly over 64 bits.
+
+
+def _state(b: Lowering) -> Node:
+    return b.add(ops.Fetch(b.random_state, (2,)))
+
+
+def count_run(b: Lowering) -> None:
+    """The last step of a model. It is dropped if nothing draws."""
+    b.origins = ()
+    b.steps.add(Assign(b.random_state, b.call("add", _state(b), b.arange(2, dtype=DType.UINT64))))
 
 
 def _draw(
     b: Lowering, shape: Sequence[Dim], formula: Callable[..., sc.Scalar], count: int, dtype: DType, seed: Seed
 ) -> Node:
-    """`formula` of `count` independent uniform numbers, for each element."""
+    """`formula` of `count` independent uniform numbers, for each element. The file's own seed replaces the key."""
     streams = [sc.literal(b.new_stream(seed), DType.INT64) for _ in range(count)]
 
-    def element(*index: Index) -> sc.Scalar:
-        position = sc.index_value(ix.flatten(index, shape))
-        return sc.cast(formula(*(sc.call("random", stream, position) for stream in streams)), dtype)
+    def element(position: sc.Scalar, key: sc.Scalar, runs: sc.Scalar) -> sc.Scalar:
+        start = runs * _STRIDE
+        for trip in b.trips:
+            start = (start + sc.index_value(trip, DType.UINT64)) * _STRIDE
+        place = sc.cast(position + start + key if seed is None else position + start, DType.INT64)
+        return sc.cast(formula(*(sc.call("random", stream, place) for stream in streams)), dtype)
 
-    return b.generate(shape, element, dtype)
+    positions = b.generate(shape, lambda *index: sc.index_value(ix.flatten(index, shape), DType.UINT64))
+    state = _state(b)
+    return b.map(element, positions, b.pick(state, 0, 0), b.pick(state, 0, 1), dtype=dtype)
 
 
 @operator("RandomUniform")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from mlcc.importer.agreement import assume_at_most
 from mlcc.importer.lowering import Ints, Lowering, require
 from mlcc.importer.registry import operator
 from mlcc.ir import DType, Node, ops
@@ -88,8 +89,10 @@ operator("ArgMin")(partial(_arg, "minimum"))
 
 @operator("TopK")
 def top_k(b: Lowering, x: Node, k: Node | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
-    axis, count = normalise_axis(axis, x.rank), b.dim(k)
-    require(all(map(ix.never_negative, (count, x.shape[axis] - count))), f"k is {count}, which the axis may not have")
+    axis = normalise_axis(axis, x.rank)
+    count = b.measured(k, x.shape[axis]) if isinstance(k, Node) and b.is_computed(k) else b.dim(k)
+    require(ix.upper(count) >= 0 and ix.upper(x.shape[axis] - count) >= 0, f"k is {count}, which the axis cannot have")
+    assume_at_most(b, count, x.shape[axis])
     positions = b.add(ops.Sort(axis, count, bool(largest)), x)
     return [b.take_along(x, positions, axis), positions]
 

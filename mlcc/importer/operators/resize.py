@@ -143,7 +143,8 @@ def _from_scales(b: Lowering, extents: Sequence[Dim], scales: Node | None) -> li
         top, bottom = factor.as_integer_ratio()
         if bottom <= 256:
             return extent * top // bottom
-        return int(np.float32(factor) * np.float32(fixed(extent, f"a dimension that is scaled by {factor:g}")))
+        scaled = sc.index_value(extent, DType.FLOAT32) * factor
+        return b.dim(b.generate((), lambda: sc.cast(scaled, DType.INT64)))
 
     return [(length(*pair), sc.literal(pair[1], _REAL)) for pair in zip(extents, factors, strict=True)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from mlcc.importer.intervals import interval_of
 from mlcc.importer.lowering import Lowering, require
 from mlcc.importer.registry import operator
 from mlcc.importer.tensors import dtype_of
@@ -51,8 +52,10 @@ def size_of(b: Lowering, x: Node) -> Node:
 
 @operator("Range")
 def range_of(b: Lowering, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    dtype = start.dtype
-    if dtype.is_float and not any(b.varies(operand) for operand in (start, limit, delta)):
+    dtype, operands = start.dtype, (start, limit, delta)
+    if any(b.is_computed(operand) or (dtype.is_float and b.varies(operand)) for operand in operands):
+        return _computed_range(b, *(b.reshape(operand, ()) for operand in operands))
+    if dtype.is_float:
         first, last, spacing = (b.array(operand).item() for operand in (start, limit, delta))
         require(spacing != 0, "the step is 0")
         quotient = (sc.literal(last, dtype) - first) / spacing  # Rounded as the file's own type rounds it.
@@ -66,6 +69,27 @@ def range_of(b: Lowering, start: Node, limit: Node, delta: Node, *, stash_type: 
     if isinstance(begin, int) and isinstance(step, int) and abs(begin) + abs(step) * ix.upper(count) >= 2**31:
         return b.generate([count], lambda i: sc.index_value(i, dtype) * step + begin, dtype)  # Too big for an index.
     return b.generate([count], lambda i: sc.index_value(begin + i * step, dtype), dtype)
+
+
+def _computed_range(b: Lowering, start: Node, limit: Node, delta: Node) -> Node:
+    """Only the length has to be known to the host."""
+    spacing = b.number(delta)
+    require(spacing != 0, "the step is 0")
+
+    def length(first: sc.Scalar, last: sc.Scalar, step: sc.Scalar) -> sc.Scalar:
+        if first.dtype.is_float:
+            return sc.cast(sc.call("ceil", (last - first) / step), DType.INT64)
+        distance, step = sc.cast(last, DType.INT64) - sc.cast(first, DType.INT64), sc.cast(step, DType.INT64)
+        return (distance + step - sc.call("sign", step)) / step
+
+    # The plain form keeps its limit recognisable, so that other shapes made from it get the same size.
+    is_plain = spacing == 1 and b.number(start) == 0 and limit.dtype.is_integer
+    count = b.cast(limit, DType.INT64) if is_plain else b.map(length, start, limit, delta)
+    if interval_of(count).low < 0:
+        count = b.map(lambda number: sc.call("maximum", number, 0), count)
+
+    steps = b.arange(b.measurer.bounded(count), dtype=start.dtype)
+    return steps if is_plain else b.map(lambda i, first, step: i * step + first, steps, start, delta, dtype=start.dtype)
 
 
 @operator("EyeLike")

@@ -4,6 +4,7 @@ from mlcc.ir.ops.base import Op, Tensor
 from mlcc.ir.ops.elementwise import BatchNorm, Elementwise
 from mlcc.ir.ops.indexing import Gather, Scatter
 from mlcc.ir.ops.matrices import Attention, MatMul
+from mlcc.ir.ops.memory import Fetch, Local
 from mlcc.ir.ops.movement import Concat, View
 from mlcc.ir.ops.recurrence import Recurrence
 from mlcc.ir.ops.reductions import Reduce, Scan, Search, Sort
@@ -12,7 +13,7 @@ from mlcc.ir.ops.suppression import Suppress
 from mlcc.ir.ops.windows import Conv, Pool, Window
 
 __all__ = [
-    "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Gather", "Generate", "Input", "MatMul",
-    "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Search", "Sort", "Stored", "Suppress", "Tensor", "View",
-    "Window",
+    "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Fetch", "Gather", "Generate", "Input",
+    "Local", "MatMul", "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Search", "Sort", "Stored", "Suppress",
+    "Tensor", "View", "Window",
 ]  # fmt: skip

@@ -5,15 +5,17 @@ Everything else on the host is the fixed code in `runtime/`, whose `description.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlcc.errors import InternalError
 from mlcc.ir import index as ix
-from mlcc.plan.kernels import Buffer, Home, Plan, Port
+from mlcc.ir.control import Read, split_prelude
+from mlcc.plan.kernels import Buffer, Home, Kernel, Plan, Port
 from mlcc.targets.cuda.codegen.parameters import KernelSignature
 from mlcc.targets.cuda.codegen.source import block, braced
 from mlcc.targets.cuda.host.prefetch import plan_prefetches
+from mlcc.targets.cuda.host.steps import StepSpeller
 from mlcc.targets.cuda.kernel import CudaKernel, TensorMap
 from mlcc.targets.executable import Launch
 from mlcc.targets.gpus import Target
@@ -89,7 +91,7 @@ class ModelSource:
         target: Target,
     ) -> None:
         self._plan, self._kernels, self._weights = plan, kernels, weights
-        self._sizes = {size: f"size[{position}]" for position, size in enumerate(plan.sizes)}
+        self._sizes = {size: f"size[{position}]" for position, size in enumerate((*plan.sizes, *plan.inner_sizes))}
         self._speller = ix.Speller(self._size, _spell_operation, "derived.s{}")
 
         self._ports = {port.buffer: f"input({index})" for index, port in enumerate(plan.inputs)}
@@ -102,8 +104,16 @@ class ModelSource:
         self._launches = ["\n".join(self._launch(position, launch)) for position, launch in enumerate(launches)]
         self._defaults = [self._default(port) for port in plan.inputs]
 
-        shapes = (port.type.shape for port in (*plan.inputs, *plan.outputs))
-        self._shapes = [" ".join(f"*extents++ = {self._dim(dim)};" for dim in shape) for shape in shapes if shape]
+        ports = (*plan.inputs, *plan.outputs)
+        self._shapes = self._extents(port.type.shape for port in ports)
+        is_bounded = any(plan.bound_of(port) != port.type.shape for port in plan.outputs)
+        self._bounds = self._extents(map(plan.bound_of, ports)) if is_bounded else None
+
+        self._positions = {kernel: position for position, kernel in enumerate(plan.kernels)}
+        self._stretches: list[range] = []
+        prelude, body = split_prelude(plan.steps, plan.sizes)
+        self._prelude = StepSpeller(self._dim, self._source, self._stretch, "broken.add").function_body(prelude)
+        self._steps = StepSpeller(self._dim, self._source, self._stretch, "refuse").function_body(body)
 
     def text(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
         """The whole file. `weights_file` names the file beside the library, if the weights are not inside it."""
@@ -126,7 +136,8 @@ class ModelSource:
             "// Symbol, threads, bytes of shared memory, blocks in a cluster, offsets of the parameters.\n"
             + _table("KernelInfo", "kernels", kernel_rows),
             *self._derived_sizes(),
-            self._all_shapes(),
+            block("void prelude(int64_t* size, [[maybe_unused]] Objections& broken)", self._prelude),
+            *self._all_shapes(),
             *self._launch_all(),
             "}  // namespace",
             self._description(name, target, weights_file, weights_digest),
@@ -156,18 +167,24 @@ class ModelSource:
 
     def _derived_sizes(self) -> Iterator[str]:
         """A function that computes each long size expression once."""
-        if definitions := self._speller.definitions:
-            yield block("struct Derived", (f"int64_t s{number};" for number in range(len(definitions))), ";")
-            lines = (f"derived.s{number} = {value};" for number, value in enumerate(definitions))
-            yield block("Derived derive(const int64_t* size)", ["Derived derived;", *lines, "return derived;"])
+        definitions = self._speller.definitions
+        yield block("struct Derived", (f"int64_t s{number};" for number in range(len(definitions))), ";")
+        lines = (f"derived.s{number} = {value};" for number, value in enumerate(definitions))
+        head = "Derived derive([[maybe_unused]] const int64_t* size)"
+        yield block(head, ["Derived derived;", *lines, "return derived;"])
 
     def _function_of_sizes(self, head: str, lines: Sequence[str]) -> str:
         derived = ["[[maybe_unused]] const Derived derived = derive(size);"] if self._speller.definitions else []
         return block(head, [*derived, *lines])
 
-    def _all_shapes(self) -> str:
-        head = "void all_shapes([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* extents)"
-        return self._function_of_sizes(head, self._shapes)
+    def _extents(self, shapes: Iterable[ix.Shape]) -> list[str]:
+        return [" ".join(f"*extents++ = {self._dim(dim)};" for dim in shape) for shape in shapes if shape]
+
+    def _all_shapes(self) -> Iterator[str]:
+        parameters = "([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* extents)"
+        yield self._function_of_sizes(f"void all_shapes{parameters}", self._shapes)
+        if self._bounds is not None:
+            yield self._function_of_sizes(f"void all_bounds{parameters}", self._bounds)
 
     def _description(self, name: str, target: Target, weights_file: str | None, weights_digest: str) -> str:
         plan = self._plan
@@ -184,8 +201,14 @@ class ModelSource:
             "defaults": "defaults",
             "weights_file": c_string(weights_file) if weights_file else "nullptr",
             "weights_digest": c_string(weights_digest) if weights_file else "nullptr",
+            "size_count": len(self._sizes),
+            "prelude": "prelude",
             "all_shapes": "all_shapes",
+            "all_bounds": "all_shapes" if self._bounds is None else "all_bounds",
             "launch_all": "launch_all",
+            "waits": str(bool(plan.reads)).lower(),
+            "loops": str(plan.has_loop).lower(),
+            "random_state": plan.arena.offsets[plan.random_state] if plan.random_state else -1,
             "megakernel": self._megakernel(),
         }
         return initialised("const Description description", fields)
@@ -196,16 +219,23 @@ class ModelSource:
     # ---- Launches ----
 
     def _launch_all(self) -> Iterator[str]:
-        parameters = "([[maybe_unused]] Launcher& to, [[maybe_unused]] const int64_t* size)"
-        lines = self._launches
-        if len(lines) > _LAUNCHES_PER_FUNCTION:
-            starts = range(0, len(lines), _LAUNCHES_PER_FUNCTION)
-            for start in starts:
-                part = lines[start : start + _LAUNCHES_PER_FUNCTION]
-                yield self._function_of_sizes(f"void launch_from_{start}{parameters}", part)
-            lines = [f"launch_from_{start}(to, size);" for start in starts]
-        launch_all = self._function_of_sizes(f"void launch_all{parameters}", lines)
-        yield f"// Kernel, blocks, order, buffers, sizes, tensor maps.\n{launch_all}"
+        yield "// Kernel, blocks, order, buffers, sizes, tensor maps."
+        for stretch in self._stretches:
+            head = f"void launch_from_{stretch.start}(Launcher& to, [[maybe_unused]] const int64_t* size)"
+            launches = self._launches[stretch.start : stretch.stop]
+            yield self._function_of_sizes(head, [f"to.go_to({stretch.start});", *launches])
+        yield block("void launch_all([[maybe_unused]] Launcher& to, int64_t* size)", self._steps)
+
+    def _stretch(self, kernels: Sequence[Kernel]) -> Iterator[str]:
+        """Calls of the functions that make these launches, which have no step between them."""
+        for first in range(0, len(kernels), _LAUNCHES_PER_FUNCTION):
+            part = kernels[first : first + _LAUNCHES_PER_FUNCTION]
+            start = self._positions[part[0]]
+            self._stretches.append(range(start, start + len(part)))
+            yield f"launch_from_{start}(to, size);"
+
+    def _source(self, read: Read) -> str:
+        return f"arena({self._plan.arena.offsets[self._plan.reads[read]]})"
 
     def _launch(self, position: int, launch: Launch[CudaKernel]) -> Iterator[str]:
         origins = launch.kernel.origins
@@ -253,6 +283,8 @@ class ModelSource:
     def _place(self, buffer: Buffer, code: CudaKernel, slot: int) -> str:
         if buffer.home is Home.WEIGHT:
             return f"weights({self._weights.add_buffer(buffer, code.packing.get(slot))})"
+        if buffer.window:
+            return f"arena({self._dim(self._plan.arena.offsets[buffer] + buffer.window.offset * buffer.dtype.bytes)})"
         return f"arena({self._plan.arena.offsets[buffer]})" if buffer.home is Home.ARENA else self._ports[buffer]
 
     def _map(self, tensor: TensorMap, place: str) -> str:

@@ -95,6 +95,7 @@ class MegakernelSource(ModelSource):
         lists = (buffers, [str(megakernel.patience)], self._argument_maps)
         arguments = "".join(",\n          {" + ",\n           ".join(items) + "}" for items in lists)
         self._launches = [f"to.launch(k_{kernel.symbol}, {megakernel.queues}, Order::AfterPrevious{arguments});"]
+        self._stretches, self._steps = [range(1)], ["launch_from_0(to, size);"]
 
     def _operands(self, launch: Launch, prefetched: range) -> PartOperands:
         code, buffers = launch.usual.code, launch.kernel.buffers

@@ -33,6 +33,11 @@ def schedule_megakernel(
             found=f"dimension {size.name!r} ranges from {size.low} to {size.high}",
             hint=f"--dim {size.name}={size.usual}, or leave out --megakernel",
         )
+    if plan.steps != plan.kernels:
+        raise InputError(
+            "a megakernel's tasks are laid out when compiling, so it cannot branch, loop or take a size from data",
+            hint="leave out --megakernel",
+        )
 
     uses = Counter(kernel.problem for kernel in plan.kernels)
     shared_bytes = part_shared_bytes(list(uses), target)

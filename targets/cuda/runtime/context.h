@@ -1,4 +1,4 @@
-// What one run at a time needs: the arena, the current sizes, and graphs for the sizes seen lately.
+// What one run at a time needs: the arena, the current sizes, and graphs for the launches seen lately.
 #pragma once
 #include <list>
 #include <optional>
@@ -13,7 +13,9 @@ class Context {
   explicit Context(std::shared_ptr<const Model> model);
 
   void set_dimension(const char* name, int64_t value);
-  void get_shape(int port, int64_t* shape, size_t* bytes) const;
+  // A port's shape in the last run, unless a dimension has been set since or `bound` asks for the most it can be.
+  void get_shape(int port, bool bound, int64_t* shape, size_t* bytes);
+  void seed(uint64_t seed);
 
   // These two choose the tensors for `enqueue`: the caller's own on the device, or copies of the host's.
   void bind(Inputs inputs, Outputs outputs);
@@ -22,30 +24,40 @@ class Context {
   void run(Inputs host_inputs, Outputs host_outputs);
   // Reports a megakernel's wait that gave up, in any run that has ended.
   void check_waits();
+  // Goes through a run on the context's own stream, handing each stretch of its launches to `issue`.
+  void take_steps(const IssueStretch& issue) { take_steps(issue, stream()); }
+  void launch_directly(const std::vector<Launch>& launches, cudaStream_t stream);
 
   const Model& model() const { return *model_; }
-  const int64_t* sizes() const { return sizes_.data(); }
   const Addresses& addresses() const { return addresses_; }
   cudaStream_t stream() const { return stream_.get(); }
   cudaStream_t capture_stream() const { return capture_stream_.get(); }
   cudaEvent_t event() const { return event_.get(); }
 
  private:
-  struct KnownSizes {
-    std::vector<int64_t> sizes;
+  struct KnownStretch {
+    std::vector<int64_t> key;  // the sizes, if they alone decide the whole run; otherwise its fingerprint
     std::vector<Launch> launches;
-    std::optional<Replay> replay;  // made when the sizes come a second time
+    std::optional<Replay> replay;  // made when it comes a second time
+  };
+  struct Shapes {
+    std::vector<int64_t> extents;  // of all ports, one after another
+    std::vector<size_t> bytes;     // of each port
   };
   struct Staging {
     DeviceMemory memory;
     size_t bytes = 0;
   };
 
-  void compute_shapes();
+  void settle_sizes();
+  void compute_shapes(decltype(Description::all_shapes) write_extents, const std::vector<int64_t>& sizes,
+                      Shapes& shapes) const;
   void bind_port(int port, const void* pointer);
   void* staging_for(int port);
-  void launch_directly(const std::vector<Launch>& launches, cudaStream_t stream);
-  bool try_to_capture(KnownSizes& known);
+  void take_steps(const IssueStretch& issue, cudaStream_t stream);
+  void launch_stretch(const std::vector<int64_t>& key, const std::function<std::vector<Launch>()>& list,
+                      cudaStream_t stream);
+  bool try_to_capture(KnownStretch& known);
 
   std::shared_ptr<const Model> model_;
   DeviceMemory arena_;
@@ -53,12 +65,13 @@ class Context {
   Event event_;
   std::optional<Queues> queues_;
   std::vector<int64_t> sizes_;
-  std::vector<int64_t> extents_;      // of all ports, one after another
   std::vector<size_t> first_extent_;  // of each port, and then their count
-  std::vector<size_t> bytes_;         // of each port
+  Shapes bounds_, last_run_;
+  bool is_settled_ = false;  // whether `bounds_` is for the present dimensions
+  bool has_run_ = false;     // whether `last_run_` is
   Addresses addresses_;
   std::vector<Staging> staging_;
-  std::list<KnownSizes> known_;  // the most recently used first
+  std::list<KnownStretch> known_;  // the most recently used first
 };
 
 }  // namespace mlcc

@@ -28,6 +28,35 @@ class Numbers {
   size_t count_;
 };
 
+// ---- Steps that the host takes between launches. ----
+
+// A loop's sizes all change at once, since each may follow from the others.
+inline void set_all(std::initializer_list<int64_t*> sizes, Numbers values) {
+  for (size_t i = 0; i < sizes.size(); ++i) *sizes.begin()[i] = values.begin()[i];
+}
+
+template <class Number> Number lesser(Number a, Number b) { return b < a ? b : a; }
+template <class Number> Number greater(Number a, Number b) { return a < b ? b : a; }
+
+// A part of a complaint: some words, or else a number.
+struct Part {
+  const char* words;
+  int64_t number = 0;
+};
+using Complaint = std::initializer_list<Part>;
+
+// Ends the run, whose sizes or data the model cannot take.
+[[noreturn]] void refuse(Complaint complaint);
+
+// Hears of each assumption that some dimensions break.
+class Objections {
+ public:
+  virtual void add(Complaint complaint) = 0;
+
+ protected:
+  ~Objections() = default;
+};
+
 // ---- Places in memory, which become addresses only when a kernel is launched. ----
 
 enum class Home { Input, Output, Arena, Weights, Queues };
@@ -79,6 +108,10 @@ class Launcher {
  public:
   virtual void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
                       std::initializer_list<MapLayout> maps = {}) = 0;
+  // The next launch has this position among all the model's, and each after it the next.
+  virtual void go_to(int position) = 0;
+  // Waits for the launches so far, and gives the number that they left at a place in the arena.
+  virtual int64_t read(Place place) = 0;
   // Has the next launch pull these weights into L2.
   virtual void prefetch(Place weights, int bytes) = 0;
   // How many the GPU has. A persistent kernel's grid follows it.
@@ -123,9 +156,16 @@ struct Description {
   const DefaultValue* defaults;  // for each input
   const char* weights_file;      // null if the weights are inside the library
   const char* weights_digest;    // the text that such a file ends with
-  // Writes the extents of each input and then of each output, one after another.
+  int size_count;                // the dimensions, and then the sizes that steps define
+  // Defines the sizes that follow from the dimensions, and lists what the model assumes of those in vain.
+  void (*prelude)(int64_t* size, Objections& broken);
+  // Writes the extents of each input and then of each output, one after another, for a run that has been launched.
   void (*all_shapes)(const int64_t* size, int64_t* extents);
-  void (*launch_all)(Launcher& to, const int64_t* size);
+  // The same before a run, when an extent that depends on data is at its bound.
+  void (*all_bounds)(const int64_t* size, int64_t* extents);
+  void (*launch_all)(Launcher& to, int64_t* size);
+  bool waits, loops;                 // whether launch_all reads from the device, and whether it has a loop
+  int64_t random_state;              // the offset of the key and the count of runs in the arena, or -1
   const MegakernelInfo* megakernel;  // null for a model of many launches
 };
 

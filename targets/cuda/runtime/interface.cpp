@@ -48,10 +48,10 @@ template <class Action> mlcc_status entered(Context* context, Action action) noe
   });
 }
 
-mlcc_status get_shape(Context* context, int first, int count, int index, int64_t* shape, size_t* bytes) {
+mlcc_status get_shape(Context* context, int first, int count, int index, bool bound, int64_t* shape, size_t* bytes) {
   return guarded([&] {
     if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "there is no tensor %d among %d", index, count);
-    required(context, "context").get_shape(first + index, shape, bytes);
+    required(context, "context").get_shape(first + index, bound, shape, bytes);
   });
 }
 
@@ -60,6 +60,8 @@ mlcc_status get_shape(Context* context, int first, int count, int index, int64_t
 int api::abi_version() noexcept { return MLCC_ABI_VERSION; }
 const mlcc_model_info* api::info() noexcept { return &description.info; }
 const char* api::last_error() noexcept { return last_message; }
+int api::waits() noexcept { return description.waits; }
+int api::has_bounded_outputs() noexcept { return description.all_bounds != description.all_shapes; }
 
 mlcc_status api::model_create(ModelHandle** model) noexcept { return model_create_from(nullptr, model); }
 
@@ -96,11 +98,19 @@ mlcc_status api::set_dimension(Context* context, const char* name, int64_t value
 }
 
 mlcc_status api::input_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
-  return get_shape(context, 0, description.info.input_count, index, shape, bytes);
+  return get_shape(context, 0, description.info.input_count, index, true, shape, bytes);
 }
 
 mlcc_status api::output_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
-  return get_shape(context, description.info.input_count, description.info.output_count, index, shape, bytes);
+  return get_shape(context, description.info.input_count, description.info.output_count, index, false, shape, bytes);
+}
+
+mlcc_status api::output_bound(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, description.info.input_count, description.info.output_count, index, true, shape, bytes);
+}
+
+mlcc_status api::seed(Context* context, uint64_t seed) noexcept {
+  return entered(context, [&] { context->seed(seed); });
 }
 
 mlcc_status api::enqueue(Context* context, Inputs inputs, Outputs outputs, mlcc_stream stream) noexcept {

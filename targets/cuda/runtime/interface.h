@@ -10,6 +10,8 @@
   F(int, abi_version, (), ())                                                                                         \
   F(const mlcc_model_info*, info, (), ())                                                                             \
   F(const char*, last_error, (), ())                                                                                  \
+  F(int, waits, (), ())                                                                                               \
+  F(int, has_bounded_outputs, (), ())                                                                                 \
   F(mlcc_status, model_create, (ModelHandle** model), (model))                                                        \
   F(mlcc_status, model_create_from, (const char* folder, ModelHandle** model), (folder, model))                       \
   F(void, model_destroy, (ModelHandle* model), (model))                                                               \
@@ -20,6 +22,9 @@
     (context, index, shape, bytes))                                                                                   \
   F(mlcc_status, output_shape, (Context* context, int index, int64_t* shape, size_t* bytes),                          \
     (context, index, shape, bytes))                                                                                   \
+  F(mlcc_status, output_bound, (Context* context, int index, int64_t* shape, size_t* bytes),                          \
+    (context, index, shape, bytes))                                                                                   \
+  F(mlcc_status, seed, (Context* context, uint64_t seed), (context, seed))                                            \
   F(mlcc_status, enqueue, (Context* context, Inputs inputs, Outputs outputs, mlcc_stream stream),                     \
     (context, inputs, outputs, stream))                                                                               \
   F(mlcc_status, run, (Context* context, Inputs inputs, Outputs outputs), (context, inputs, outputs))                 \

@@ -7,9 +7,26 @@ namespace mlcc {
 
 namespace {
 
+constexpr size_t LONG_STRETCH = 512;  // Launches. The GPU should not idle while the host lists a whole loop.
+
 class Recorder final : public Launcher {
  public:
-  explicit Recorder(const Device& device) : device_(device) {}
+  Recorder(const Device& device, IssueStretch issue, ReadSize read)
+      : device_(device), issue_(std::move(issue)), read_(std::move(read)) {}
+
+  void go_to(int position) override {
+    if (issue_ && position < seen_ && launches.size() >= LONG_STRETCH) end_stretch();
+    seen_ = position;
+  }
+
+  int64_t read(Place place) override {
+    end_stretch();
+    return read_(place);
+  }
+
+  void end_stretch() {
+    if (!launches.empty()) issue_(std::exchange(launches, {}));
+  }
 
   void launch(int kernel, int64_t blocks, Order order, std::initializer_list<Place> buffers, Numbers sizes,
               std::initializer_list<MapLayout> maps) override {
@@ -33,6 +50,8 @@ class Recorder final : public Launcher {
 
  private:
   const Device& device_;
+  IssueStretch issue_;
+  ReadSize read_;
   int seen_ = 0;
   Prefetch prefetch_;
 };
@@ -56,11 +75,28 @@ cudaGraphNode_t last_captured_node(cudaStream_t stream) {
 
 }  // namespace
 
-std::vector<Launch> record_launches(const Device& device, const int64_t* sizes) {
-  Recorder recorder(device);
+std::vector<Launch> record_launches(const Device& device, std::vector<int64_t> sizes) {
+  Recorder recorder(device, nullptr, nullptr);
   recorder.launches.reserve(description.info.launch_count);
-  description.launch_all(recorder, sizes);
+  description.launch_all(recorder, sizes.data());
   return std::move(recorder.launches);
+}
+
+void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read) {
+  Recorder recorder(device, issue, read);
+  description.launch_all(recorder, sizes);
+  recorder.end_stretch();
+}
+
+// A launch's tensor maps follow from its kernel, places and sizes.
+std::vector<int64_t> fingerprint(const std::vector<Launch>& launches) {
+  std::vector<int64_t> numbers;
+  for (const Launch& launch : launches) {
+    numbers.insert(numbers.end(), {launch.position, launch.kernel, launch.blocks});
+    numbers.insert(numbers.end(), launch.sizes.begin(), launch.sizes.end());
+    for (Place place : launch.buffers) numbers.push_back(place.position);
+  }
+  return numbers;
 }
 
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses) {

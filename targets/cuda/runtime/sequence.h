@@ -1,5 +1,6 @@
 // The launches of one run at particular sizes, and two ways to issue them: one by one, or as a CUDA graph.
 #pragma once
+#include <functional>
 #include <vector>
 
 #include "queues.h"
@@ -32,7 +33,16 @@ struct Launch {
 };
 
 // What the generated launch_all asks for on this GPU at these sizes, less the launches that have no blocks.
-std::vector<Launch> record_launches(const Device& device, const int64_t* sizes);
+// It is for a model that never waits.
+std::vector<Launch> record_launches(const Device& device, std::vector<int64_t> sizes);
+
+// The same for any model, a stretch at a time. One ends at each read, and wherever a loop has made it long.
+using IssueStretch = std::function<void(std::vector<Launch>)>;
+using ReadSize = std::function<int64_t(Place)>;
+void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read);
+
+// Equal for two stretches just if one graph can serve both.
+std::vector<int64_t> fingerprint(const std::vector<Launch>& launches);
 
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses);
 

@@ -93,12 +93,22 @@ void time_runs(Context& context, Inputs inputs, Outputs outputs, int rounds, int
 void time_launches(Context& context, Inputs inputs, double seconds, double* times) {
   double run_microseconds;
   time_runs(context, inputs, nullptr, 1, 1, &run_microseconds);
-  const std::vector<Launch> launches = record_launches(context.model().device(), context.sizes());
+
+  // A launch in a loop is timed on its first trip, and counted for all.
+  std::vector<Launch> launches;
+  std::vector<int64_t> counts(description.info.launch_count);
+  context.take_steps([&](std::vector<Launch> stretch) {
+    context.launch_directly(stretch, context.stream());
+    for (const Launch& launch : stretch)
+      if (!counts[launch.position]++) launches.push_back(launch);
+  });
+
   const double sample_seconds = 1.5e-6 * std::max(run_microseconds, 1.0) * (launches.size() + 1);
   const int samples = std::clamp(seconds / sample_seconds, FEWEST_SAMPLES, MOST_SAMPLES);
   std::fill_n(times, description.info.launch_count, 0.0);
   for (size_t first = 0; first < launches.size(); first += GRAPHS_AT_ONCE)
     time_prefixes(context, launches, first, std::min(first + GRAPHS_AT_ONCE, launches.size()), samples, times);
+  for (size_t position = 0; position < counts.size(); ++position) times[position] *= counts[position];
 }
 
 }  // namespace mlcc

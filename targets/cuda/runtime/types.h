@@ -8,7 +8,7 @@
 
 typedef enum mlcc_status {
   MLCC_OK = 0,
-  MLCC_INVALID_ARGUMENT = 1,  // a null or misaligned pointer, an unknown name, a size out of range
+  MLCC_INVALID_ARGUMENT = 1,  // a null or misaligned pointer, an unknown name, a size or data out of range
   MLCC_NO_DEVICE = 2,         // no driver, too old a driver, or no GPU
   MLCC_WRONG_DEVICE = 3,      // a GPU that the model was not compiled for
   MLCC_WRONG_CONTEXT = 4,     // a CUDA context other than the one that the model was created in

@@ -1,0 +1,39 @@
+"""Joins the kernels of a model's blocks into one plan, by giving each local a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mlcc.ir.blocks import Block, Parameter, Partition, Place
+from mlcc.ir.control import Read, expand, sizes_in, walk
+from mlcc.ir.ops import Local
+from mlcc.plan.arena import plan_arena
+from mlcc.plan.kernels import Buffer, Home, Kernel, Plan, Port, Window
+
+
+def join_plans(partition: Partition, plans: Mapping[Block, Plan], alignment: int) -> Plan:
+    buffers: dict[Local, Buffer] = {}
+
+    def ports(parameters: Mapping[str, Parameter], home: Home) -> tuple[Port, ...]:
+        buffers.update((port.local, Buffer(home, port.type.dtype, port.type.elements)) for port in parameters.values())
+        return tuple(Port(name, port.type, buffers[port.local], port.default) for name, port in parameters.items())
+
+    def buffer_at(place: Place, port: Port) -> Buffer:
+        local = place.local
+        whole = buffers.setdefault(local, Buffer(Home.ARENA, local.dtype, local.elements, is_state=local.is_state))
+        return whole if place.offset == 0 else replace(port.buffer, home=Home.ARENA, window=Window(whole, place.offset))
+
+    def kernels_of(block: Block) -> list[Kernel]:
+        plan = plans[block]
+        placed = {port.buffer: buffer_at(block.inputs[port.name], port) for port in plan.inputs}
+        placed |= {port.buffer: buffer_at(block.outputs[port.name], port) for port in plan.outputs}
+        return [replace(kernel, buffers=tuple(placed.get(x, x) for x in kernel.buffers)) for kernel in plan.kernels]
+
+    inputs, outputs = ports(partition.inputs, Home.INPUT), ports(partition.outputs, Home.OUTPUT)
+    steps = expand(partition.steps, kernels_of)
+    reads = {step: buffers[step.local] for step in walk(steps) if isinstance(step, Read)}
+
+    sizes = tuple(sizes_in(tuple(port.type for port in inputs)))
+    random_state = buffers[partition.random_state] if partition.random_state else None
+    return Plan(inputs, outputs, sizes, steps, plan_arena(steps, alignment, reads), reads, random_state)
