@@ -8,7 +8,7 @@ from mlcc.errors import ModelError
 from mlcc.ir import DType, interpret, ops
 from mlcc.options import Options, Precision
 from mlcc.passes.pipeline import apply_precision, canonicalise
-from tests.importer.models import agrees, imported, ints, normal, one_node, parse
+from tests.importer.models import agrees, imported, ints, normal, one_node, parse, ranges
 from tests.support.passes import nodes_of, only
 from tests.support.tricky_models import assert_same, run_onnxruntime
 
@@ -45,6 +45,13 @@ def test_the_graph_does_not_grow_with_the_steps():
     assert len(nodes_of(long, ops.MatMul)) == 1
 
 
+def test_operands_may_name_the_batch_differently():
+    model, feeds = layer("GRU", 3, 4, ints(1, 4, 0, dtype=np.int32))
+    inputs = {port.name: port.type.tensor_type.shape.dim for port in model.graph.input}
+    inputs["in0"][1].dim_param, inputs["in4"][0].dim_param = "rows", "count"
+    agrees(model, feeds, options=ranges(rows=(1, 5), count=(1, 8)))
+
+
 def test_a_layer_of_constants_is_folded():
     model, _ = one_node("GRU", normal(4, 1, 3), normal(1, 6, 3), normal(1, 6, 2), fed=0, hidden_size=2)
     graph = canonicalise(imported(model))
@@ -71,7 +78,7 @@ def test_the_weights_and_the_projection_are_halved_unless_a_step_follows(after, 
     [
         ((normal(1, 8, 4), normal(1, 6, 2)), {}, "do not fit hidden_size"),
         ((normal(1, 6, 4), normal(1, 6, 2)), {"activations": ["Tanh"]}, "needs 2 activations"),
-        ((normal(1, 6, 4), normal(1, 6, 2), None, ints(1, 2, dtype=np.int32)), {}, "do not broadcast"),
+        ((normal(1, 6, 4), normal(1, 6, 2), None, ints(1, 2, dtype=np.int32)), {}, "must be equal"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(operands, attributes, message):

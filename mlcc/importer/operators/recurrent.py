@@ -13,6 +13,7 @@ from mlcc.importer.operators.recurrent_steps import run_steps
 from mlcc.importer.registry import operator
 from mlcc.ir import DType, Node, ops
 from mlcc.ir import scalar as sc
+from mlcc.ir.index import Dim
 from mlcc.ir.ops.recurrence import Cell, Stage
 from mlcc.ir.scalar import Scalar
 
@@ -185,11 +186,11 @@ def _layer(
     def initial(state: Node | None) -> Node:
         if state is None:
             return b.full((rows, directions, units), 0, x.dtype)
-        return b.broadcast(state if layout else b.move_axis(state, 0, 1), (rows, directions, units))
+        return _fitted(b, state if layout else b.move_axis(state, 0, 1), (rows, directions, units))
 
     matrices = b.reshape(recurrence, (directions, kind.gates, units, units))
     states = [initial(state) for state in (initial_h, initial_c)[: kind.states]]
-    counts = b.broadcast(b.along(lengths, 0, 1), (rows,)) if lengths else None
+    counts = _fitted(b, b.along(lengths, 0, 1), (rows,)) if lengths else None
     outputs, finals = run_steps(b, op, matrices, counts, states, cell.terms)
 
     if counts:  # As in onnxruntime, an empty row ends with zero states.
@@ -197,6 +198,13 @@ def _layer(
     if layout:
         return [b.move_axis(outputs, 1, 0), *finals]
     return [b.move_axis(outputs, 2, 1), *(b.move_axis(final, 1, 0) for final in finals)]
+
+
+def _fitted(b: Lowering, x: Node, shape: Sequence[Dim]) -> Node:
+    """`x` with exactly this shape, whatever names the file has for its sizes. An axis of size 1 broadcasts."""
+    require(x.rank == len(shape), f"an operand has {x.rank} dimensions where {len(shape)} are needed")
+    named = [1 if own == 1 else wanted for own, wanted in zip(x.shape, shape, strict=True)]
+    return b.broadcast(b.with_shape(x, named), shape)
 
 
 def _biases(b: Lowering, bias: Node, late_units: int) -> tuple[Node, Node | None]:

@@ -1,10 +1,10 @@
-"""Takes the steps of a recurrent layer: as one operator, or where that would not pay, as a product for each step."""
+"""Takes the steps of a recurrent layer: as one operator or, if they are few or the weights large, as a loop."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlcc.importer.limits import check_steps
+from mlcc.importer.loops import repeat, row_of
 from mlcc.importer.lowering import Lowering
 from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
@@ -23,7 +23,7 @@ def run_steps(
     steps, rows = terms[0].shape[:2]
     is_short = isinstance(steps, int) and 0 < steps <= _MOST_UNROLLED_STEPS
     is_large = ix.upper(ix.product(weights.shape[1:])) > _MOST_RESIDENT_WEIGHTS
-    if is_short or (is_large and isinstance(steps, int) and steps):
+    if is_short or is_large:
         return _step_by_step(b, op, weights, lengths, initial, terms)
 
     lengths = lengths or b.generate((rows,), lambda _: sc.index_value(steps, DType.INT32))
@@ -41,11 +41,11 @@ def _step_by_step(
     def trip(index: Dim, states: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         next_states, outputs = [], []
         for way, backward in enumerate(op.backward):
-            time = steps - 1 - index if backward else index
             old = states[way * count : (way + 1) * count]
-            new = _step(b, op.cell, matrices[way], old, [b.pick(b.pick(term, 2, way), 0, time) for term in terms])
+            new = _step(b, op.cell, matrices[way], old, [_term_at(b, term, way, backward, index) for term in terms])
             output = new[0]
             if lengths:
+                time = steps - 1 - index if backward else index
                 is_active = _is_before(b, time, b.along(lengths, 0, 2))
                 output = b.map(lambda active, value: sc.where(active, value, 0), is_active, output)
                 new = [b.wide(sc.where, is_active, *pair) for pair in zip(new, old, strict=True)]
@@ -54,11 +54,7 @@ def _step_by_step(
         return next_states, outputs
 
     starts = [b.cast(b.pick(state, 1, way), state.dtype.arithmetic) for way in directions for state in initial]
-    ends, taken = starts, []
-    for index in range(check_steps(steps)):
-        ends, row = trip(index, ends)
-        taken.append(row)
-    stacks = [b.stack(rows, 0) for rows in zip(*taken, strict=True)]
+    ends, stacks = repeat(b, steps, starts, trip)
     in_time = [b.flip(stack, 0) if backward else stack for stack, backward in zip(stacks, op.backward, strict=True)]
     return b.stack(in_time, 2), [b.cast(b.stack(ends[state::count], 1), weights.dtype) for state in range(count)]
 
@@ -68,6 +64,13 @@ def _matrix(b: Lowering, weights: Node, direction: int, gates: range) -> Node:
     units = weights.shape[-1]
     own = b.slice(b.pick(weights, 0, direction), 0, gates.start, len(gates))
     return b.swap_last(b.reshape(own, (len(gates) * units, units)))
+
+
+def _term_at(b: Lowering, term: Node, direction: int, backward: bool, trip: Dim) -> Node:
+    own = b.pick(term, 2, direction)
+    if own.shape[0] == 1:
+        return b.pick(own, 0, 0)
+    return row_of(b, b.flip(own, 0) if backward else own, trip)
 
 
 def _is_before(b: Lowering, time: Dim, lengths: Node) -> Node:

@@ -112,6 +112,17 @@ def test_one_build_at_any_length_with_half_weights():
             assert_close(found, interpret(graph, empty)[name], name)
 
 
+def test_weights_that_no_cluster_holds_get_a_loop_of_launches():
+    source, _ = onnx_layer("LSTM", 520, lengths=ints(2, 1, dtype=np.int32))
+    source.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "steps"
+    graph = imported(source, Options(dims={"steps": DimensionRange(2, 100, 5000)}))
+    model, program = load_graph(graph, precision="fp32", level=1, strict=False)
+    assert len(program.launches) <= 12
+    assert not any(isinstance(launch.kernel.problem, RecurrenceProblem) for launch in program.launches)
+    with model:
+        assert worst_error(model, source, {"in0": normal(3, 2, 8)}) < 1e-5
+
+
 def test_in_a_megakernel():
     activations = ["Sigmoid", "Tanh", "Sigmoid", "Softsign"]
     source, feeds = onnx_layer(
