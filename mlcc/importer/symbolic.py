@@ -6,6 +6,7 @@ Floats round and fractions do not, so a fraction is kept only if it gives the fi
 
 from __future__ import annotations
 
+import fractions
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
 
 _FINEST_FRACTION = 256  # A float with more binary places is a rounded one, whose products would be rounded again.
+_FINEST_GUESS = 4096
 _LONGEST_REDUCTION = 64
 
 NameSize: TypeAlias = Callable[[sc.Scalar], Index]  # Gives a whole number that is computed in floats a size of its own.
@@ -60,8 +62,9 @@ def as_index(value: sc.Scalar, name_size: NameSize) -> Index:
 
 
 class _Fractions:
-    def __init__(self, name_size: NameSize) -> None:
-        self._name_size = name_size
+    def __init__(self, name_size: NameSize, *, guesses: bool = False) -> None:
+        """With `guesses`, a rounded literal such as 0.1 stands for the simple fraction beside it."""
+        self._name_size, self._guesses = name_size, guesses
         self._known: dict[sc.Scalar, Fraction] = {}
 
     def of(self, value: sc.Scalar) -> Fraction:
@@ -77,14 +80,15 @@ class _Fractions:
 
     def _from_floats(self, value: sc.Scalar) -> Fraction:
         with suppress(NotSymbolic):
-            if _agrees(value, (exact := self._derive(value)).top):
-                return exact
+            guess = _Fractions(self._name_size, guesses=True)._derive(value)
+            if _agrees(value, guess.top):
+                return guess
         return Fraction(self._name_size(value))
 
     def _derive(self, value: sc.Scalar) -> Fraction:
         match value:
-            case sc.Literal(value=number) if math.isfinite(number) and number.as_integer_ratio()[1] <= _FINEST_FRACTION:
-                return Fraction(*number.as_integer_ratio())
+            case sc.Literal(value=number) if math.isfinite(number) and (self._guesses or _is_exact(number)):
+                return Fraction(*fractions.Fraction(number).limit_denominator(_FINEST_GUESS).as_integer_ratio())
             case sc.IndexValue() if ix.is_dim(value.index):
                 return Fraction(value.index)
             case sc.Holds() if all(map(ix.is_dim, value.conditions)):
@@ -98,12 +102,20 @@ class _Fractions:
         raise NotSymbolic
 
 
+def _is_exact(number: sc.Number) -> bool:
+    return math.isfinite(number) and number.as_integer_ratio()[1] <= _FINEST_FRACTION
+
+
 @lru_cache(maxsize=1024)
 def _agrees(value: sc.Scalar, index: Index) -> bool:
-    if any(isinstance(node, sc.Load) for node in sc.walk(value)):  # Then it lies on a side that is never chosen.
+    """A sample of the sizes can confirm exact arithmetic, but not a guess."""
+    parts = list(sc.walk(value))
+    if any(isinstance(part, sc.Load) for part in parts):  # It lies on a side that is never chosen.
         return False
+
     grid = SizeGrid(value, index)
-    return bool(np.all(grid.scalar(value) == grid.dim(index)))
+    is_exact = all(_is_exact(part.value) for part in parts if isinstance(part, sc.Literal))
+    return (grid.complete or is_exact) and bool(np.all(grid.scalar(value) == grid.dim(index)))
 
 
 def _unrolled(value: sc.Reduction) -> sc.Scalar:

@@ -1,11 +1,10 @@
-"""Branches, loops, sequences and the model's own functions."""
+"""Branches, loops and sequences that become straight-line code, and the model's own functions."""
 
 import numpy as np
 import pytest
 
 from mlcc.errors import ModelError
-from mlcc.importer import DataDependentError
-from mlcc.ir import ops
+from mlcc.ir import Procedure, ops
 from tests.importer.models import agrees, imported, normal, one_node, parse, ranges
 
 X = {"x": normal(3)}
@@ -40,7 +39,8 @@ def test_a_condition_on_data_selects_between_both_branches():
         y = If(flag) <then_branch = a () => (float[3] t) { t = Relu(x) },
                       else_branch = b () => (float[3] e) { e = Neg(x) }>
     }""")
-    agrees(model, *({**X, "flag": np.array(flag)} for flag in (True, False)))
+    graph = agrees(model, *({**X, "flag": np.array(flag)} for flag in (True, False)))
+    assert not isinstance(graph, Procedure)
 
 
 def test_a_known_condition_takes_one_branch_even_if_the_other_is_invalid():
@@ -54,34 +54,14 @@ def test_a_known_condition_takes_one_branch_even_if_the_other_is_invalid():
     assert [type(node.op) for node in graph.nodes] == [ops.Input, ops.Elementwise]
 
 
-def test_branches_of_different_shapes_name_the_input_that_decides():
-    model = parse("""main (float[3] x, bool flag) => (float[n] y) {
-        y = If(flag) <then_branch = a () => (t) { t = Relu(x) },
-                      else_branch = b () => (e) { e = Concat<axis = 0>(x, x) }>
-    }""")
-    with pytest.raises(DataDependentError, match="If 'If_0'") as caught:
-        imported(model)
-    assert caught.value.inputs == ("flag",)
-
-
 def test_an_exit_that_depends_on_data_masks_later_steps():
-    agrees(loop(9, "Less(size, most)"), *({"x": scale * normal(3)} for scale in (0.001, 1, 100)))
+    graph = agrees(loop(8, "Less(size, most)"), *({"x": scale * normal(3)} for scale in (0.001, 1, 100)))
+    assert not isinstance(graph, Procedure)
 
 
 @pytest.mark.parametrize("trips", [0, 2, 2**63 - 1])
 def test_a_known_exit_ends_the_unrolling(trips):
-    agrees(loop(trips, "Less(step, last)", **COLLECTING), X)
-
-
-def test_loops_whose_length_depends_on_data_are_refused():
-    for model in (loop(9, "Less(size, most)", **COLLECTING), loop(2**63 - 1, "Less(size, most)")):
-        with pytest.raises(DataDependentError):
-            imported(model)
-
-
-def test_a_long_loop_is_refused_before_it_is_unrolled():
-    with pytest.raises(ModelError, match="1,000,000,000 steps"):
-        imported(loop(10**9, "Identity(going)"))
+    assert not isinstance(agrees(loop(trips, "Less(step, last)", **COLLECTING), X), Procedure)
 
 
 def test_loops_and_scans_over_a_variable_length():

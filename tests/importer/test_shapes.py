@@ -63,10 +63,10 @@ def test_a_variable_size_must_be_a_whole_dimension():
         imported(model, ranges(h=(1, 4)))
 
 
-def test_sizes_with_different_names_do_not_broadcast():
+def test_sizes_that_can_never_be_equal_do_not_broadcast():
     model = parse("main (float[n] a, float[m] b) => (y) { y = Add(a, b) }")
-    with pytest.raises(ModelError, match=r"(?s)Add 'Add_0'.*\[n\] and \[m\].*must match by name"):
-        imported(model, ranges(n=(1, 4), m=(1, 4)))
+    with pytest.raises(ModelError, match=r"(?s)Add 'Add_0'.*\[n\] and \[m\].*widen a range"):
+        imported(model, ranges(n=(2, 4), m=(5, 9)))
 
 
 @pytest.mark.parametrize(("steps", "shape"), [
@@ -133,10 +133,14 @@ def test_a_range_that_goes_below_a_window_is_refused():
 RESHAPE = "main (float[2, 3] x, int64[2] shape) => (y) { target = Abs(shape) y = Reshape(x, target) }"
 
 
-def test_a_shape_from_data_names_the_node_and_the_inputs_to_bind():
-    with pytest.raises(DataDependentError, match="Reshape 'Reshape_1': a shape depends on data") as caught:
-        imported(parse(RESHAPE))
-    assert caught.value.inputs == ("shape",)
+def test_axes_from_data_name_the_node_and_the_inputs_to_bind():
+    model = parse("main (float[2, 3] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
+    with pytest.raises(DataDependentError, match=r"Unsqueeze 'Unsqueeze_0': .* depends on data") as caught:
+        imported(model)
+    assert caught.value.inputs == ("axes",)
+
+
+def test_a_bound_input_is_a_constant():
     graph = import_model(parse(RESHAPE), Options(), constants={"shape": ints(3, -2)}).graph
     assert (list(graph.inputs), shapes(graph)) == (["x"], ["[3, 2]"])
 
