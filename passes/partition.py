@@ -6,6 +6,7 @@ something needs what a step defines, so reads that do not depend on each other s
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -36,7 +37,7 @@ from mlcc.passes.common.sensitivity import Need, find_needs
 
 def partition(graph: Graph) -> Partition:
     """A plain graph is one block, just as it is."""
-    declared = graph.declared if isinstance(graph, Procedure) else {name: x.type for name, x in graph.inputs.items()}
+    declared = graph.declared
     inputs = {name: Parameter(declared[name], _local_for(x), _default_of(x)) for name, x in graph.inputs.items()}
     if isinstance(graph, Procedure):
         return _Partitioner(graph, inputs).run()
@@ -83,6 +84,7 @@ class _Partitioner:
         self._repeatable = _repeatable_nodes(procedure)
         self._home: dict[Node, _Draft] = {}  # Of each node that is computed just once.
         self._places: dict[Node, Place] = {}  # Of those among them that reach memory.
+        self._results = itertools.count()
 
         self._magnitudes, self._huge = magnitudes(procedure), huge_nodes(procedure)
         self._needs = self._find_needs()
@@ -206,7 +208,7 @@ class _Partitioner:
                 operands = tuple(copies[operand] for operand in node.inputs)
                 copies[node] = Node(node.op, operands, node.type, node.origins)
 
-        names = [self._handover(f"result {number}", node) for number, (node, _) in enumerate(draft.stores)]
+        names = [self._handover(f"result {next(self._results)}", node) for node, _ in draft.stores]
         outputs = {name: copies[node] for name, (node, _) in zip(names, draft.stores, strict=True)}
         destinations = {name: place for name, (_, place) in zip(names, draft.stores, strict=True)}
         return Block(Graph(inputs, outputs, tuple(copies.values())), sources, destinations)

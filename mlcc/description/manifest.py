@@ -11,12 +11,13 @@ from mlcc.compiler import Program
 from mlcc.description import Json
 from mlcc.description.domains import find_domains
 from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
+from mlcc.description.steps import describe_bound, describe_steps, nesting_of_kernels
 from mlcc.flags import flags_of
 from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.plan.kernels import Port
+from mlcc.plan.kernels import Plan, Port
 from mlcc.problems import Work
 from mlcc.targets.backend import Backend
 from mlcc.targets.executable import Launch, Megakernel
@@ -28,6 +29,8 @@ def make_manifest(imported: Graph, program: Program, options: Options, backend: 
     in_megakernel = program.megakernel is not None
     works = {problem: problem.work() for problem in {kernel.problem for kernel in plan.kernels}}
     kernels = [_kernel(launch, works[launch.kernel.problem], backend, in_megakernel) for launch in program.launches]
+    for kernel, nesting in zip(kernels, nesting_of_kernels(plan.steps), strict=True):
+        kernel |= {"within": list(nesting)} if nesting else {}
 
     return {
         "mlcc": __version__,
@@ -35,7 +38,8 @@ def make_manifest(imported: Graph, program: Program, options: Options, backend: 
         "precision": options.precision.value,
         "flags": flags_of(options),
         "inputs": _inputs(plan.inputs, imported),
-        "outputs": _outputs(plan.outputs, imported),
+        "outputs": _outputs(plan, imported),
+        **describe_steps(plan),
         "passes": [asdict(record) for record in program.passes],
         "rewrites": [asdict(rewrite) for rewrite in program.rewrites],
         "kernels": kernels,
@@ -59,10 +63,14 @@ def _inputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
     ]
 
 
-def _outputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
+def _outputs(plan: Plan, imported: Graph) -> list[Json]:
     halves = _half_types(imported)
     half_types = {name: sorted(map(str, halves[node])) for name, node in imported.outputs.items()}
-    return [_port(port, half_types=half_types.get(port.name, [])) for port in ports]  # Exposed tensors have none.
+    return [
+        # Exposed tensors have no half types.
+        _port(port, half_types=half_types.get(port.name, []), **describe_bound(port.type.shape, plan.bound_of(port)))
+        for port in plan.outputs
+    ]
 
 
 def _port(port: Port, **more: Any) -> Json:

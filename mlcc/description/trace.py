@@ -11,7 +11,7 @@ from itertools import groupby
 from mlcc.compiler import Program
 from mlcc.description import Json
 from mlcc.ir import Graph, Node
-from mlcc.ir.printer import format_graph
+from mlcc.ir.printer import format_graph, format_partition
 from mlcc.plan.kernels import Buffer, Home, Kernel, Plan
 from mlcc.problems import Access
 from mlcc.targets.executable import Launch, TileTask
@@ -25,12 +25,13 @@ class Tracer:
     def __init__(self, imported: Graph, operators: Mapping[str, str]) -> None:
         """`operators` has the ONNX operator of each node name."""
         self._imported, self._operators = imported, operators
-        self._stages: list[Json] = []
-        self.observe("import", imported)
+        self._stages: list[Json] = [{"name": "import", "text": format_graph(imported)}]
+        self._blocks: dict[tuple[str, ...], str] = {}  # The latest text of each, by its outputs.
 
     def observe(self, name: str, graph: Graph) -> None:
-        """Records the graph as the pass `name` left it."""
-        self._stages.append({"name": name, "text": format_graph(graph)})
+        """Records a block as the pass `name` left it, beside the others that have changed so far."""
+        self._blocks[tuple(graph.outputs)] = format_graph(graph)
+        self._stages.append({"name": name, "text": "\n".join(self._blocks.values())})
 
     def finish(self, program: Program) -> Json:
         """The trace, as plain data."""
@@ -46,7 +47,7 @@ class Tracer:
         ]
 
         return {
-            "stages": [*self._stages, {"name": "fusion", "text": format_graph(program.graph) + listing}],
+            "stages": [*self._stages, {"name": "fusion", "text": format_partition(program.partition) + listing}],
             "nodes": _onnx_nodes(self._imported, self._operators, kernels),
             "kernels": wiring,
             "sources": list(sources),
@@ -101,7 +102,7 @@ def _onnx_nodes(graph: Graph, operators: Mapping[str, str], kernels: Sequence[Ke
 
 
 def _runs_by_origin(graph: Graph) -> list[tuple[str, list[Node]]]:
-    """The nodes that each ONNX node was lowered to. A loop's body appears once for each trip."""
+    """The nodes that each ONNX node was lowered to. An unrolled loop's body appears once for each trip."""
     computed = (node for node in graph.nodes if node.inputs and node.origins)
     return [(origin, list(members)) for origin, members in groupby(computed, lambda node: node.origins[-1])]
 
@@ -111,16 +112,16 @@ def _producers(kernels: Sequence[Kernel]) -> list[list[int]]:
     writers: dict[Buffer, list[int]] = defaultdict(list)
     producers = []
     for number, kernel in enumerate(kernels):
-        producers.append(sorted({writer for buffer in kernel.accessed(Access.READ) for writer in writers[buffer]}))
+        producers.append(sorted({writer for read in kernel.accessed(Access.READ) for writer in writers[read.whole]}))
         for buffer in kernel.accessed(Access.WRITE):
-            writers[buffer].append(number)
+            writers[buffer.whole].append(number)
     return producers
 
 
 def _arena_buffers(plan: Plan) -> list[Json]:
     spans: dict[Buffer, Json] = {}
     for number, kernel in enumerate(plan.kernels):
-        for buffer in kernel.buffers:
+        for buffer in (used.whole for used in kernel.buffers):
             if buffer.home is Home.ARENA:
                 place = {"offset": plan.arena.offsets[buffer], "bytes": buffer.most_bytes, "first": number}
                 spans.setdefault(buffer, place)["last"] = number

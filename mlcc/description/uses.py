@@ -14,6 +14,7 @@ import numpy as np
 from mlcc.ir import Array, DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.control import Assign, Procedure, Read, walk
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.interpreter import evaluate_node
 from mlcc.ir.primitives import REFERENCES
@@ -22,6 +23,7 @@ Range = tuple[float, float]
 
 _HIDING_SCORE = -1000  # A softmax gives no weight to a score that is this much lower.
 _MOST_EVALUATED_ELEMENTS = 1 << 20
+_LARGEST_SEEDED_SIZE = 64
 _MOST_EVALUATED_DEPTH = 8
 _CONVERSIONS = frozenset({"cast", "floor", "ceil", "round", "abs", "round_to_float16", "round_to_bfloat16"})
 _EXPONENT_RANGE = (-10.0, 10.0)
@@ -91,6 +93,13 @@ def find_uses(graph: Graph, sizes: Sizes) -> dict[str, Uses]:
     return {name: _UseFinder(graph, sizes, known, scores).follow(node) for name, node in graph.inputs.items()}
 
 
+def _sizes_read(graph: Graph) -> list[tuple[Node, ix.Size]]:
+    """The tensors whose values become sizes."""
+    steps = list(walk(graph.steps)) if isinstance(graph, Procedure) else []
+    sizes = {step.local: step.size for step in steps if isinstance(step, Read)}
+    return [(step.value, sizes[step.local]) for step in steps if isinstance(step, Assign) and step.local in sizes]
+
+
 def _attention_scores(graph: Graph) -> set[Node]:
     """The elementwise steps between a product and the maximum with which a softmax begins."""
     steps = (ops.Elementwise, ops.View)
@@ -128,7 +137,7 @@ class _KnownRanges:
     def _evaluate(self, node: Node, depth: int) -> Array | None:
         if node not in self._arrays:
             elements = math.prod(ix.concrete(dim, self._sizes) for dim in node.shape)
-            if isinstance(node.op, ops.Input) or not depth or not 0 < elements <= _MOST_EVALUATED_ELEMENTS:
+            if isinstance(node.op, ops.Input | ops.Fetch) or not depth or not 0 < elements <= _MOST_EVALUATED_ELEMENTS:
                 return None
             operands = [self._evaluate(operand, depth - 1) for operand in node.inputs]
             arrays = [array for array in operands if array is not None]
@@ -141,6 +150,7 @@ class _UseFinder:
         self._graph, self._sizes, self._known, self._scores = graph, sizes, known, scores
         self._followed: dict[Node, _Linear] = {}
         self._uses = Uses()
+        self._reads = _sizes_read(graph)
 
     def follow(self, source: Node) -> Uses:
         self._followed[source] = _Linear(1, 0, 0)
@@ -151,6 +161,8 @@ class _UseFinder:
                     self._followed[node] = value
 
         self._note_numbers([self._followed.get(node) for node in self._graph.results])
+        for count, size in self._reads:
+            self._note_limit(self._followed.get(count), size.low, min(size.high, _LARGEST_SEEDED_SIZE))
         return self._uses
 
     def _note_numbers(self, values: Sequence[Value]) -> None:
@@ -166,7 +178,7 @@ class _UseFinder:
         followed = [self._followed.get(operand) for operand in node.inputs]
         first = followed[0]
         match node.op:
-            case ops.View() | ops.Concat():
+            case ops.View() | ops.Concat() | ops.Fetch():
                 return next(filter(None, followed))
             case ops.Gather(axes=axes):
                 self._note_indices(node.inputs[0], axes, followed[1:])

@@ -14,7 +14,7 @@ from mlcc.importer.recorder import OpenBody, defines_any
 from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.control import Assign, Branch, Let
+from mlcc.ir.control import Assign, Branch, Let, sizes_in
 from mlcc.ir.index import Dim
 
 _CHEAP_OPERATORS = (ops.Stored, ops.Generate, ops.Elementwise, ops.View, ops.Concat, ops.Gather, ops.Reduce)
@@ -197,4 +197,5 @@ class _Merge:
                 self._dims[dims] = size.expression
             else:
                 self._dims[dims] = steps.let(name, sc.where(sc.holds([self._flag - 1]), *values), low, usual, high)
+            steps.ceilings |= dict.fromkeys(sizes_in(self._dims[dims]), dims)
         return self._dims[dims]

@@ -59,7 +59,7 @@ def guess_carry(b: Lowering, first: Value, second: Value, probe: OpenBody) -> Ca
         start, end = _as_count(b, first), _as_count(b, second)
         if start is not None and end is not None and first.type == second.type and not defines_any(probe, end):
             return Counter(first, start, end - start)
-        return Stored(first).grown(first, second)
+        return Stored(first).grown(b, first, second)
     if isinstance(first, Node) or isinstance(second, Node):
         raise ModelError("a loop turns a tensor into a sequence, or a sequence into a tensor")
 
@@ -67,7 +67,7 @@ def guess_carry(b: Lowering, first: Value, second: Value, probe: OpenBody) -> Ca
         sample = second or first
         example = sample if isinstance(sample, Packed) else pack(b, sample, partial(defines_any, probe))
     packed = pack_like(b, first, example)
-    return Stored(packed.tensor, example=packed).grown(packed.tensor, example.tensor)
+    return Stored(packed.tensor, example=packed).grown(b, packed.tensor, example.tensor)
 
 
 def _as_count(b: Lowering, node: Node) -> Dim | None:
@@ -126,13 +126,13 @@ class Stored(Carry):
     appends: bool = True
     example: Packed | None = None  # If the tensor holds a sequence.
 
-    def grown(self, current: Node, following: Node) -> Stored:
+    def grown(self, b: Lowering, current: Node, following: Node) -> Stored:
         if (current.dtype, current.rank) != (following.dtype, following.rank):
             message = "a loop changes the type or the rank of a value that it carries"
             raise ModelError(message, found=f"{current.type}, and then {following.type}")
 
         changes = {axis: new - old for axis, (old, new) in enumerate(zip(current.shape, following.shape, strict=True))}
-        found = {axis: max(ix.upper(change), 0) for axis, change in changes.items() if change != 0}
+        found = {axis: max(b.steps.upper(change), 0) for axis, change in changes.items() if change != 0}
         if found.keys() <= self.growth.keys() and (self._is_unbounded or self._covers(found)):
             return self
         growth = {axis: max(found.get(axis, 0), self.growth.get(axis, 0)) for axis in {*found, *self.growth}}
@@ -142,12 +142,16 @@ class Stored(Carry):
         return all(amount <= self.growth[axis] for axis, amount in growth.items())
 
     @property
+    def grows(self) -> bool:
+        return any(self.growth.values())
+
+    @property
     def _is_unbounded(self) -> bool:
         return self.revisions > 1
 
     @property
     def _is_in_place(self) -> bool:
-        return self.appends and bool(self.growth)
+        return self.appends and self.grows
 
     def enter(self, frame: Frame) -> Value:
         dims = enumerate(self.first.shape)
@@ -171,7 +175,7 @@ class Stored(Carry):
 
     def revised(self, frame: Frame, current: Value, following: Value) -> Carry:
         old, new = self._tensor(frame.b, current), self._tensor(frame.b, following)
-        grown = self.grown(old, new)
+        grown = self.grown(frame.b, old, new)
         return replace(grown, appends=False) if grown._is_in_place and not _extends_end(old, new) else grown
 
     def leave(self, frame: Frame, current: Value, following: Value) -> None:

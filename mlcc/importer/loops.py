@@ -131,7 +131,7 @@ class _RealLoop:
             return min(own, (measurer.bound() if is_from_data else measurer.named_bound()) or own)
         if bound := measurer.bound():
             return bound
-        if self._loop.collects or any(isinstance(carry, Stored) and carry.growth for carry in self._carries):
+        if self._loop.collects or any(isinstance(carry, Stored) and carry.grows for carry in self._carries):
             limit = self._loop.limit_operand
             source = limit if limit and self._b.is_data(limit) else self._loop.going
             raise measurer.missing_bound(source, "the number of trips")

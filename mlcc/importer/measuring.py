@@ -15,7 +15,7 @@ from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.control import Assign, Message, Read
-from mlcc.ir.index import Dim, Index
+from mlcc.ir.index import Dim, Index, Size
 
 if TYPE_CHECKING:
     from mlcc.importer.lowering import Lowering
@@ -67,27 +67,31 @@ class Measurer:
 
     def capped(self, count: Node, most: Dim) -> Dim:
         """A count that cannot exceed `most`."""
-        return self._size(count, min(ix.upper(most), self.named_bound() or ix.upper(most)))
+        if (known := self.known(count)) is not None:
+            return known
+        size = self._read(count, min(ix.upper(most), self.named_bound() or ix.upper(most)))
+        self._b.steps.ceilings[size] = (most,)
+        return size.expression
 
     def bounded(self, count: Node, most: Dim | None = None) -> Dim:
         """A count that the file computes, which needs a bound unless the way that it is computed limits it."""
         if (known := self.known(count)) is not None:
             return known
+        if (clamped := self._b.steps.recall(sc.call("maximum", self.formula(count), 0))) is not None:
+            return clamped  # It is the same wherever the count is valid.
+
         own = int(interval_of(count).high) if most is None else min(int(interval_of(count).high), ix.upper(most))
         if (bound := self.bound()) is None and own > LARGEST_OWN_CAP and most is None:
             raise self.missing_bound(count)
-        return self._size(count, min(own, bound or own))
+        return self._read(count, min(own, bound or own)).expression
 
     def saturated(self, count: Node) -> Dim:
         """A count on which no memory depends, such as a limit on trips. A huge one is only known to be huge."""
         limit = LARGEST_OWN_CAP * 64
         clamped = self._b.map(lambda x: sc.call("minimum", sc.call("maximum", x, 0), limit), count)
-        return self._size(clamped, limit)
+        return self._read(clamped, limit).expression if (known := self.known(clamped)) is None else known
 
-    def _size(self, count: Node, most: int) -> Dim:
-        if (known := self.known(count)) is not None:
-            return known
-
+    def _read(self, count: Node, most: int) -> Size:
         b, interval = self._b, interval_of(count)
         high = max(min(most, int(interval.high)), 0)
         size = b.steps.new_size(b.site.tensors[0], min(int(interval.low > 0), high), (high + 2) // 3, high)
@@ -98,7 +102,7 @@ class Measurer:
         local = ops.Local(DType.INT64, 1)
         b.steps.add(Assign(local, b.cast(b.reshape(count, ()), DType.INT64)), Read(size, local, complaint))
         b.steps.remember(_without_casts(self.formula(count)), size.expression)
-        return size.expression
+        return size
 
     # ---- What an element is ----
 

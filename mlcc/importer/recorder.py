@@ -26,6 +26,7 @@ class Recorder:
     def __init__(self) -> None:
         self.bodies = [OpenBody()]
         self.measured: set[Size] = set()  # Those that are read from the device.
+        self.ceilings: dict[Size, tuple[Dim, ...]] = {}  # Some sizes never exceed the largest of these.
         self._names: set[str] = set()
 
     def declare(self, sizes: Iterable[Size], steps: Iterable[Let | Check]) -> None:
@@ -60,6 +61,13 @@ class Recorder:
 
     def is_measured(self, dim: Dim) -> bool:
         return not self.measured.isdisjoint(ix.leaves(dim))
+
+    def upper(self, dim: Dim) -> int:
+        """A bound that also uses the ceilings, so it can tell how much a size has grown."""
+        for size in reversed(self.ceilings):
+            if size in ix.leaves(dim) and size not in ix.leaves(rest := dim - size.expression):
+                return min(ix.upper(dim), max(self.upper(rest + ceiling) for ceiling in self.ceilings[size]))
+        return ix.upper(dim)
 
     def new_size(self, name: str, low: int, usual: int, high: int) -> Size:
         """A size under this name or, if that is taken, with a number after it."""

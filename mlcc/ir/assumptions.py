@@ -30,7 +30,7 @@ def nearest_allowed(graph: Graph, sizes: Sizes) -> dict[str, int]:
                 broken += 1
         return broken, machine.sizes
 
-    fewest, best = judged(sizes)
+    fewest, best = judged({size.name: sizes.get(size.name, size.usual) for size in graph.sizes})
     for size in reversed(graph.sizes):
         present = best[size.name]
         nearby = {*range(present - _FARTHEST, present + _FARTHEST + 1), *sizes.values()}

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mlcc.ir import index as ix
@@ -104,12 +103,12 @@ class Procedure(Graph):
     """
 
     steps: Steps[Statement]
-    declared: Mapping[str, TensorType]  # The inputs as callers see them. Their nodes' types use what is assumed.
+    interface: Mapping[str, TensorType]  # The input nodes' own types already use what is assumed.
     random_state: Local | None = None
 
-    @cached_property
-    def sizes(self) -> tuple[Size, ...]:
-        return tuple(sizes_in(tuple(self.declared.values())))
+    @property
+    def declared(self) -> Mapping[str, TensorType]:
+        return self.interface
 
 
 # ---- Traversal -----------------------------------------------------------------------------------------------

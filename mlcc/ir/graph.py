@@ -63,10 +63,15 @@ class Graph:
         """The nodes that are outputs."""
         return frozenset(self.outputs.values())
 
+    @property
+    def declared(self) -> Mapping[str, TensorType]:
+        """The inputs as callers see them."""
+        return {name: node.type for name, node in self.inputs.items()}
+
     @cached_property
     def sizes(self) -> tuple[ix.Size, ...]:
         """The run-time dimensions, in the order in which the inputs first have them."""
-        found = (leaf for node in self.inputs.values() for dim in node.shape for leaf in ix.leaves(dim))
+        found = (leaf for tensor in self.declared.values() for dim in tensor.shape for leaf in ix.leaves(dim))
         return tuple(leaf for leaf in dict.fromkeys(found) if isinstance(leaf, ix.Size))
 
     @property

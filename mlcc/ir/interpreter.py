@@ -14,7 +14,7 @@ from mlcc.ir.control import Assign, Branch, Check, Let, Loop, Message, Procedure
 from mlcc.ir.evaluate import Evaluator, Sizes, concrete_shape
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.ops import Fetch, Input, Local
-from mlcc.ir.types import Array
+from mlcc.ir.types import Array, TensorType
 
 
 def evaluate_node(node: Node, inputs: Sequence[Array], sizes: Sizes | None = None) -> Array:
@@ -22,12 +22,11 @@ def evaluate_node(node: Node, inputs: Sequence[Array], sizes: Sizes | None = Non
         return np.asarray(node.op.reference(inputs, sizes or {})).astype(node.dtype.numpy, copy=False)
 
 
-def sizes_of(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, int]:
+def implied_sizes(declared: Mapping[str, TensorType], feeds: Mapping[str, Array]) -> dict[str, int]:
     """The run-time dimensions that the fed arrays imply."""
     sizes = {}
     for name, array in feeds.items():
-        declared = graph.declared[name] if isinstance(graph, Procedure) else graph.inputs[name].type
-        for dim, extent in zip(declared.shape, array.shape, strict=True):
+        for dim, extent in zip(declared[name].shape, array.shape, strict=True):
             if isinstance(size := ix.as_atom(dim), ix.Size):
                 sizes[size.name] = extent
     return sizes
@@ -35,7 +34,7 @@ def sizes_of(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, int]:
 
 def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Every output, by name. Unlike a kernel, it rounds each node's result to that node's type."""
-    sizes = sizes_of(graph, feeds)
+    sizes = implied_sizes(graph.declared, feeds)
     if isinstance(graph, Procedure):
         machine = _StatementMachine(sizes, feeds)
         machine.run(graph.steps)
@@ -54,7 +53,7 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
 
 
 class Machine(Generic[Work]):
-    """Takes steps as a library's host code does, and raises `InputError` where that fails. State starts at 0."""
+    """Takes steps as a library's host code does after `seed(0)`, and raises `InputError` where that fails."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = dict(sizes)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, is_dataclass
+from typing import Any
 
 from mlcc.ir import scalar as sc
+from mlcc.ir.blocks import Block, Partition, Place
+from mlcc.ir.control import Assign, Branch, Check, Let, Loop, Procedure, Read, Statement, Steps
 from mlcc.ir.graph import Graph, Node
-from mlcc.ir.ops import Constant, Input
+from mlcc.ir.ops import Constant, Fetch, Input, Local
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<=", "equal": "=="}
 
@@ -78,11 +82,68 @@ def format_operator(node: Node) -> str:
 
 
 def format_graph(graph: Graph) -> str:
-    names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
-    lines = []
-    for node in graph.nodes:
-        inputs = f" ({', '.join(names[operand] for operand in node.inputs)})" if node.inputs else ""
-        origins = f"  # {', '.join(map(json.dumps, node.origins))}" if node.origins else ""
-        lines.append(f"{names[node]}: {node.type} = {format_operator(node)}{inputs}{origins}")
+    names, place = {node: f"%{number}" for number, node in enumerate(graph.nodes)}, _PlaceNames()
+
+    def format_statement(statement: Statement) -> list[str]:
+        if isinstance(statement, Assign):
+            return [f"{place(Place(statement.local, statement.offset))} = {names[statement.value]}"]
+        if isinstance(fetch := statement.op, Fetch):
+            return [f"{names[statement]}: {statement.type} = {place(Place(fetch.local, fetch.offset))}"]
+
+        inputs = f" ({', '.join(names[operand] for operand in statement.inputs)})" if statement.inputs else ""
+        origins = f"  # {', '.join(map(json.dumps, statement.origins))}" if statement.origins else ""
+        return [f"{names[statement]}: {statement.type} = {format_operator(statement)}{inputs}{origins}"]
+
+    lines = list(_format_steps(graph.steps if isinstance(graph, Procedure) else graph.nodes, format_statement, place))
     lines += [f"output {json.dumps(name)} = {names[node]}" for name, node in graph.outputs.items()]
     return "\n".join(lines) + "\n"
+
+
+def format_partition(partition: Partition) -> str:
+    """A model that is one block reads as that graph alone."""
+    if len(partition.steps) == 1 and partition.blocks:
+        return format_graph(partition.blocks[0].graph)
+
+    ports = (*partition.inputs.items(), *partition.outputs.items())
+    place = _PlaceNames({port.local: json.dumps(name) for name, port in ports})
+
+    def format_block(block: Block) -> list[str]:
+        sources = (f"{json.dumps(name)} from {place(source)}" for name, source in block.inputs.items())
+        results = (f"{json.dumps(name)} to {place(target)}" for name, target in block.outputs.items())
+        return [f"block {', '.join((*sources, *results))}:", *_indented(format_graph(block.graph).splitlines())]
+
+    return "".join(f"{line}\n" for line in _format_steps(partition.steps, format_block, place))
+
+
+class _PlaceNames(dict[Local, str]):
+    """Numbers the locals that have no name, as they are met."""
+
+    def __call__(self, place: Place) -> str:
+        name = self.setdefault(place.local, f"local{len(self)}")
+        return name if place.offset == 0 else f"{name}[{place.offset}:]"
+
+
+def _format_steps(steps: Steps[Any], format_work: Callable[[Any], list[str]], place: _PlaceNames) -> Iterator[str]:
+    for step in steps:
+        match step:
+            case Read(size=size):
+                yield f"read {size} in {size.low}..{size.high} from {place(Place(step.local))}"
+            case Let(size=size):
+                yield f"let {size} in {size.low}..{size.high} = {format_scalar(step.value)}"
+            case Check():
+                yield f"check {step.difference} == 0"
+            case Branch():
+                yield f"if {step.condition}:"
+                yield from _indented(_format_steps(step.taken, format_work, place))
+                yield "else:"
+                yield from _indented(_format_steps(step.otherwise, format_work, place))
+            case Loop():
+                yield from (f"carry {size} = {first}, then {following}" for size, first, following in step.carried)
+                yield f"while {_format_conditions(step.conditions)}:"
+                yield from _indented(_format_steps(step.body, format_work, place))
+            case _:
+                yield from format_work(step)
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)

@@ -27,6 +27,7 @@ def print_description(description: Json) -> None:
         say(f"from {file['producer'] or 'an unnamed producer'}; IR version {file['ir_version']}; opsets {opsets}")
 
     _print_ports(description)
+    _print_steps(description)
     if operators := description.get("operators"):
         print_table(["operator", ">nodes"], operators.items(), "Operators")
     if unsupported := description.get("unsupported"):
@@ -50,7 +51,7 @@ def print_kernels(manifest: Json) -> None:
     rows = [
         (
             number,
-            kernel["name"] + (" *" if _is_untried(kernel) else ""),
+            ": ".join([*kernel.get("within", ()), kernel["name"]]) + (" *" if _is_untried(kernel) else ""),
             f"{kernel['time_us']:.1f}",
             _percent(kernel["time_us"], total),
             _percent(kernel["roofline_us"], kernel["time_us"]),
@@ -65,8 +66,18 @@ def print_kernels(manifest: Json) -> None:
     numbers = [">us", ">of run", ">of roofline", "time is", ">registers", ">shared"]
     print_table([">#", "kernel", *numbers, "schedule", "ONNX nodes"], rows, "Kernels", wordy=2)
 
+    if any("within" in kernel for kernel in manifest["kernels"]):
+        say("Totals count each kernel once, whichever branches a run takes and however many trips it makes.")
     if untried := sum(map(_is_untried, manifest["kernels"])):
         say(f"* {counted(untried, 'kernel')} of a form never run on hardware: use `mlcc verify` on a GPU", "yellow")
+
+
+def _print_steps(description: Json) -> None:
+    if reads := description.get("reads"):
+        rows = [(size["name"], size["low"], size["usual"], size["high"]) for size in reads]
+        print_table(["size", ">least", ">tuned at", ">bound"], rows, "Read from the GPU, which the host waits for")
+    if assumptions := description.get("assumptions"):
+        print_table(["assumption"], [[text] for text in assumptions], "Checked when sizes are set", wordy=1)
 
 
 def _is_untried(kernel: Json) -> bool:

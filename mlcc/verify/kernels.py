@@ -7,7 +7,7 @@ an output. Each is compared with what the interpreter gives for the same node wh
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,14 +18,15 @@ from mlcc.building import analyse, write_build
 from mlcc.description import Json
 from mlcc.flags import parse_options
 from mlcc.ir import Array, Graph, Node, ops
-from mlcc.ir.interpreter import sizes_of
+from mlcc.ir.blocks import Block, Partition
+from mlcc.ir.interpreter import Machine, implied_sizes
 from mlcc.ir.types import widen
 from mlcc.passes.common.products import matrix_operands
 from mlcc.plan.kernels import Kernel
 from mlcc.targets.backend import find_backend
 from mlcc.verify.comparison import Comparison, compare
 from mlcc.verify.outputs import Verification, bound_of
-from mlcc.verify.running import run_build
+from mlcc.verify.running import load_build
 
 log = logging.getLogger("mlcc")
 
@@ -66,19 +67,25 @@ def check_kernels(model: Path, verification: Verification) -> list[KernelCheck]:
 
     with TemporaryDirectory(prefix="mlcc-") as scratch:
         write_build(analysis, Path(scratch), link=not verification.emulated)
-        found = run_build(Path(scratch), feeds, emulate=verification.emulated).outputs
+        with load_build(Path(scratch), emulate=verification.emulated) as build, build.context() as context:
+            context.seed(0)
+            names = [output.name for output in build.get_outputs()]
+            found = dict(zip(names, context.run(names, feeds), strict=True))
 
     log.info("interpreting the optimised graph in float32")
     program = analysis.program
     bound = max(bound_of(port, manifest) for port in manifest["outputs"])
     boundaries = {boundary.node: boundary for boundary in program.boundaries}
-    checks = []
-    for node, expected in _unrounded_values(program.graph, feeds):
+    checks: list[KernelCheck] = []
+
+    def check(graph: Graph, node: Node, expected: Array) -> None:
         if boundary := boundaries.get(node):
             kernel = program.plan.kernels[boundary.launch]
             comparison = compare(widen(found.pop(boundary.name)), expected, bound)
             largest = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
-            checks.append(KernelCheck(boundary.launch, kernel, node, comparison, largest, _remedy(program.graph, node)))
+            checks.append(KernelCheck(boundary.launch, kernel, node, comparison, largest, _remedy(graph, node)))
+
+    _UnroundedMachine(program.partition, feeds, check).run(program.partition.steps)
     return sorted(checks, key=lambda check: check.launch)
 
 
@@ -97,18 +104,32 @@ def _remedy(graph: Graph, node: Node) -> tuple[str, ...]:
     return tuple(culprit.origins[-1] for culprit in (node, *products) if culprit.origins)
 
 
-def _unrounded_values(graph: Graph, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
-    """Each node's value, in its arithmetic type. A value is dropped once its last reader has run."""
-    sizes = sizes_of(graph, feeds)
-    values: dict[Node, Array] = {}
-    for node in graph.nodes:
-        with np.errstate(all="ignore"):
-            if isinstance(node.op, ops.Input) and node.op.label in feeds:
-                value = feeds[node.op.label]
-            else:
-                value = node.op.reference([values[operand] for operand in node.inputs], sizes)
-            values[node] = np.asarray(value).astype(node.dtype.arithmetic.numpy, copy=False)
-        yield node, values[node]
-        for operand in dict.fromkeys(node.inputs):
-            if graph.users[operand][-1] is node:
-                del values[operand]
+class _UnroundedMachine(Machine[Block]):
+    """Shows `observe` each node's value, in its arithmetic type. A value is dropped once its last reader has run."""
+
+    def __init__(
+        self, partition: Partition, feeds: Mapping[str, Array], observe: Callable[[Graph, Node, Array], None]
+    ) -> None:
+        super().__init__(implied_sizes({name: port.type for name, port in partition.inputs.items()}, feeds))
+        self._observe = observe
+        for name, port in partition.inputs.items():
+            self.assign(port.local, 0, np.asarray(feeds.get(name, port.default)))
+
+    def do(self, work: Block) -> None:
+        graph = work.graph
+        values: dict[Node, Array] = {}
+        for node in graph.nodes:
+            with np.errstate(all="ignore"):
+                if isinstance(node.op, ops.Input):
+                    value = self.fetch(*work.inputs[node.op.label], node.shape)
+                else:
+                    value = node.op.reference([values[operand] for operand in node.inputs], self.sizes)
+                values[node] = np.asarray(value).astype(node.dtype.arithmetic.numpy, copy=False)
+
+            self._observe(graph, node, values[node])
+            for operand in dict.fromkeys(node.inputs):
+                if graph.users[operand][-1] is node and operand not in graph.results:
+                    del values[operand]
+
+        for name, node in graph.outputs.items():
+            self.assign(*work.outputs[name], values[node])

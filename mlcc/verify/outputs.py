@@ -16,6 +16,7 @@ from mlcc.options import Precision
 from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
 from mlcc.verify.inputs import feeds_for
 from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
+from mlcc.verify.randomness import compare_random_outputs
 from mlcc.verify.reference import Reference, compiled_part
 from mlcc.verify.running import RunResult, load_build, run_model
 from mlcc.verify.trials import Trial, seeded_trials
@@ -55,26 +56,41 @@ def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bo
     with load_build(folder, emulate=emulate) as build:
         if feeds is not None:
             run = run_model(build, feeds)  # First, since its errors say more about wrong inputs.
-            return judge(model, manifest, Trial(feeds, reference.run(feeds)), run)
+            return judge(model, manifest, Trial(feeds, reference.run(feeds)), run, reference)
 
         log.warning("these inputs are seeded; real ones are a better test, so pass some with --inputs IN.npz")
         passed: list[Verification] = []
         for trial in seeded_trials(model, manifest, reference):
-            verification = judge(model, manifest, trial, run_model(build, trial.feeds))
+            try:
+                run = run_model(build, trial.feeds)
+            except InputError as refusal:
+                if not manifest.get("waits"):
+                    raise
+                log.warning("skipping seeded inputs that the build refuses: %s", refusal.message)
+                continue
+
+            verification = judge(model, manifest, trial, run, reference)
             if verification.failures:
                 return replace(verification, also_passed=tuple(earlier.sizes for earlier in passed))
             passed.append(verification)
 
+    if not passed:
+        raise InputError("the build refuses all seeded inputs", hint="pass real ones with --inputs IN.npz")
     return replace(passed[0], also_passed=tuple(later.sizes for later in passed[1:]))
 
 
-def judge(model: Path, manifest: Json, trial: Trial, run: RunResult) -> Verification:
+def judge(
+    model: Path, manifest: Json, trial: Trial, run: RunResult, reference: Reference | None = None
+) -> Verification:
     """Holds each output of a run to its bound."""
     expected = trial.expected
     comparisons = {
         port["name"]: compare(run.outputs[port["name"]], expected[port["name"]], bound_of(port, manifest))
         for port in manifest["outputs"]
     }
+
+    if reference and manifest.get("random"):
+        comparisons |= compare_random_outputs(reference, trial.feeds, expected, run.outputs, comparisons)
 
     if not all(comparison.passed for comparison in comparisons.values()):
         noise = BOUNDS[Precision(manifest["precision"])] * USUAL_SHARE

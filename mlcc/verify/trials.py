@@ -16,6 +16,7 @@ from mlcc.flags import parse_options
 from mlcc.importer import import_model
 from mlcc.ir import Array, Graph
 from mlcc.ir import index as ix
+from mlcc.ir.assumptions import nearest_allowed
 from mlcc.verify.inputs import SEED, draw, plain_domain, seeded_feeds
 from mlcc.verify.reference import Reference
 
@@ -42,14 +43,18 @@ def seeded_trials(model: Path, manifest: Json, reference: Reference) -> Iterator
         yield Trial(feeds, reference.run(feeds))
         return
 
-    usual, *others = sizes_to_try(manifest["sizes"])
+    allowed = (nearest_allowed(graph, sizes) for sizes in sizes_to_try(manifest["sizes"]))
+    distinct = {tuple(sizes.items()): sizes for sizes in allowed}
+    usual, *others = distinct.values()
     yield _trial(graph, manifest, usual, reference)
 
     for sizes in others:
         try:
             trial = _trial(graph, manifest, sizes, reference)
         except InputError as error:
-            log.warning("skipping %s, which onnxruntime refuses: %s", _spelled(sizes), error.found or error.message)
+            log.warning(
+                "skipping %s, which onnxruntime refuses: %s", _spelled(graph, sizes), error.found or error.message
+            )
         else:
             yield trial
 
@@ -79,13 +84,13 @@ def _trial(graph: Graph, manifest: Json, sizes: Mapping[str, int], reference: Re
     domains = find_domains(graph, sizes)
     try:
         feeds = _feeds(graph, manifest, sizes, domains)
-        return Trial(feeds, reference.run(feeds), _spelled(sizes))
+        return Trial(feeds, reference.run(feeds), _spelled(graph, sizes))
     except InputError as refusal:
         plain = {name: plain_domain(node.dtype) for name, node in graph.inputs.items()}
         feeds = _feeds(graph, manifest, sizes, plain)
         expected = reference.run(feeds)
         log.warning("integers are 1 and nothing is padded, since onnxruntime refuses varied ones: %s", refusal.found)
-        return Trial(feeds, expected, _spelled(sizes))
+        return Trial(feeds, expected, _spelled(graph, sizes))
 
 
 def _feeds(graph: Graph, manifest: Json, sizes: Mapping[str, int], domains: Mapping[str, Domain]) -> dict[str, Array]:
@@ -100,5 +105,5 @@ def _feeds(graph: Graph, manifest: Json, sizes: Mapping[str, int], domains: Mapp
     return feeds
 
 
-def _spelled(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+def _spelled(graph: Graph, sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{size.name}={sizes.get(size.name, size.usual)}" for size in graph.sizes)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mlcc.ir import index as ix
-from mlcc.ir.interpreter import sizes_of
+from mlcc.ir.interpreter import implied_sizes
 from mlcc.options import Options, Precision
 from mlcc.passes.manager import PassManager
 from mlcc.passes.pipeline import apply_precision, group_kernels, prepare
@@ -28,7 +28,7 @@ def plan_of(graph, precision=Precision.TF32, level=1, backend=BACKEND):
 
 def execute(plan, graph, feeds):
     """Intermediate tensors really share the arena, which starts out as NaN."""
-    sizes, arena = sizes_of(graph, feeds), np.full(plan.arena.bytes, 255, np.uint8)
+    sizes, arena = implied_sizes(graph.declared, feeds), np.full(plan.arena.bytes, 255, np.uint8)
     memory = {port.buffer: feeds[port.name].ravel() for port in plan.inputs}
     for port in plan.outputs:
         memory[port.buffer] = np.full(ix.concrete(port.type.bytes, sizes), 255, np.uint8).view(port.type.dtype.numpy)

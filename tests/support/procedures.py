@@ -49,7 +49,8 @@ def rows(counts, width=4, name="x", **others):
 BRANCHES = {
     "products_of_different_widths": case(
         """main (float[2, 4] x, bool flag) => (y, z) {
-            y = If(flag) <then_branch = a () => (t) { t = MatMul(x, w) }, else_branch = b () => (e) { e = MatMul(x, v) }>
+            y = If(flag) <then_branch = a () => (t) { t = MatMul(x, w) },
+                          else_branch = b () => (e) { e = MatMul(x, v) }>
             z = Softmax(y)
         }""",
         each("flag", [True, False, False, True], x=normal(2, 4)),
@@ -67,7 +68,8 @@ BRANCHES = {
     ),
     "a_size_from_data_in_one_side": case(
         """main (float[6] x, int64[1] k, bool flag) => (y, z) {
-            y = If(flag) <then_branch = a () => (t) { t, places = TopK(x, k) }, else_branch = b () => (e) { e = Neg(x) }>
+            y = If(flag) <then_branch = a () => (t) { t, places = TopK(x, k) },
+                          else_branch = b () => (e) { e = Neg(x) }>
             z = ReduceSum(y)
         }""",
         [{"x": normal(6), "k": ints(k), "flag": np.array(flag)} for k, flag in ((2, True), (99, False), (0, True))],
@@ -173,7 +175,6 @@ LOOPS = {
         }""",
         each("x", [normal(12), np.arange(12, dtype=np.float32)]),
         reads=1,
-        bounds=12,
     ),
     "a_tensor_that_doubles": case(
         """main (float[1] x, int64 trips) => (y) {
@@ -189,7 +190,8 @@ LOOPS = {
             shape = Shape(x) length = Gather(shape, zero) none = SequenceEmpty()
             list = Loop(length, "", none) <body = f (int64 i, bool go, old) => (on, new) {
                 on = Identity(go) row = Gather(x, i) h = MatMul(row, w) new = SequenceInsert(old, h) }>
-            y = ConcatFromSequence<axis = 1, new_axis = 1>(list) item = SequenceAt(list, at) count = SequenceLength(list)
+            y = ConcatFromSequence<axis = 1, new_axis = 1>(list)
+            item = SequenceAt(list, at) count = SequenceLength(list)
         }""",
         [*rows([10], at=np.array(-2)), *rows([1], at=np.array(0))],
         reads=0,
@@ -235,7 +237,7 @@ SIZES_FROM_DATA = {
             y = Add(mixed, zeros)
         }""",
         each("durations", np.float32([[1.5, 2, 0.2], [0, 0, 0], [20, 20, 24]]), x=normal(3, 4)),
-        reads=2,
+        reads=1,
         bounds=64,
     ),
     "a_range_of_floats": case(

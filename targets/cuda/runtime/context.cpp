@@ -85,10 +85,10 @@ void Context::get_shape(int port, bool bound, int64_t* shape, size_t* bytes) {
   if (bytes) *bytes = shapes.bytes[port];
 }
 
-// The key is scrambled, so that near seeds do not give one sequence with a shift.
+// Near seeds get keys that are far apart, so their sequences do not overlap.
 void Context::seed(uint64_t seed) {
   if (description.random_state < 0) return;
-  const uint64_t state[] = {std::mt19937_64(seed)(), 0};
+  const uint64_t state[] = {seed * 0xd1342543de82ef95, 0};
   char* place = addresses_.arena + description.random_state;
   check(cudaMemcpyAsync(place, state, sizeof state, cudaMemcpyHostToDevice, stream()), "seeding the model");
   check(cudaStreamSynchronize(stream()), "seeding the model");
