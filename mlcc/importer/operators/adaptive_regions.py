@@ -74,7 +74,8 @@ def _weights(b: Lowering, axis: _Axis, unread: float) -> Node:
         clamped = clamp(place, 0, sc.index_value(axis.extent - 1, place.dtype))
         offset = pixel - sc.call("floor", clamped)
         is_read = (sample < count) & _is_on_image(axis.extent, place) & (offset >= 0) & (offset <= 1)
-        return sc.where(is_read, 1 - sc.call("abs", clamped - pixel), unread)
+        # The limit changes no weight. It shows that they are small, unlike positions, so tensor cores may read them.
+        return sc.where(is_read, sc.call("minimum", 1 - sc.call("abs", clamped - pixel), 1), unread)
 
     dtype = axis.sizes.dtype
     pixels, nearby = b.arange(axis.extent, 2, 4, dtype), b.arange(_NEARBY_SAMPLES, 3, 4, dtype)
