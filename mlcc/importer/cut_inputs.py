@@ -69,6 +69,8 @@ class _Typing:
         self.inferred = {name: self._known[name] for name in names}
         self.new_dims: dict[str, DimensionRange] = {}
         self.notices: list[str] = []
+        kept = (info for info in part.graph.input if info.name not in computed and info.name not in options.shapes)
+        self._kept_sizes = {dim for info in kept for dim in declared_shape(info) or () if isinstance(dim, str)}
         self._labels: dict[ix.Dim, str] = {}
 
     def declare(self, import_part: Callable[[Options], Graph]) -> dict[str, onnx.ValueInfoProto]:
@@ -105,13 +107,15 @@ class _Typing:
         return helper.make_tensor_value_info(name, code_of(tensor.dtype), shape)
 
     def _label(self, dim: ix.Dim, own_name: str) -> int | str:
-        """A size that was a formula of others becomes one of its own, since a run learns sizes from the inputs."""
+        """A run learns sizes from the inputs, so a formula of those that are gone becomes a size of its own."""
         if own_name in self._options.dims:
             return own_name
         if isinstance(dim, int):
             return dim
         if isinstance(size := ix.as_atom(dim), ix.Size) and size.name in self._options.dims:
             return size.name
+        if _is_formula_of(str(dim), self._kept_sizes):
+            return str(dim)
         if dim not in self._labels:
             low, high = ix.bounds(dim)
             self._labels[dim] = own_name
@@ -169,6 +173,11 @@ def _formals(
 
 def _schema_type(code: int) -> str:
     return f"tensor({TensorProto.DataType.Name(code).lower()})"
+
+
+def _is_formula_of(text: str, sizes: set[str]) -> bool:
+    """Whether it has only those names, numbers, and the arithmetic that a dimension's name may spell."""
+    return all(word.isdigit() or word in sizes for word in re.findall(r"[^-+*/%() ]+", text))
 
 
 def _axis_name(tensor: str, axis: int) -> str:

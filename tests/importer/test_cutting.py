@@ -75,6 +75,12 @@ def test_a_formula_of_dropped_sizes_varies_by_itself(dims):
     assert [(size.low, size.usual, size.high) for size in graph.sizes] == [(2, 5, 10)]
 
 
+def test_a_formula_of_sizes_that_stay_is_kept():
+    text = STRIDED.replace("Neg(pooled)", "Add(pooled, again)  again = MaxPool<kernel_shape = [2], strides = [2]>(x)")
+    graph = cut(text, from_tensors=["pooled"], dims={"length": "4:10:20"})
+    assert types(graph.inputs) == {"pooled": "float32[1, 1, (length // 2)]", "x": "float32[1, 1, length]"}
+
+
 @pytest.mark.parametrize(
     ("reader", "expected"), [("MatMul(encoded, weights)", "float32[2, 4]"), ("Gather(weights, encoded)", "int64[2, 4]")]
 )
