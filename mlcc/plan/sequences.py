@@ -1,4 +1,4 @@
-"""Lowers suppression, and the scans, sorts and scatters whose elements would repeat too much work on their own."""
+"""Lowers the operators that work on whole rows, unless those are short enough for each element's own formula."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from mlcc.ir.ops.base import replaced
 from mlcc.ir.ops.indexing import addressed
 from mlcc.ir.ops.suppression import EDGES
 from mlcc.plan.inlining import Inliner
-from mlcc.problems import Problem, ScanProblem, ScatterProblem, SortProblem, Store, SuppressionProblem
+from mlcc.problems import Problem, ScanProblem, ScatterProblem, SearchProblem, SortProblem, Store, SuppressionProblem
 
+_ON_ROWS = ops.Scan | ops.Sort | ops.Search | ops.Scatter | ops.Suppress
 _MOST_SEARCHED = 16  # Elements that the operator's own formula may look through, for each one that it computes.
 
 
@@ -21,10 +22,12 @@ def sequence_problem(inliner: Inliner) -> Problem | None:
     """The group's problem, if its anchor is such an operator."""
     group = inliner.group
     anchor, op = group.anchor, group.anchor.op
-    if not isinstance(op, ops.Scan | ops.Sort | ops.Scatter | ops.Suppress) or inliner.fusion.is_loaded(anchor, group):
+    if not isinstance(op, _ON_ROWS) or inliner.fusion.is_loaded(anchor, group):
         return None
     if isinstance(op, ops.Suppress):
         return _suppression(inliner)
+    if isinstance(op, ops.Search):
+        return _search(inliner)
     if isinstance(op, ops.Scatter):
         return _scatter(inliner, op)
 
@@ -92,6 +95,19 @@ def _scatter(inliner: Inliner, op: ops.Scatter) -> Problem | None:
     return ScatterProblem(
         inliner.slots, stores, inliner.is_exact, row, column, source, term, op.combine or "maximum", targets
     )
+
+
+def _search(inliner: Inliner) -> Problem | None:
+    anchor = inliner.group.anchor
+    rows, queries = map(inliner.tensor, anchor.inputs)
+    if ix.upper(rows.shape[-1]) <= _MOST_SEARCHED:
+        return None
+
+    row, column, index = _rows_and_columns(anchor.shape, [anchor.rank - 1])
+    source = ix.variable("source", rows.shape[-1])
+    term, query = rows[*index[:-1], source], queries[index]
+    stores = _stores(inliner, index, sc.argument(0, DType.INT32))
+    return SearchProblem(inliner.slots, stores, inliner.is_exact, row, column, source, term, query)
 
 
 def _suppression(inliner: Inliner) -> Problem:

@@ -12,7 +12,14 @@ from mlcc.problems.gemm import Gemm
 from mlcc.problems.nests import LoopNest, RowNest
 from mlcc.problems.operands import Image, Operand, Patches, Strided, Weights
 from mlcc.problems.recurrence import RecurrenceProblem
-from mlcc.problems.sequences import ScanProblem, ScatterProblem, SequenceProblem, SortProblem, SuppressionProblem
+from mlcc.problems.sequences import (
+    ScanProblem,
+    ScatterProblem,
+    SearchProblem,
+    SequenceProblem,
+    SortProblem,
+    SuppressionProblem,
+)
 
 __all__ = [
     "ACCUMULATOR",
@@ -29,6 +36,7 @@ __all__ = [
     "RowNest",
     "ScanProblem",
     "ScatterProblem",
+    "SearchProblem",
     "SequenceProblem",
     "Slot",
     "SortProblem",

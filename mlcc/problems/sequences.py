@@ -1,4 +1,4 @@
-"""Scans, sorts, scatters and suppression: each result depends on a whole row of terms."""
+"""Scans, sorts, searches, scatters and suppression: each result depends on a whole row of terms."""
 
 from __future__ import annotations
 
@@ -53,9 +53,12 @@ class SequenceProblem(Problem):
         """The results `[row, column]`, at the evaluator's rows and at every column."""
 
     def _along_sources(self, evaluator: Evaluator, value: sc.Scalar) -> Array:
-        sources = np.arange(count_points([self.source], evaluator.sizes))
-        values = evaluator.over({self.source: sources}).scalar(value)
-        return np.broadcast_to(values, (evaluator.index(self.row).size, len(sources)))
+        return self._along(self.source, evaluator, value)
+
+    def _along(self, variable: Index, evaluator: Evaluator, value: sc.Scalar) -> Array:
+        places = np.arange(count_points([variable], evaluator.sizes))
+        values = evaluator.over({variable: places}).scalar(value)
+        return np.broadcast_to(values, (evaluator.index(self.row).size, len(places)))
 
     def _key_parts(self) -> Sequence[Part]:
         return self.row, self.column, self.source, self.term
@@ -96,6 +99,30 @@ class SortProblem(SequenceProblem):
 
     def _key_parts(self) -> Sequence[Part]:
         return *super()._key_parts(), self.descending
+
+
+@dataclass(frozen=True)
+class SearchProblem(SequenceProblem):
+    """The result is the number of terms, which are sorted, that `ops.Search` finds ahead of the column's query."""
+
+    query: sc.Scalar  # In terms of row and column.
+
+    title = "Search"
+    tag = "SearchProblem"
+
+    @property
+    def result(self) -> sc.Scalar:
+        return sc.argument(0, DType.INT32)
+
+    def expressions(self) -> Iterator[sc.Scalar]:
+        yield from (self.query, *super().expressions())
+
+    def _whole_rows(self, evaluator: Evaluator) -> Array:
+        operands = self._along_sources(evaluator, self.term), self._along(self.column, evaluator, self.query)
+        return ops.Search().reference(operands, evaluator.sizes)
+
+    def _key_parts(self) -> Sequence[Part]:
+        return *super()._key_parts(), self.query
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ def ragged_launches():
     b.keep("sort", b.add(ops.Sort(1, 10, True), b.tensor(SINGLE, 2, 3000)))
     operands = b.tensor(SINGLE, 300, 10), b.tensor(SINGLE, 900, 10), b.tensor(DType.INT64, 900, 1)
     b.keep("scatter", b.add(ops.Scatter((None, 1), "add"), *operands))
+    b.keep("search", b.add(ops.Search(), b.tensor(SINGLE, 2, 90), b.tensor(SINGLE, 2, 301)))
     settings = b.constant(0.1, SINGLE), b.constant(40, DType.INT64)
     b.keep("suppress", b.add(ops.Suppress(40), b.tensor(SINGLE, 1, 90, 4), b.tensor(SINGLE, 1, 3, 90), *settings))
     operands = b.weights(HALF, 2, 2, 19, 19), b.tensor(DType.INT32, 5), *(b.tensor(SINGLE, 5, 2, 19) for _ in "hc")

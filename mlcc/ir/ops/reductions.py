@@ -10,7 +10,7 @@ import numpy as np
 from mlcc.errors import ShapeError
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.evaluate import Sizes
+from mlcc.ir.evaluate import Evaluator, Sizes
 from mlcc.ir.index import Index
 from mlcc.ir.ops.base import Op, Tensor, check_axis, common_dtype, replaced
 from mlcc.ir.primitives import identity_of
@@ -116,7 +116,8 @@ class Sort(Op):
 class Search(Op):
     """How many elements of a row come before each query. Inputs: rows in `Sort`'s ascending order, and their queries.
 
-    Both lie along the last axis, and the other axes match.
+    Both lie along the last axis, and the other axes match. Each step of the search settles one bit of the count, which
+    also defines it for the unsorted rows that the tuner tests kernels with.
     """
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -128,13 +129,17 @@ class Search(Op):
 
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
         rows, queries = map(widen, inputs)
-        counts = np.empty(queries.shape, np.int32)
-        for row in np.ndindex(rows.shape[:-1]):
-            counts[row] = np.searchsorted(rows[row], queries[row])
+        extent, dtype = rows.shape[-1], DType.of(rows.dtype)
+        is_ahead = precedes(sc.argument(0, dtype), sc.argument(1, dtype))
+
+        counts = np.zeros(queries.shape, np.int64)
+        for bit in reversed(range(extent.bit_length())):
+            trial = counts + (1 << bit)
+            last = np.take_along_axis(rows, np.minimum(trial, extent) - 1, -1)
+            counts = np.where((trial <= extent) & Evaluator(arguments=(last, queries)).scalar(is_ahead), trial, counts)
         return counts
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
-        """A binary search, which settles one bit of the count in each step."""
         rows, queries = inputs
         extent = rows.shape[-1]
         none = sc.literal(0, DType.INT32)

@@ -1,4 +1,4 @@
-"""Long scans, sorts and scatters against the interpreter."""
+"""Long scans, sorts, searches and scatters against the interpreter."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,14 @@ def sorts(b):
     b.keep("ties", b.add(ops.Sort(0, LENGTH, False), b.tensor(DType.INT8, LENGTH)))
 
 
+def searches(b):
+    def few_values(shape):
+        return b.random.choice([np.nan, np.inf, 0.0, -0.0, 1, -1], shape)
+
+    rows = b.tensor(SINGLE, 2, LENGTH, make=lambda shape: np.sort(few_values(shape)))
+    b.keep("counts", b.add(ops.Search(), rows, b.tensor(SINGLE, 2, 150, make=few_values)))
+
+
 def scatters(b):
     for combine, dtype in ((None, DType.FLOAT16), ("add", SINGLE), ("minimum", DType.INT8)):
         operands = b.tensor(dtype, 300, 10), b.tensor(dtype, LENGTH, 10), b.tensor(DType.INT64, LENGTH, 1)
@@ -45,7 +53,7 @@ def scatters(b):
 @pytest.mark.parametrize("choose", [None, preferring(members=128, tile_m=8, threads=32, capacity=64), sampling(1)])
 def test_results(choose):
     b = Bench()
-    for family in (scans, sorts, scatters):
+    for family in (scans, sorts, searches, scatters):
         family(b)
     b.check(choose, SIZES)
 
@@ -56,7 +64,9 @@ def test_a_sort_of_more_than_the_buffer_holds():
     b.check(preferring(threads=32))
 
 
-@pytest.mark.parametrize(("family", "template"), [(scans, "scan"), (sorts, "sort"), (scatters, "scatter")])
+@pytest.mark.parametrize(
+    ("family", "template"), [(scans, "scan"), (sorts, "sort"), (searches, "search"), (scatters, "scatter")]
+)
 def test_long_sequences_get_their_own_templates(family, template):
     b = Bench()
     family(b)

@@ -1,1 +1,1 @@
-"""Scans, sorts, scatters and suppression."""
+"""Scans, sorts, searches, scatters and suppression."""

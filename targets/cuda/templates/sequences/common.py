@@ -1,4 +1,4 @@
-"""What scans, sorts and scatters share. Their algorithms are in the headers; this spells out the elements."""
+"""What this family's templates share. Their algorithms are in the headers; this spells out the elements."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, spell_liter
 from mlcc.targets.cuda.kernel import CudaKernel
 
 
-def element_method(problem: SequenceProblem, name: str, value: sc.Scalar) -> str:
+def element_method(problem: SequenceProblem, name: str, value: sc.Scalar, along: str = "source") -> str:
     emitter = Emitter(problem)
     result = emitter.value(value)
-    signature = f"{source.C_TYPES[value.dtype]} {name}(const Parameters& p, int row, int source)"
+    signature = f"{source.C_TYPES[value.dtype]} {name}(const Parameters& p, int row, int {along})"
     return source.method(signature, [*emitter.lines, f"return {result};"])
 
 
