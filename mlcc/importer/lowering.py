@@ -68,6 +68,7 @@ class Lowering(Builder):
         self.opset = 0  # The version of the current node's domain.
         self.wanted: tuple[bool, ...] = ()  # Which of the current node's outputs have a name.
         self.narrow: dict[Node, str] = {}  # The file's type for tensors that are held in a wider one.
+        self.masks: dict[Node, Node] = {}  # For each vector of the positions that a mask selects, that mask.
 
         self.random_state = ops.Local(DType.UINT64, 2, is_state=True)  # A key, and the number of runs.
         self.trips: list[Dim] = []  # The index of each loop around the current node.

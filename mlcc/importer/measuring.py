@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlcc.errors import InputError
 from mlcc.importer.intervals import interval_of
+from mlcc.importer.masks import counted_mask
 from mlcc.importer.symbolic import NotSymbolic, as_index
 from mlcc.importer.values import SMALL
 from mlcc.ir import DType, Node, ops
@@ -130,6 +131,8 @@ class Measurer:
         def derive(node: Node, depth: int, index: tuple[Index, ...]) -> sc.Scalar:
             if not self._b.is_data(node) and (value := self._b.values.try_formula(node, index)) is not None:
                 return value
+            if (mask := counted_mask(node)) and (count := self._b.steps.recall(mask.key)) is not None:
+                return sc.index_value(count * mask.repeats, node.dtype)
             if depth and _is_followed(node):
                 tensors = [ops.Tensor(x.type, partial(element, x, depth - 1)) for x in node.inputs]
                 return node.op.element(tensors, index)
