@@ -57,14 +57,9 @@ def test_a_node_runs_at_the_opset_asked_for():
     np.testing.assert_allclose(y.sum((1, 2)), 1, rtol=1e-5)
 
 
-@pytest.mark.parametrize("body", [
-    "y = NonZero(x)",
-    "keep = Greater(x, zero) y = Compress(x, keep)",
-    "y = Unique(x)",
-    "top = ReduceMax<keepdims = 0>(table) count = Cast<to = 7>(top) y = Tile(x, count)",
-])  # fmt: skip
-def test_a_shape_that_depends_on_data_is_refused_and_never_precomputed(body, compiled):
-    model = parse_model(f"g (float[3] x, float[2, 2] table) => (float[n] y) <float zero = {{0}}> {{ {body} }}")
+def test_a_size_that_depends_on_data_and_has_no_bound_is_refused_and_never_precomputed(compiled):
+    body = "top = ReduceMax<keepdims = 0>(table) count = Cast<to = 7>(top) y = Tile(x, count)"
+    model = parse_model(f"g (float[3] x, float[2, 2] table) => (float[n] y) {{ {body} }}")
     with pytest.raises(ModelError, match="'y'"):
         backend.run_model(model, [normal(3), np.ones((2, 2), np.float32)])
     assert compiled == []

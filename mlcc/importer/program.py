@@ -22,7 +22,7 @@ from mlcc.importer.structure import (
 )
 
 _NAMES_SHOWN = 3
-_DATA_DEPENDENT = ("ImageDecoder", "NonMaxSuppression", "Unique")
+_DATA_DEPENDENT = ("ImageDecoder",)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ SAMPLE = [
     "conv_with_strides_padding", "convtranspose_pads", "cumsum_2d_axis_1", "dynamicquantizelinear",
     "gathernd_example_int32", "gemm_all_attributes", "if", "layer_normalization_3d_axis1_epsilon", "lstm_defaults",
     "mod_mixed_sign_int64", "reduce_sum_empty_set", "reflect_pad", "resize_upsample_scales_linear", "scatternd_add",
-    "top_k",
+    "top_k", "nonmaxsuppression_two_batches", "unique_sorted_with_axis",
 ]  # fmt: skip
 
 
@@ -24,13 +24,6 @@ def case_named(name):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_case_passes(name):
     assert suite.outcome_of(case_named(name)) == (suite.PASSED, "")
-
-
-@pytest.mark.parametrize("name", ["nonzero_example", "compress_0", "unique_sorted_without_axis"])
-def test_a_shape_that_depends_on_data_is_refused(name):
-    kind, message = suite.outcome_of(case_named(name))
-    assert kind == suite.REFUSED
-    assert node_cases.operator_of(case_named(name)) in message
 
 
 def test_the_page_counts_each_operator_s_cases():

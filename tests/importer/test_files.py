@@ -64,17 +64,17 @@ def test_a_hugging_face_cache_loads_but_a_link_to_elsewhere_does_not(tmp_path):
 def test_unsupported_nodes_are_all_listed():
     model = parse("""main (float[n, 3] x, bool flag) => (float[n, 3] y) {
         ["first"] a = local.Warp(x)
-        ["second"] b = Unique(a)
+        ["second"] b = ImageDecoder(a)
         y = If(flag) <then_branch = t () => (c) { ["third"] c = local.Warp(b) },
                       else_branch = e () => (d) { d = Neg(b) }>
     }""")
     with pytest.raises(
-        ModelError, match=r"(?s)3 node.*local.Warp: 'first', 'third'.*Unique.*depends on data.*'second'"
+        ModelError, match=r"(?s)3 node.*local.Warp: 'first', 'third'.*ImageDecoder.*depends on data.*'second'"
     ):
         imported(model)
     summary = describe(model)
-    assert summary.unsupported == (("local.Warp", "first"), ("Unique", "second"), ("local.Warp", "third"))
-    assert summary.operators == {"local.Warp": 2, "Unique": 1, "If": 1, "Neg": 1}
+    assert summary.unsupported == (("local.Warp", "first"), ("ImageDecoder", "second"), ("local.Warp", "third"))
+    assert summary.operators == {"local.Warp": 2, "ImageDecoder": 1, "If": 1, "Neg": 1}
     assert (summary.inputs, summary.opsets["ai.onnx"]) == ({"x": "float32[n, 3]", "flag": "bool[]"}, 17)
 
 

@@ -27,11 +27,7 @@ EXCUSED = {
 }
 # Operators of which some cases are refused.
 REFUSED = {
-    "Compress",
     "ImageDecoder",
-    "NonMaxSuppression",
-    "NonZero",
-    "Unique",
 }
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from mlcc.errors import ShapeError
+from mlcc.importer.agreement import may_be_zero
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
+from mlcc.importer.operators.masked_assignment import as_where
 from mlcc.importer.registry import operator
 from mlcc.importer.symbolic import indicator
-from mlcc.importer.values import DataDependentError
-from mlcc.ir import Array, DType, Node, ops
+from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
@@ -60,7 +59,7 @@ def _scatter(b: Lowering, axes: Axes, reduction: str, x: Node, updates: Node, *i
     one_of(reduction, "reduction", *_COMBINE)
     scatter = ops.Scatter(axes, _COMBINE[reduction])
     if reduction != "mean":
-        return b.add(scatter, x, updates, *indices)
+        return as_where(b, scatter, x, updates, indices) or b.add(scatter, x, updates, *indices)
     wide = x.dtype.arithmetic if x.dtype.is_float else DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
     totals = b.add(scatter, b.cast(x, wide), b.cast(updates, wide), *indices)
     counts = b.add(scatter, b.full(x.shape, 1, wide), b.full(updates.shape, 1, wide), *indices)
@@ -72,11 +71,18 @@ def _scatter(b: Lowering, axes: Axes, reduction: str, x: Node, updates: Node, *i
     return b.cast(b.map(mean, totals, counts), x.dtype)
 
 
+def _with_shape(b: Lowering, updates: Node, shape: ix.Shape, problem: str) -> Node:
+    """Sizes that vary may still agree at run time."""
+    pairs = zip(updates.shape, shape, strict=False)
+    require(updates.rank == len(shape) and all(may_be_zero(own - wanted) for own, wanted in pairs), problem)
+    return b.with_shape(updates, shape)
+
+
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
     b: Lowering, x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
 ) -> Node:
-    require(indices.shape == updates.shape, "the indices and the updates must have the same shape")
+    updates = _with_shape(b, updates, indices.shape, "the indices and the updates must have the same shape")
     axes = tuple(None if position == normalise_axis(axis, x.rank) else position for position in range(x.rank))
     return _scatter(b, axes, reduction, x, updates, indices)
 
@@ -85,7 +91,7 @@ def scatter_elements(
 def scatter_nd(b: Lowering, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
     require(indices.rank > 0, "the indices need at least one axis")
     depth = fixed(indices.shape[-1], "the last dimension of the indices")
-    require(updates.shape == (*indices.shape[:-1], *x.shape[depth:]), "the shape of the updates does not fit")
+    updates = _with_shape(b, updates, (*indices.shape[:-1], *x.shape[depth:]), "the shape of the updates does not fit")
     axes = (*[None] * depth, *range(indices.rank - 1, updates.rank))
     return _scatter(b, axes, reduction, x, updates, *_coordinates(b, indices, updates.rank))
 
@@ -127,28 +133,3 @@ def reverse_sequence(b: Lowering, x: Node, lengths: Node, *, batch_axis: int = 1
     lengths = b.along(b.cast(lengths, DType.INT64), batch_axis, x.rank)
     source = b.map(lambda step, length: sc.where(step < length, length - 1 - step, step), time, lengths)
     return b.take_along(x, b.broadcast(source, x.shape), time_axis)
-
-
-# The shapes of the next results depend on values, so they work only where those are known.
-
-
-def _known_mask(b: Lowering, mask: Node) -> Array:
-    try:
-        return b.array(mask)
-    except DataDependentError as error:
-        error.inputs = ()  # A mask is data however small it is, and fixing it would only precompute the answer.
-        raise
-
-
-@operator("NonZero")
-def non_zero(b: Lowering, x: Node) -> Node:
-    match x.op:
-        case ops.Generate(expression=sc.Literal(value=value)) if value and x.rank == 1:  # An `arange` before opset 11.
-            return b.arange(x.shape[0], 1, 2)
-    return b.constant(np.array(np.nonzero(np.atleast_1d(_known_mask(b, x)))), DType.INT64)
-
-
-@operator("Compress")
-def compress(b: Lowering, x: Node, condition: Node, *, axis: int | None = None) -> Node:
-    kept = b.constant(np.flatnonzero(_known_mask(b, condition)), DType.INT64)
-    return gather(b, b.reshape(x, [x.type.elements]), kept) if axis is None else gather(b, x, kept, axis=axis)

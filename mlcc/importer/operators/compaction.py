@@ -1,0 +1,126 @@
+"""Operators that keep the elements which a mask selects.
+
+A running count of the mask gives the result's length, and each element of the result searches it for its source.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mlcc.importer.agreement import assume_at_most
+from mlcc.importer.lowering import Lowering, require
+from mlcc.importer.masks import mask_of
+from mlcc.importer.operators.indexing import gather
+from mlcc.importer.registry import operator
+from mlcc.importer.symbolic import choice
+from mlcc.ir import Array, DType, Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.builder import normalise_axis
+from mlcc.ir.index import Dim, Index
+
+_LONGEST_SCAN = 1 << 14  # One block walks a scan's row, so a longer vector is cut into chunks.
+_CHUNK = 1 << 11
+
+
+def running_total(b: Lowering, counts: Node) -> Node:
+    """The inclusive sums of a tensor's elements, as an int32 vector."""
+    length = counts.type.elements
+    counts = b.cast(b.reshape(counts, [length]), DType.INT32)
+    if ix.upper(length) <= _LONGEST_SCAN:
+        return b.add(ops.Scan("add", 0), counts)
+
+    chunks = in_chunks(b, counts, _CHUNK, 0)
+    totals = b.reduce("add", chunks, [1])
+    through = b.add(ops.Scan("add", 0), totals)
+    within = b.add(ops.Scan("add", 1), chunks)
+    return joined(b, b.map(lambda own, end, total: own + (end - total), within, through, totals), _CHUNK, length)
+
+
+def in_chunks(b: Lowering, x: Node, chunk: int, fill: sc.Number, start: int = 0, stride: int | None = None) -> Node:
+    """The last axis as two: a chunk every `stride` elements, which by default abut, with `fill` past the end."""
+    length, step = x.shape[-1], stride or chunk
+
+    def source(*index: Index) -> tuple[Index, ...]:
+        return *index[:-2], start + index[-2] * step + index[-1]
+
+    shape = *x.shape[:-1], ix.ceil_divide(length, step), ix.minimum(chunk, length)
+    return b.view(x, shape, source, lambda *index: [length - 1 - source(*index)[-1]], fill)
+
+
+def joined(b: Lowering, chunks: Node, chunk: int, length: Dim) -> Node:
+    """Undoes `in_chunks`."""
+    return b.view(chunks, (*chunks.shape[:-2], length), lambda *at: (*at[:-1], at[-1] // chunk, at[-1] % chunk))
+
+
+def measured_total(b: Lowering, running: Node, most: Dim) -> Dim:
+    """The last of the running totals, as a size."""
+    if ix.upper(most) == 0:
+        return 0
+    return b.measured(b.take(running, b.constant(-1, DType.INT64), 0), most)
+
+
+def owners(b: Lowering, running: Node, total: Dim) -> Node:
+    """For each of the items that were counted, the position that counted it."""
+    ordinals = b.generate([total], lambda item: sc.index_value(item + 1, DType.INT32))
+    return b.add(ops.Search(), running, ordinals)
+
+
+def _true_positions(b: Lowering, x: Node) -> tuple[Node, Dim]:
+    """The row-major numbers of the runs of elements that are not zero, and the length that all runs have."""
+    mask = mask_of(x)
+    count = b.steps.recall(mask.key)
+    positions = next((known for known in b.masks if known.shape == (count,)), None)
+    if positions is None:
+        flat = b.cast(b.reshape(mask.source, [mask.source.type.elements]), DType.BOOL)
+        running = running_total(b, flat)
+        positions = owners(b, running, measured_total(b, running, flat.shape[0]))
+        b.masks[positions] = flat
+        if ix.as_atom(positions.shape[0]):
+            b.steps.remember(mask.key, positions.shape[0])
+
+    if (bound := b.measurer.named_bound()) is not None:
+        assume_at_most(b, positions.shape[0] * mask.repeats, bound)
+    return positions, mask.repeats
+
+
+def _coordinates(b: Lowering, x: Node) -> Node:
+    """`[axis, element]`, for the elements that are not zero."""
+    positions, repeats = _true_positions(b, x)
+    shape = x.shape or (1,)
+
+    def coordinate(axis: Index, run: Index, within: Index) -> sc.Scalar:
+        index = ix.unflatten(run * repeats + within, shape)
+        return choice(axis, [sc.index_value(at) for at in index], DType.INT64)
+
+    table = b.generate((len(shape), b.masks[positions].shape[0], repeats), coordinate)
+    return b.reshape(b.take(table, positions, 1), (len(shape), positions.shape[0] * repeats))
+
+
+def _known_mask(b: Lowering, mask: Node) -> Array | None:
+    if 0 in mask.shape:
+        return np.zeros([ix.upper(extent) for extent in mask.shape], bool)
+    if b.is_computed(mask) or not mask.type.is_static:
+        return None
+    is_fixed = not b.varies(mask) or all(isinstance(element, int) for element in b.dims(mask))
+    return b.array(mask) if is_fixed else None
+
+
+@operator("NonZero")
+def non_zero(b: Lowering, x: Node) -> Node:
+    match x.op:
+        case ops.Generate(expression=sc.Literal(value=value)) if value and x.rank == 1:  # An `arange` before opset 11.
+            return b.arange(x.shape[0], 1, 2)
+    if (known := _known_mask(b, x)) is not None:
+        return b.constant(np.array(np.nonzero(np.atleast_1d(known))), DType.INT64)
+    return _coordinates(b, x)
+
+
+@operator("Compress")
+def compress(b: Lowering, x: Node, condition: Node, *, axis: int | None = None) -> Node:
+    require(condition.rank == 1, "the condition must be a vector")
+    if axis is None:
+        x, axis = b.reshape(x, [x.type.elements]), 0
+    extent = x.shape[normalise_axis(axis, x.rank)]
+    condition = b.slice(condition, 0, 0, ix.minimum(condition.shape[0], extent))
+    return gather(b, x, b.pick(non_zero(b, condition), 0, 0), axis=axis)
