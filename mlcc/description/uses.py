@@ -14,7 +14,7 @@ import numpy as np
 from mlcc.ir import Array, DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
-from mlcc.ir.control import Assign, Procedure, Read, walk
+from mlcc.ir.control import Assign, Loop, Procedure, Read, sizes_in, walk
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.interpreter import evaluate_node
 from mlcc.ir.primitives import REFERENCES
@@ -93,11 +93,17 @@ def find_uses(graph: Graph, sizes: Sizes) -> dict[str, Uses]:
     return {name: _UseFinder(graph, sizes, known, scores).follow(node) for name, node in graph.inputs.items()}
 
 
-def _sizes_read(graph: Graph) -> list[tuple[Node, ix.Size]]:
-    """The tensors whose values become sizes."""
+def _sizes_read(graph: Graph) -> list[tuple[Node, Range]]:
+    """The tensors whose values become sizes or limits on trips, each with a range that is safe and quick to run."""
     steps = list(walk(graph.steps)) if isinstance(graph, Procedure) else []
-    sizes = {step.local: step.size for step in steps if isinstance(step, Read)}
-    return [(step.value, sizes[step.local]) for step in steps if isinstance(step, Assign) and step.local in sizes]
+    most = {step.size: min(step.size.high, _LARGEST_SEEDED_SIZE) for step in steps if isinstance(step, Read)}
+    for loop in (step for step in steps if isinstance(step, Loop)):
+        tested = sizes_in(loop.conditions)
+        bound = max(carried.size.high for carried in loop.carried if carried.size in tested)
+        most |= {size: min(most[size], bound) for size in tested if size in most}
+
+    ranges = {step.local: (step.size.low, most[step.size]) for step in steps if isinstance(step, Read)}
+    return [(step.value, ranges[step.local]) for step in steps if isinstance(step, Assign) and step.local in ranges]
 
 
 def _attention_scores(graph: Graph) -> set[Node]:
@@ -161,8 +167,8 @@ class _UseFinder:
                     self._followed[node] = value
 
         self._note_numbers([self._followed.get(node) for node in self._graph.results])
-        for count, size in self._reads:
-            self._note_limit(self._followed.get(count), size.low, min(size.high, _LARGEST_SEEDED_SIZE))
+        for count, limits in self._reads:
+            self._note_limit(self._followed.get(count), *limits)
         return self._uses
 
     def _note_numbers(self, values: Sequence[Value]) -> None:

@@ -38,6 +38,7 @@ def check_node(
     """Raises `ModelError` for operands or attributes that are missing or of the wrong kind."""
     if (definition := _definition(step.domain, step.op_type, opset)) is None:
         return
+    inputs = [*inputs, *[None] * (min(definition.fewest, len(step.inputs)) - len(inputs))]  # Those named "".
     if not definition.fewest <= len(inputs) <= definition.most:
         needed = f"at least {definition.fewest}" if len(inputs) < definition.fewest else f"at most {definition.most}"
         raise ModelError("the number of inputs is wrong", found=str(len(inputs)), needed=f"{needed} in opset {opset}")

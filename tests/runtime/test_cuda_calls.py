@@ -17,9 +17,9 @@ STREAM, OTHER_STREAM = 16, 32  # To the emulator, any number is a stream.
 
 
 class Probe:
-    def __init__(self, folder, target="sm_90"):
+    def __init__(self, folder, target="sm_90", write=write_affine):
         backend = find_backend(target)
-        source = write_affine(folder, backend=backend, link=False) / "src"
+        source = write(folder, backend=backend, link=False) / "src"
         for name in ("probe.h", "probe.cpp"):
             shutil.copy(Path(__file__).with_name(name), source / "runtime")
         header = source / "runtime/device.h"
