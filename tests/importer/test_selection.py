@@ -189,6 +189,23 @@ def test_suppression_with_settings_left_out(settings, classes):
     node_agrees("NonMaxSuppression", *detections(1, classes, 40), *settings, fed=2)
 
 
+def test_the_end_of_a_detector_reads_two_sizes():
+    text = """g (float[60, 4] boxes, float[60] scores) => (float[] kept) <int64 two = {2}> {
+        good = Greater(scores, least)
+        found = NonZero(good)  places = Transpose(found)  good_boxes = GatherND(boxes, places)
+        good_scores = Compress(scores, good)
+        count = Shape(good_scores)  k = Min(count, most)  best_scores, best = TopK(good_scores, k)
+        best_boxes = Gather(good_boxes, best)
+        batch = Unsqueeze(best_boxes, zero)  row = Unsqueeze(best_scores, both)
+        chosen = NonMaxSuppression(batch, row, most, least)
+        numbers = Gather<axis = 1>(chosen, two)  kept = Gather(best_boxes, numbers)
+    }"""
+    model = parse(text, least=floats(0.3), most=ints(25), zero=ints(0), both=ints(0, 1))
+    boxes = detections(1, 1, 60)[0][0]
+    graph = agrees(model, *({"boxes": boxes, "scores": normal(60) + shift} for shift in (-9, -1, 9)))
+    assert reads_in(graph) == 2
+
+
 @pytest.mark.parametrize(("operands", "words"), [
     ((normal(1, 5, 3), normal(1, 1, 5)), "boxes must have the shape"),
     ((normal(1, 5, 4), normal(1, 1, 6)), "6 and 5 must be equal"),

@@ -177,6 +177,13 @@ def test_only_the_last_layer_before_a_choice_is_strict(b, precision, usual):
     assert formats(planned(b, chosen, precision=precision)) == [usual, STRICT]
 
 
+def test_only_the_last_layer_before_suppression_is_strict(b):
+    head = b.unsqueeze(layer(b, b.relu(layer(b, b.fed(32, 32))), 6), [0])
+    boxes, scores = b.slice(head, 2, 0, 4), b.move_axis(b.slice(head, 2, 4, 2), 2, 1)
+    kept = b.add(ops.Suppress(5), boxes, scores, b.constant(0.5, F32), b.constant(5, DType.INT64))
+    assert formats(planned(b, kept)) == [HALF, STRICT]
+
+
 def test_a_quantised_layer_stays_on_tensor_cores_but_divides_exactly(b):
     steps = b.call("divide", layer(b, b.fed(32, 32)), b.fed(value=[[0.1]]))
     quantised = b.map(lambda value: sc.cast(sc.call("round", value), DType.INT8), steps)

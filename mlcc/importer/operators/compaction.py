@@ -9,7 +9,7 @@ import numpy as np
 
 from mlcc.importer.agreement import assume_at_most
 from mlcc.importer.lowering import Lowering, require
-from mlcc.importer.masks import mask_of
+from mlcc.importer.masks import Mask, mask_of
 from mlcc.importer.operators.indexing import gather
 from mlcc.importer.registry import operator
 from mlcc.importer.symbolic import choice
@@ -66,35 +66,36 @@ def owners(b: Lowering, running: Node, total: Dim) -> Node:
     return b.add(ops.Search(), running, ordinals)
 
 
-def _true_positions(b: Lowering, x: Node) -> tuple[Node, Dim]:
-    """The row-major numbers of the runs of elements that are not zero, and the length that all runs have."""
-    mask = mask_of(x)
-    count = b.steps.recall(mask.key)
-    positions = next((known for known in b.masks if known.shape == (count,)), None)
-    if positions is None:
-        flat = b.cast(b.reshape(mask.source, [mask.source.type.elements]), DType.BOOL)
-        running = running_total(b, flat)
-        positions = owners(b, running, measured_total(b, running, flat.shape[0]))
-        b.masks[positions] = flat
-        if ix.as_atom(positions.shape[0]):
-            b.steps.remember(mask.key, positions.shape[0])
+def _true_positions(b: Lowering, mask: Mask) -> Node:
+    """The row-major positions at which the mask's source is not zero. Equal masks share them."""
+    by_count = {positions.shape[0]: positions for positions in b.masks}
+    if (count := b.steps.recall(mask.key)) is not None:
+        return by_count[count]
 
-    if (bound := b.measurer.named_bound()) is not None:
-        assume_at_most(b, positions.shape[0] * mask.repeats, bound)
-    return positions, mask.repeats
+    flat = b.cast(b.reshape(mask.source, [mask.source.type.elements]), DType.BOOL)
+    running = running_total(b, flat)
+    count = measured_total(b, running, flat.shape[0])
+    positions = owners(b, running, count)
+    if isinstance(ix.as_atom(count), ix.Size) and count not in by_count:  # The size then stands for this mask alone.
+        b.masks[positions] = flat
+        b.steps.remember(mask.key, count)
+    return positions
 
 
 def _coordinates(b: Lowering, x: Node) -> Node:
     """`[axis, element]`, for the elements that are not zero."""
-    positions, repeats = _true_positions(b, x)
-    shape = x.shape or (1,)
+    mask, shape = mask_of(x), x.shape or (1,)
+    positions = _true_positions(b, mask)
+    total = positions.shape[0] * mask.repeats
+    if (bound := b.measurer.named_bound()) is not None:  # Another node may have read the size, with no such bound.
+        assume_at_most(b, total, bound)
 
-    def coordinate(axis: Index, run: Index, within: Index) -> sc.Scalar:
-        index = ix.unflatten(run * repeats + within, shape)
+    def coordinate(axis: Index, position: Index, repeat: Index) -> sc.Scalar:
+        index = ix.unflatten(position * mask.repeats + repeat, shape)
         return choice(axis, [sc.index_value(at) for at in index], DType.INT64)
 
-    table = b.generate((len(shape), b.masks[positions].shape[0], repeats), coordinate)
-    return b.reshape(b.take(table, positions, 1), (len(shape), positions.shape[0] * repeats))
+    table = b.generate((len(shape), mask.source.type.elements, mask.repeats), coordinate)
+    return b.reshape(b.take(table, positions, 1), (len(shape), total))
 
 
 def _known_mask(b: Lowering, mask: Node) -> Array | None:

@@ -30,7 +30,7 @@ class _NeedsCount(Exception):
 def as_where(b: Lowering, scatter: ops.Scatter, x: Node, updates: Node, indices: Sequence[Node]) -> Node | None:
     """The scatter's result, if it updates the elements of `x` that a mask selects, each on its own."""
     masks = {positions.shape[0]: mask for positions, mask in b.masks.items()}
-    count = next((count for count in masks if ix.as_atom(count) and _rows_in(updates.shape, count)), None)
+    count = next((count for count in masks if _rows_in(updates.shape, count)), None)
     if count is None:
         return None
 
@@ -86,7 +86,7 @@ class _Rebuilder:
 
     def _rebuilt(self, node: Node, depth: int) -> Node:
         b, shape = self._b, self._dense_shape(node.shape)
-        if node in b.masks and node.shape == (self._count,):
+        if node in b.masks:
             return b.arange(shape[0], dtype=node.dtype)
         if not depth:
             raise _NeedsCount
