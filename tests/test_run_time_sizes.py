@@ -11,12 +11,13 @@ from mlcc.compiler import lower
 from mlcc.errors import InputError
 from mlcc.flags import parse_options
 from mlcc.importer import DataDependentError, import_model
-from mlcc.ir import Procedure, interpret
+from mlcc.ir import Builder, DType, Procedure, interpret
+from mlcc.ir import index as ix
 from mlcc.ir.control import Check, walk
 from mlcc.schedules.database import Database
 from tests.importer.models import imported, ints, normal, parse
 from tests.support.commands import mlcc, mlcc_json
-from tests.support.execution import backend_for, load_executable, relative_error, run_model
+from tests.support.execution import backend_for, load_executable, load_graph, relative_error, run_model
 from tests.support.procedures import CASES, case
 from tests.support.tricky_models import run_onnxruntime
 
@@ -92,7 +93,7 @@ def test_a_side_that_cannot_fit_is_refused_only_when_it_is_taken():
     np.testing.assert_array_equal(
         interpret(result.graph, {"x": normal(2, 3), "flag": np.array(False)})["y"], -normal(2, 3)
     )
-    with pytest.raises(InputError, match="If 'If_0': its then branch cannot be taken.*MatMul"):
+    with pytest.raises(InputError, match=r"If 'If_0': its then branch cannot be taken.*MatMul"):
         interpret(result.graph, {"x": normal(2, 3), "flag": np.array(True)})
 
 
@@ -138,7 +139,8 @@ WIDE = {"wide": normal(64, 64) / 8}
 def test_work_follows_the_true_size_and_the_side_that_is_taken():
     text = """main (float[1, 64] x, int64[2] shape, bool flag) => (y) {
         frames = Expand(x, shape) mixed = Sin(frames)
-        y = If(flag) <then_branch = a () => (t) { t = MatMul(mixed, wide) }, else_branch = b () => (e) { e = Neg(mixed) }>
+        y = If(flag) <then_branch = a () => (t) { t = MatMul(mixed, wide) },
+                      else_branch = b () => (e) { e = Neg(mixed) }>
     }"""
     example = case(text, [], 2, WIDE, bounds=4000)
     with loaded(example, emulate=True, precision=parse_options("fp16", {}).precision) as model:
@@ -175,6 +177,29 @@ def test_a_cache_that_is_only_appended_to_is_not_copied():
     assert cache.elements == 64  # One copy of (3 + 12) rows of 4, rounded up.
 
 
+def test_layers_that_read_slices_of_one_tensor_share_a_kernel():
+    b = Builder()
+    x = b.input("x", DType.FLOAT32, (ix.size("n", 1, 4, 64), 32))
+    gains = b.matmul(b.input("style", DType.FLOAT32, (1, 64)), b.constant(normal(64, 128)))
+    outputs = {f"y{part}": b.softmax(b.call("multiply", x, b.slice(gains, 1, 32 * part, 32))) for part in range(4)}
+    graph, feeds = b.finish(outputs), {"x": normal(5, 32), "style": normal(1, 64) / 8}
+
+    model, program = load_graph(graph, precision="fp32")
+    assert len({kernel.problem for kernel in program.plan.kernels}) == 2
+    with model:
+        found = run_model(model, feeds)
+    assert all(relative_error(found[name], expected) < 1e-5 for name, expected in interpret(graph, feeds).items())
+
+
+def test_only_the_costliest_kernels_of_a_large_model_get_variants(monkeypatch):
+    monkeypatch.setattr("mlcc.schedules.buckets.MOST_BUCKETED", 1)
+    b = Builder()
+    x = b.input("x", DType.FLOAT32, (ix.size("n", 1, 64, 8192), 256))
+    graph = b.finish({"y": b.softmax(b.matmul(x, b.constant(normal(256, 1024))))})
+    product, softmax = lower(graph, parse_options("fp32", {}), Database.load(backend_for())).launches
+    assert (len(product.variants) > 1, len(softmax.variants)) == (True, 1)
+
+
 def test_a_megakernel_flattens_what_it_can_and_refuses_the_rest():
     options = replace(counted_loop(20).options, megakernel=True)
     assert not isinstance(imported(counted_loop(20).model, options), Procedure)
@@ -197,7 +222,8 @@ def test_an_angle_keeps_its_precision_from_one_block_to_the_next():
 
 NOISE = """main (float[64] x) => (free, seeded, rows) {
     free = RandomNormalLike(x) seeded = RandomUniformLike<seed = 3.0>(x)
-    rows = Loop(many, "") <body = f (int64 i, bool go) => (on, row) { on = Identity(go) row = RandomUniform<shape = [64]>() }>
+    rows = Loop(many, "") <body = f (int64 i, bool go) => (on, row) {
+        on = Identity(go) row = RandomUniform<shape = [64]>() }>
 }"""
 
 

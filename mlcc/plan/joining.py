@@ -10,6 +10,7 @@ from mlcc.ir.control import Read, expand, sizes_in, walk
 from mlcc.ir.ops import Local
 from mlcc.plan.arena import plan_arena
 from mlcc.plan.kernels import Buffer, Home, Kernel, Plan, Port, Window
+from mlcc.plan.rebasing import merge_by_rebasing
 
 
 def join_plans(partition: Partition, plans: Mapping[Block, Plan], alignment: int) -> Plan:
@@ -28,7 +29,8 @@ def join_plans(partition: Partition, plans: Mapping[Block, Plan], alignment: int
         plan = plans[block]
         placed = {port.buffer: buffer_at(block.inputs[port.name], port) for port in plan.inputs}
         placed |= {port.buffer: buffer_at(block.outputs[port.name], port) for port in plan.outputs}
-        return [replace(kernel, buffers=tuple(placed.get(x, x) for x in kernel.buffers)) for kernel in plan.kernels]
+        kernels = [replace(kernel, buffers=tuple(placed.get(x, x) for x in kernel.buffers)) for kernel in plan.kernels]
+        return merge_by_rebasing(kernels)
 
     inputs, outputs = ports(partition.inputs, Home.INPUT), ports(partition.outputs, Home.OUTPUT)
     steps = expand(partition.steps, kernels_of)

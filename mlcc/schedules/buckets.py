@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from mlcc.targets.executable import Candidate, Variant
 from mlcc.targets.template import KernelCode, Schedule
 
 MOST_VARIANTS = 4  # Each costs a run of the compiler.
+MOST_BUCKETED = 32  # Of a model's distinct kernels.
 
 _TOLERATED_LOSS = 1.04  # Buckets share a schedule that is within this of the best in each.
 _MOST_SEARCHED = 5  # Buckets whose whole space is ranked. The others choose among the winners of these.
@@ -34,6 +36,24 @@ def work_dimension(problem: Problem) -> ix.Dim:
     extents = map(extent_of, problem.scaling_variables())
     work = ix.product(extent for extent in extents if not isinstance(extent, int))
     return work // ix.common_factor(work)
+
+
+def worth_variants(tasks: Sequence[Task], database: Database, plan: str) -> set[Task]:
+    """The tasks with run-time sizes or, if there are many, those with most of the time, at usual or greatest sizes."""
+    uses = Counter(task for task in tasks if not isinstance(work_dimension(task.problem), int))
+    if len(uses) <= MOST_BUCKETED:
+        return set(uses)
+
+    usual_us, greatest_us = {}, {}
+    for task, count in uses.items():
+        best = ranked(task, database, plan)[0]
+        greatest = Task.of(task.problem, {size.name: size.high for size in task.problem.sizes})
+        usual_us[task] = count * best.time_us
+        greatest_us[task] = count * estimate(greatest, best.schedule, database.backend)
+
+    totals = [(times, sum(times.values())) for times in (usual_us, greatest_us)]
+    by_share = sorted(uses, key=lambda task: max(times[task] / total for times, total in totals), reverse=True)
+    return set(by_share[:MOST_BUCKETED])
 
 
 def bucket_variants(usual: Task, best: Candidate, database: Database) -> tuple[Variant, ...]:

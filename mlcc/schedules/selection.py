@@ -12,7 +12,7 @@ from mlcc.ir import index as ix
 from mlcc.options import Vetting
 from mlcc.plan.kernels import Plan
 from mlcc.problems import Problem
-from mlcc.schedules.buckets import bucket_variants, work_dimension
+from mlcc.schedules.buckets import bucket_variants, work_dimension, worth_variants
 from mlcc.schedules.database import Database
 from mlcc.schedules.ranking import bad_schedules, ranked
 from mlcc.schedules.tasks import Task, plan_key, tasks_of
@@ -48,7 +48,8 @@ def schedule_plan(
     if megakernel and plan.kernels:
         return database.backend.schedule_megakernel(plan, partial(_usable, database), choose)
 
-    chosen = {task.problem: _variants(task, database, key, buckets, choose) for task in dict.fromkeys(tasks)}
+    bucketed = worth_variants(tasks, database, key) if buckets and not choose else set()
+    chosen = {task.problem: _variants(task, database, key, task in bucketed, choose) for task in dict.fromkeys(tasks)}
     if vet is not Vetting.NONE:
         chosen = _without_spills(plan, chosen, database, vet)
     launches = (Launch(kernel, work_dimension(kernel.problem), chosen[kernel.problem]) for kernel in plan.kernels)
@@ -65,10 +66,9 @@ def _variants(task: Task, database: Database, plan: str, buckets: bool, choose: 
     candidates = {candidate.schedule: candidate for candidate in ranked(task, database, plan)}
     best = candidates[choose(task.problem, list(candidates)) if choose else next(iter(candidates))]
 
-    work = work_dimension(task.problem)
-    if buckets and not choose and not isinstance(work, int):
+    if buckets:
         return bucket_variants(task, best, database)
-    return (_generated(task.problem, best, ix.upper(work), database),)
+    return (_generated(task.problem, best, ix.upper(work_dimension(task.problem)), database),)
 
 
 def _generated(problem: Problem, candidate: Candidate, limit: int, database: Database) -> Variant:
