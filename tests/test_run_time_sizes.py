@@ -14,6 +14,7 @@ from mlcc.importer import DataDependentError, import_model
 from mlcc.ir import Builder, DType, Procedure, interpret
 from mlcc.ir import index as ix
 from mlcc.ir.control import Check, walk
+from mlcc.problems import RowNest
 from mlcc.schedules.database import Database
 from tests.importer.models import imported, ints, normal, parse
 from tests.support.commands import mlcc, mlcc_json
@@ -181,11 +182,14 @@ def test_layers_that_read_slices_of_one_tensor_share_a_kernel():
     b = Builder()
     x = b.input("x", DType.FLOAT32, (ix.size("n", 1, 4, 64), 32))
     gains = b.matmul(b.input("style", DType.FLOAT32, (1, 64)), b.constant(normal(64, 128)))
-    outputs = {f"y{part}": b.softmax(b.call("multiply", x, b.slice(gains, 1, 32 * part, 32))) for part in range(4)}
-    graph, feeds = b.finish(outputs), {"x": normal(5, 32), "style": normal(1, 64) / 8}
+    for part in range(4):
+        x = b.call("multiply", b.softmax(x), b.slice(gains, 1, 32 * part, 32))
+        x = b.matmul(x, b.constant(normal(32, 32)))
+    graph, feeds = b.finish({"y": x}), {"x": normal(5, 32), "style": normal(1, 64) / 8}
 
     model, program = load_graph(graph, precision="fp32")
-    assert len({kernel.problem for kernel in program.plan.kernels}) == 2
+    _first, *scaled = [kernel.problem for kernel in program.plan.kernels if isinstance(kernel.problem, RowNest)]
+    assert (len(scaled), len(set(scaled))) == (3, 1)
     with model:
         found = run_model(model, feeds)
     assert all(relative_error(found[name], expected) < 1e-5 for name, expected in interpret(graph, feeds).items())

@@ -14,7 +14,7 @@ MAX_BUILT_ELEMENTS = 2**31 - 1  # In a constant that the importer itself has to 
 MAX_RANK = 32
 MAX_NODES = 200_000  # ONNX nodes, with functions inlined and loops unrolled.
 MAX_NESTING = 32  # Subgraphs and function calls inside each other.
-MAX_STEPS = 4096  # Of one loop or recurrent layer.
+MAX_STEPS = 4096  # Of a loop that is unrolled.
 MAX_EVALUATED_ELEMENTS = 2**26  # In a tensor that is computed only to learn a shape.
 
 
