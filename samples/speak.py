@@ -4,7 +4,7 @@
 
 The phonemes are IPA, as `espeak-ng -q --ipa "Hello world."` prints them. The model predicts how long each one lasts,
 so the length of the sound depends on data. With no GPU it runs on the emulator.
-"""
+"""  # noqa: RUF002 - IPA marks
 
 import argparse
 import json
