@@ -51,6 +51,17 @@ def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
     return any(pattern in name or fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
+def kept_from_the_start(graph: Graph, patterns: Sequence[str]) -> set[Node]:
+    """The kept nodes with no rounding before them. Only for those are strict products worth their time."""
+    kept = {node for node in graph.nodes if _matches(node.origins, patterns)}
+    unrounded: set[Node] = set()
+    for node in graph.nodes:
+        rounds = node.dtype.is_half or (isinstance(node.op, PRODUCTS) and node not in kept)
+        if not rounds and unrounded.issuperset(node.inputs):
+            unrounded.add(node)
+    return kept & unrounded
+
+
 def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = (), excerpt: Excerpt | None = None) -> Graph:
     """Afterwards, products multiply `half` operands, and the activations between them are stored as `half`.
 

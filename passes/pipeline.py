@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from mlcc.ir import DType, Graph, verify
@@ -18,7 +19,7 @@ from mlcc.passes.fusion.legalise import legalise
 from mlcc.passes.layout import sink_views
 from mlcc.passes.manager import Pass, PassManager
 from mlcc.passes.merge_elementwise import merge_elementwise
-from mlcc.passes.mixed_precision import Excerpt, mix_precision
+from mlcc.passes.mixed_precision import Excerpt, kept_from_the_start, mix_precision
 from mlcc.passes.reproducible_rounding import round_reproducibly
 from mlcc.passes.simplify import simplify
 from mlcc.passes.substitution.greedy import substitute_greedily
@@ -82,4 +83,5 @@ def group_kernels(graph: Graph, options: Options, backend: Backend) -> Fusion:
 def _sensitivity(graph: Graph, options: Options) -> Sensitivity:
     if options.precision is Precision.FP32:
         return Sensitivity(strict=set(graph.nodes), exact=set(graph.nodes))
-    return find_sensitivity(graph)
+    found, kept = find_sensitivity(graph), kept_from_the_start(graph, options.keep_fp32)
+    return replace(found, strict=found.strict | kept, exact=found.exact | kept)

@@ -24,14 +24,21 @@ def compiled(monkeypatch):
     return seen
 
 
-def test_it_compiles_once_for_each_shape_and_binds_only_what_shapes_need(compiled):
+def test_it_compiles_once_for_each_shape_and_reads_a_bounded_shape_at_run_time(compiled):
     prepared = backend.prepare(parse_model(RESHAPE))
     for seed, shape in enumerate([(2, 3), (2, 3), (3, 2), (2, 3), (2, 4)]):
         x = normal(shape[0] * shape[1], seed=seed)
         np.testing.assert_array_equal(prepared.run([x, np.array(shape)])["y"], 2 * x.reshape(shape))
-    assert compiled == [["x", "gain"]] * 3
+    assert compiled == [["x", "shape", "gain"]] * 2
     (y,) = prepared.run({"gain": np.float32([3]), "x": x, "shape": np.array(shape)})
     np.testing.assert_array_equal(y, 3 * x.reshape(shape))
+
+
+def test_a_shape_that_nothing_bounds_is_compiled_in(compiled):
+    prepared = backend.prepare(parse_model("g (float[1] x, int64[1] shape) => (float[a] y) { y = Expand(x, shape) }"))
+    for length in (2, 2, 3, 2):
+        np.testing.assert_array_equal(prepared.run([np.float32([5]), np.array([length])])["y"], [5] * length)
+    assert compiled == [["x"]] * 2
 
 
 def test_an_optional_input_that_a_shape_needs_can_still_be_fed():

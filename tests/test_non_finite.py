@@ -167,3 +167,21 @@ def test_a_mutant_reaches_no_further():
     assert any("stride-to-channels" in move.name for move in moves)
     for move in moves:
         assert_matches(interpret(tidy(move.apply()), feeds), model, feeds)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_phase_of_silence_is_zero_and_that_of_a_weak_tone_is_exact(precision):
+    model = parse(
+        """main (float[1, 64, 1] x) => (float[1, 7, 9] y) {
+            spectrum = STFT(x, hop, "", length)
+            real = Gather<axis = 3>(spectrum, zero)
+            imaginary = Gather<axis = 3>(spectrum, one)
+            ratio = Div(imaginary, real)
+            y = Atan(ratio)
+        }""",
+        **{name: np.array(value) for name, value in {"hop": 8, "length": 16, "zero": 0, "one": 1}.items()},
+    )
+    weak = {"x": 1 + normal(1, 64, 1) / 200}
+    with load_graph(imported(model), precision=precision)[0] as loaded:
+        assert not run_model(loaded, {"x": np.zeros((1, 64, 1), np.float32)})["y"].any()
+        assert relative_error(run_model(loaded, weak)["y"], run_onnxruntime(model, weak)["y"]) < 1e-2

@@ -519,7 +519,8 @@ def _with_remainders(dim: Dim) -> Dim:
     terms = terms_of(dim)
     for atoms, factor in terms_of(dim).items():
         match atoms:
-            case (Quotient(left=top, right=int(bottom)),) if factor % bottom == 0:
+            case (Quotient(left=inner, right=int(stride)),) if (bottom := math.gcd(factor, stride)) > 1:
+                top = inner // (stride // bottom)  # Several strides may have become one quotient.
                 accumulate(terms, {atoms: factor}, -1)
                 accumulate(terms, subtract(terms_of(top), terms_of(top % bottom)), factor // bottom)
     return _from_terms(terms)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mlcc.errors import CheckError
+from mlcc.options import Precision
 from mlcc.report.terminal import print_table, say
 from mlcc.report.units import counted, format_names, format_type
 from mlcc.verify.comparison import Comparison
 from mlcc.verify.outputs import Verification
+from mlcc.verify.remedies import patterns_to_keep
 
 if TYPE_CHECKING:
     from mlcc.verify.kernels import KernelCheck
@@ -37,7 +39,7 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verification: Verificatio
     say()
 
     if failed := [check for check in checks if not check.passed]:
-        _explain(failed[0], checks)
+        _explain(failed[0], checks, is_rounded=verification.manifest["precision"] != Precision.FP32)
     elif verification.failures:
         say("Every kernel agrees with the optimised graph, so the difference arises before the kernels are made.")
         say("  try:    compiling again, in case the file has changed; then -O0 and --precision fp32, to bisect")
@@ -67,7 +69,7 @@ def _kernel_row(check: KernelCheck) -> tuple[object, ...]:
     return check.launch, check.kernel.name, check.node.type, *figures, result, _last_names(check)
 
 
-def _explain(first: KernelCheck, checks: Sequence[KernelCheck]) -> None:
+def _explain(first: KernelCheck, checks: Sequence[KernelCheck], *, is_rounded: bool) -> None:
     verb = "overflows" if first.overflows else "diverges"
     say(f"The first kernel that {verb} is #{first.launch}, {first.kernel.name}.", "bold red")
     say(f"  nodes:  {', '.join(first.kernel.origins)}")
@@ -76,10 +78,8 @@ def _explain(first: KernelCheck, checks: Sequence[KernelCheck]) -> None:
     else:
         say(f"  found:  {first.comparison.fault}")
 
-    # Overflow is judged by the right values, so one run finds every tensor that has it.
-    culprits = [check for check in checks if check.overflows] if first.overflows else [first]
-    if names := dict.fromkeys(name for check in culprits for name in check.remedy):
-        say("  try:    " + " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in names))
+    if is_rounded and (patterns := patterns_to_keep(first, checks)):
+        say("  try:    " + " ".join(f"--keep-fp32 {shlex.quote(pattern)}" for pattern in patterns))
 
 
 def _last_names(check: KernelCheck) -> str:

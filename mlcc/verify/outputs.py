@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -98,7 +100,23 @@ def judge(
         for name, spread in spreads.items():
             comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
 
-    return Verification(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
+    verification = Verification(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
+    if reference and verification.failures:
+        _warn_of_chaos(verification, reference, expected)
+    return verification
+
+
+def _warn_of_chaos(verification: Verification, reference: Reference, expected: Mapping[str, Array]) -> None:
+    """Says if onnxruntime does not meet a bound either. The output still fails, since nothing shows that it is right."""
+    with suppress(InputError):
+        other = reference.optimised().run(verification.feeds)
+        for name in verification.failures:
+            own = compare(other[name], expected[name], verification.comparisons[name].bound)
+            if own.error and not own.passed:
+                log.warning(
+                    "%r is chaotic: onnxruntime's own result moves by %.1e when it optimises the graph. Verify the "
+                    "parts before and after the sensitive step, with --to and --from", name, own.error,
+                )  # fmt: skip
 
 
 def _allowing(spread: float, plain: Comparison, name: str, found: Array, expected: Array) -> Comparison:

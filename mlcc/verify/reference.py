@@ -41,7 +41,7 @@ def compiled_part(path: Path, manifest: Json) -> onnx.ModelProto | None:
 class Reference:
     """An onnxruntime session with its graph optimisations off, since they change the arithmetic."""
 
-    def __init__(self, path: Path, content: bytes | None = None) -> None:
+    def __init__(self, path: Path, content: bytes | None = None, *, optimises: bool = False) -> None:
         """`content` is an edited copy of the file, to load in its place."""
         if not path.is_file():
             raise InputError(f"{path} is not a file", needed="the ONNX model that was compiled")
@@ -49,12 +49,13 @@ class Reference:
         import onnxruntime
 
         settings = onnxruntime.SessionOptions()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not optimises:
+            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.log_severity_level = FATAL_ONLY
         if content:
             settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
 
-        self._path = path
+        self._path, self._content = path, content
         try:
             self._session = onnxruntime.InferenceSession(content or path, settings, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions have no common base.
@@ -64,6 +65,10 @@ class Reference:
 
         self.inputs: list[str] = [port.name for port in self._session.get_inputs()]
         self.outputs: list[str] = list(dict.fromkeys(port.name for port in self._session.get_outputs()))
+
+    def optimised(self) -> Reference:
+        """The same model as onnxruntime's users run it, which rounds in other places."""
+        return Reference(self._path, self._content, optimises=True)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Every output, by name."""

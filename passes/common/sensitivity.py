@@ -168,7 +168,15 @@ def _needs_within(formula: Scalar, need: Need, within: Mapping[Scalar, Magnitude
 
 def _is_sensitive(call: Call) -> bool:
     is_test = call.name in (*COMPARISONS, "sign") or (call.name == "cast" and call.dtype is DType.BOOL)
-    return call.arguments[0].dtype.is_float and (is_test or is_rounding(call) or call.name in (*_PERIODIC, "exp"))
+    is_steep = is_rounding(call) or _is_phase(call) or call.name in (*_PERIODIC, "exp")
+    return call.arguments[0].dtype.is_float and (is_test or is_steep)
+
+
+def _is_phase(call: Call) -> bool:
+    """The angle of a weak component is lost in the errors of the strong ones."""
+    ratio = call.arguments[0]
+    is_ratio = isinstance(ratio, Call) and ratio.name == "divide"
+    return call.name == "atan" and is_ratio and not any(isinstance(part, Literal) for part in ratio.operands)
 
 
 def _own_need(call: Call, formula: Scalar, operands: list[Magnitude]) -> Need:
@@ -177,6 +185,8 @@ def _own_need(call: Call, formula: Scalar, operands: list[Magnitude]) -> Need:
         return Need.STRICT_OUTER_PRODUCTS
     if call.name in _PERIODIC:
         return _need_of_angle(operands[0])
+    if _is_phase(call):
+        return Need.STRICT_PRODUCTS
     if is_rounding(call):
         # Quantising is noise by design, and follows every layer of a quantised network.
         return Need.WIDE_LAYERS if _quantises(call, formula) else Need.STRICT_PRODUCTS

@@ -32,7 +32,8 @@ def test_random_graphs_keep_their_meaning_and_settle(first):
 
 def test_random_graphs_cover_every_operator():
     seen = {type(node.op) for seed in range(100) for node in random_graph(seed)[0].nodes}
-    assert {kind.__name__ for kind in seen} == set(ops.__all__) - {"Op", "Stored", "Tensor", "Window"}
+    others = {"Op", "Stored", "Tensor", "Window", "Local", "Fetch"}  # No pass sees the last two.
+    assert {kind.__name__ for kind in seen} == set(ops.__all__) - others
 
 
 def test_the_records_add_up(b):

@@ -8,6 +8,7 @@ from mlcc.ir import index as ix
 from mlcc.ir.interpreter import implied_sizes
 from mlcc.options import Options, Precision
 from mlcc.passes.manager import PassManager
+from mlcc.passes.mixed_precision import check_patterns
 from mlcc.passes.pipeline import apply_precision, group_kernels, prepare
 from mlcc.plan.kernels import Home
 from mlcc.plan.lowering import make_plan
@@ -17,6 +18,7 @@ from tests.support.backends import BACKEND
 
 def optimise(graph, options, observe=None):
     """The graph after the passes, without the search, and what each pass did."""
+    check_patterns(graph, options.keep_fp32)
     passes = PassManager(graph, observe)
     return apply_precision(prepare(graph, options, passes), options, passes), passes.records
 

@@ -13,6 +13,7 @@ from mlcc.ir import Builder, DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.ops.base import replaced
+from mlcc.ir.ops.recurrence import Cell, Stage
 
 F32 = DType.FLOAT32
 EXTENTS = (1, 2, 3, 4, 5, 6, 8, 9, 16)
@@ -227,6 +228,7 @@ class _Generator:
         return self.b.map(lambda total: total / count, self.b.reduce("add", x, axes))
 
     def step_reduce(self, x):
+        x = self.b.map(lambda value: value + 0.5, x)  # The mean of a norm would be nothing but rounding.
         if x.rank == 0:
             return None
         axes = self.axes(x)[:2]
@@ -257,6 +259,36 @@ class _Generator:
             return None
         order = self.b.add(ops.Sort(axis, self.random.randint(1, x.shape[axis]), self.chance()), x)
         return self.b.take_along(x, order, axis)
+
+    def step_search(self, x):
+        """Among whole numbers, so that no rounding can move a count."""
+        if not x.rank or not all(map(self.can_feed, x.shape)):
+            return None
+        rows = self.b.generate((*x.shape[:-1], self.random.choice((3, 40))), lambda *index: sc.index_value(index[-1]))
+        counts = self.b.add(ops.Search(), rows, self.fed(x.shape, (-2, 45)))
+        return self.b.map(lambda value, count: value + sc.cast(count, F32) / 40, x, counts)
+
+    def step_suppress(self, x):
+        """Picks rows by constant boxes and whole scores."""
+        if not x.rank or not isinstance(count := x.shape[0], int):
+            return None
+        corners = np.round(self.normal((1, count, 2), 2))
+        boxes = self.b.constant(np.concatenate([corners, corners + 3], -1))
+        scores = self.b.cast(self.fed((1, 1, count), (0, 9)), F32)
+        limits = self.b.constant(np.float32(0.3)), self.b.constant(np.int64(count))
+        return self.b.take(x, self.b.reshape(self.b.add(ops.Suppress(count), boxes, scores, *limits), (count,)), 0)
+
+    def step_recurrence(self, x):
+        """A plain RNN along the first axis."""
+        if x.rank != 3 or not self.has_channels(x):
+            return None
+        steps, rows, units = x.shape
+        total, state, term = (sc.argument(position, F32) for position in range(3))
+        op = ops.Recurrence(Cell((Stage(state, 0, 1),), (sc.call("tanh", total + term),)), (self.chance(),))
+        lengths = self.b.generate((rows,), lambda _: sc.index_value(steps))
+        operands = self.weight((1, 1, units, units), 4 * units), lengths, self.b.full((rows, 1, units), 0, F32)
+        states = self.b.add(op, *operands, self.b.unsqueeze(x, [2]))
+        return self.b.squeeze(self.b.slice(states, 0, 0, steps), [2])
 
     # ---- Products and windows ----
 
@@ -367,6 +399,8 @@ class _VaryingGenerator(_Generator):
             return None
         indices = self.positions(x.shape[axis])
         updates = self.step_unary(self.b.take(x, self.fed(indices.shape, (0, 9)), axis))
+        most = ix.upper(indices.shape[0])  # All may land in one place, whose sum must stay near 1.
+        updates = self.b.map(lambda update: update / most, updates)
         indices = self.b.reshape(indices, replaced([1] * x.rank, axis, indices.shape[0]))
         axes = tuple(None if other == axis else other for other in range(x.rank))
         return self.b.add(ops.Scatter(axes, self.random.choice((None, None, "add", "maximum"))), x, updates, indices)

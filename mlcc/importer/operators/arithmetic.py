@@ -9,12 +9,12 @@ from functools import partial, reduce
 from mlcc.importer.lowering import Float, Lowering, Value, one_of, require
 from mlcc.importer.registry import operator
 from mlcc.importer.tensors import dtype_of
-from mlcc.ir import DType, Node
+from mlcc.ir import DType, Node, ops
 from mlcc.ir import scalar as sc
 
 _PRIMITIVES = {
     "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Add": "add", "And": "bit_and", "Asin": "asin", "Asinh": "asinh",
-    "Atan": "atan", "Atanh": "atanh", "BitwiseAnd": "bit_and", "BitwiseNot": "bit_not", "BitwiseOr": "bit_or",
+    "Atanh": "atanh", "BitwiseAnd": "bit_and", "BitwiseNot": "bit_not", "BitwiseOr": "bit_or",
     "BitwiseXor": "bit_xor", "Cos": "cos", "Cosh": "cosh", "Div": "divide", "Equal": "equal", "Exp": "exp",
     "Expm1": "expm1", "IsNaN": "is_nan", "Less": "less", "LessOrEqual": "less_equal", "Log": "log", "Log1p": "log1p",
     "Mul": "multiply", "Neg": "negate", "Not": "bit_not", "Or": "bit_or", "Sigmoid": "sigmoid", "Sign": "sign",
@@ -50,6 +50,29 @@ for _op_type, _primitive in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.i
 @operator("Identity", sequences=True, narrow=True)
 def identity(b: Lowering, x: Value) -> Value:
     return x
+
+
+@operator("Atan")
+def arctangent(b: Lowering, x: Node) -> Node:
+    """Exporters spell a spectrum's phase as `Atan(imaginary / real)`, whose parts are only rounding noise in silence.
+
+    Whether both are exactly 0 then depends on the order of summation. So that has the angle 0, as in `atan2`.
+    """
+    is_quotient = x.op == ops.Elementwise(sc.argument(0, x.dtype) / sc.argument(1, x.dtype))
+    if not is_quotient or not all(map(_is_from_product, x.inputs)):
+        return b.call("atan", x)
+
+    def angle(imaginary: sc.Scalar, real: sc.Scalar) -> sc.Scalar:
+        is_origin = sc.call("equal", imaginary, 0) & sc.call("equal", real, 0)
+        return sc.where(is_origin, 0, sc.call("atan", imaginary / real))
+
+    return b.map(angle, *x.inputs)
+
+
+def _is_from_product(x: Node) -> bool:
+    while x.op.only_moves_data and x.inputs:
+        x = x.inputs[0]
+    return isinstance(x.op, ops.MatMul | ops.Conv)
 
 
 @operator("Mean")

@@ -170,11 +170,11 @@ def test_the_work_picks_the_variant_and_each_has_its_own_packing(tmp_path, monke
 def test_a_launch_overlaps_only_a_launch_that_ran(tmp_path, blocks, overlaps):
     program = affine_program()
     (launch,) = (launch for launch in program.launches if program.plan.outputs[1].buffer in launch.kernel.buffers)
-    launch = replace(launch, kernel=replace(launch.kernel, overlaps_previous=True))
     statements = "ptx::pdl_wait(); *result = p.overlaps_previous;"
-    launches = [with_body(launch, statements, threads=1, blocks=count) for count in blocks]
+    copies = (replace(launch, kernel=replace(launch.kernel, overlaps_previous=True)) for _ in blocks)
+    launches = [with_body(copy, statements, threads=1, blocks=n) for copy, n in zip(copies, blocks, strict=True)]
 
-    model = load_emulated(tmp_path, program.plan, launches)
+    model = load_emulated(tmp_path, replace(program.plan, steps=tuple(copy.kernel for copy in launches)), launches)
     assert model.run(["total"], affine_feeds(1)) == [overlaps]
     assert model.counters()["launches"] == sum(blocks)
 
