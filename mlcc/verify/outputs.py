@@ -107,7 +107,7 @@ def judge(
 
 
 def _warn_of_chaos(verification: Verification, reference: Reference, expected: Mapping[str, Array]) -> None:
-    """Says if onnxruntime does not meet a bound either. The output still fails, since nothing shows that it is right."""
+    """Says if onnxruntime misses a bound too. The output still fails, since nothing shows that it is right."""
     with suppress(InputError):
         other = reference.optimised().run(verification.feeds)
         for name in verification.failures:
