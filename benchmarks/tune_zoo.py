@@ -29,9 +29,9 @@ from mlcc.options import Options, Precision
 from mlcc.schedules.database import SHIPPED_FOLDER, Database
 from mlcc.schedules.records import Record, format_line
 from mlcc.targets.backend import Backend, find_backend
-from mlcc.targets.cuda.toolchain.tools import worker_count
 from mlcc.targets.measuring import Status
 from mlcc.targets.template import Schedule
+from mlcc.targets.toolchain.tools import worker_count
 from mlcc.tuning.cost_model import EXPERIENCE_FOLDER, format_experience
 from mlcc.tuning.measuring.runner import LocalRunner
 from mlcc.tuning.search import Limits

@@ -1,4 +1,4 @@
-"""A compiled model's C interface, as ctypes sees it. `targets/cuda/runtime/library.h.in` documents it."""
+"""A compiled model's C interface, as ctypes sees it. `targets/host/runtime/library.h.in` documents it."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import pytest
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import Model, find_library, has_gpu, library, load, native_target
-from mlcc.targets.cuda.host import library as writer
+from mlcc.targets.host import library as writer
 from tests.support.backends import BACKEND
 from tests.support.host_cases import affine_feeds, check_affine, write_affine
 

@@ -10,7 +10,8 @@ from mlcc.ir import Builder, DType, interpret
 from mlcc.ir import index as ix
 from mlcc.options import Precision
 from mlcc.targets.cuda.toolchain.nvcc import INCLUDE_FOLDER
-from mlcc.targets.cuda.toolchain.tools import find_toolchain, run_tool, scratch_folder
+from mlcc.targets.cuda.toolchain.tools import find_toolchain
+from mlcc.targets.toolchain.tools import run_tool, scratch_folder
 from tests.support.execution import load_graph, run_model
 
 # Of the largest expected value. The interpreter rounds after every node, and a kernel only once.

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from mlcc.errors import InputError, ToolchainError
-from mlcc.targets.cuda.toolchain import build_cache
-from mlcc.targets.cuda.toolchain.tools import find_toolchain, run_tool
+from mlcc.targets.cuda.toolchain.tools import find_toolchain
 from mlcc.targets.emulator.host_compiler import HostCompiler
 from mlcc.targets.emulator.object_cache import ObjectCache
+from mlcc.targets.toolchain import build_cache
+from mlcc.targets.toolchain.tools import run_tool
 
 CONTENT = bytes(range(200))
 DAMAGES = {

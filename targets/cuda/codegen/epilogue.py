@@ -22,8 +22,9 @@ from collections.abc import Sequence
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.problems import Access, Problem, accumulator, extent_of
+from mlcc.targets.common.emitter import split_into_lanes
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, load_method, split_into_lanes
+from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, load_method
 
 
 class EpilogueCode:

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlcc.targets.backend import Emitted
-from mlcc.targets.cuda.host.header import header_source
 from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource, name_kernels
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.megakernel.host import MegakernelSource, name_megakernel
 from mlcc.targets.cuda.toolchain import linker
-from mlcc.targets.cuda.toolchain.nvcc import compile_kernels, included_headers
+from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
 from mlcc.targets.disk import write_files
 from mlcc.targets.executable import Executable
 from mlcc.targets.gpus import Target
+from mlcc.targets.host.library import gather_files
 from mlcc.targets.spelling import c_identifier
 from mlcc.targets.weights import WeightWriter
 
-MOST_EMBEDDED_BYTES = 1 << 30  # Code must reach all of a library's data with 32-bit offsets.
+BACKEND_FOLDER = Path(__file__).parents[1]
 
 
 class SlowKernelWarning(UserWarning):
@@ -38,22 +38,10 @@ def emit(name: str, executable: Executable[CudaKernel], weights_file: BinaryIO, 
         source = MegakernelSource(executable, executable.megakernel, whole, weights, target)
     else:
         source = ModelSource(executable.plan, executable.launches, kernels, weights, target)
-    digest = weights.finish()
-
-    separate_file = f"{name}.weights" if weights.bytes > MOST_EMBEDDED_BYTES else None
-    headers = included_headers(kernel.source for kernel in kernels.values())
-    files = {
-        f"{name}.h": header_source(name, executable.plan, target),
-        "src/model.cpp": source.text(name, target, separate_file, digest),
-        "src/weights.S": linker.weights_assembly(not separate_file, digest),
-        **{kernel.path: kernel.source for kernel in kernels.values()},
-        **{f"src/include/{path}": text for path, text in headers.items()},
-        **{f"src/{path}": text for path, text in linker.runtime_sources().items()},
-    }
-
     codes = [variant.code for launch in executable.launches for variant in launch.variants]
     entries = {code.digest: _manifest_entry(code, kernels[code.digest]) for code in codes}
-    return Emitted(files, separate_file or f"src/{linker.WEIGHTS_FILE}", weights.bytes, entries)
+    sources = {kernel.path: kernel.source for kernel in kernels.values()}
+    return gather_files(name, target.name, executable.plan, source, sources, BACKEND_FOLDER, entries)
 
 
 def _manifest_entry(code: CudaKernel, kernel: LibraryKernel) -> dict[str, Any]:

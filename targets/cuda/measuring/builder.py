@@ -11,15 +11,16 @@ from pathlib import Path
 
 from mlcc.errors import ToolchainError
 from mlcc.targets.cuda.kernel import CudaKernel
-from mlcc.targets.cuda.toolchain import build_cache
-from mlcc.targets.cuda.toolchain.linker import runtime_sources
 from mlcc.targets.cuda.toolchain.nvcc import compile_file, read_log
-from mlcc.targets.cuda.toolchain.tools import find_toolchain, in_parallel, run_tool, scratch_folder, worker_count
+from mlcc.targets.cuda.toolchain.tools import find_toolchain
 from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.gpus import Target
+from mlcc.targets.host.library import runtime_sources
 from mlcc.targets.measuring import Build, Builder, Status
+from mlcc.targets.toolchain import build_cache
+from mlcc.targets.toolchain.tools import in_parallel, run_tool, scratch_folder, worker_count
 
-_RUNTIME_UNITS = ("runtime/device.cpp", "runtime/launch.cpp")
+_RUNTIME_UNITS = ("runtime/device.cpp", "runtime/failure.cpp", "runtime/launch.cpp")
 _LIBRARY_FLAGS = ("-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-shared", "-Wl,-z,defs,--exclude-libs=ALL")
 
 
@@ -99,10 +100,11 @@ class EmulatedBuilder(CudaBuilder):
 def _library_files(target: Target, *, emulated: bool) -> dict[str, str]:
     exact = target.nvcc_architecture.endswith("a")
     settings = {"CAPABILITY": target.capability, "EXACT_CAPABILITY": int(exact), "EMULATED": int(emulated)}
+    runtime = runtime_sources(Path(__file__).parents[1])
     return {
         "library.cpp": Path(__file__).with_name("library.cpp").read_text(encoding="utf-8"),
         "target.h": "".join(f"#define {name} {value}\n" for name, value in settings.items()),
-        **{path: text for path, text in runtime_sources().items() if path.endswith(".h") or path in _RUNTIME_UNITS},
+        **{path: text for path, text in runtime.items() if path.endswith(".h") or path in _RUNTIME_UNITS},
     }
 
 

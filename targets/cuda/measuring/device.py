@@ -17,9 +17,9 @@ from mlcc.ir import Array
 from mlcc.ir import index as ix
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.measuring.builder import measuring_library, symbol_of
-from mlcc.targets.cuda.toolchain.tools import scratch_folder
 from mlcc.targets.gpus import Target
 from mlcc.targets.measuring import Build, Call, Device, Span
+from mlcc.targets.toolchain.tools import scratch_folder
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3  # cudaMemcpyKind
 _SLACK_BYTES = 256  # A model's buffers are padded too, and a vector load may reach into that.

@@ -10,13 +10,14 @@ from mlcc.errors import ModelError
 from mlcc.ir import index as ix
 from mlcc.plan.kernels import Buffer, Home, Plan
 from mlcc.targets.cuda.codegen.source import block
-from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource, initialised
+from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource
 from mlcc.targets.cuda.host.prefetch import plan_prefetches
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.megakernel.block import distinct_parts, megakernel_of, megakernel_signature
 from mlcc.targets.cuda.megakernel.table import PartOperands, counter_count, task_rows
 from mlcc.targets.executable import Executable, Launch, Megakernel
 from mlcc.targets.gpus import Target
+from mlcc.targets.host.model_source import initialised
 from mlcc.targets.weights import WeightWriter
 
 _MOST_ARGUMENT_BYTES = 32764
@@ -113,7 +114,7 @@ class MegakernelSource(ModelSource):
 
     def _encoded_place(self, buffer: Buffer, code: CudaKernel, slot: int) -> int:
         if buffer.home is Home.WEIGHT:
-            return 1 << _BASE_SHIFT | self._weights.add_buffer(buffer, code.packing.get(slot))
+            return 1 << _BASE_SHIFT | self.weights.add_buffer(buffer, code.packing.get(slot))
         return self._plan.arena.offsets[buffer] if buffer.home is Home.ARENA else self._bases[buffer] << _BASE_SHIFT
 
     def _launch_all(self) -> Iterator[str]:

@@ -12,9 +12,6 @@ class Context {
  public:
   explicit Context(std::shared_ptr<const Model> model);
 
-  void set_dimension(const char* name, int64_t value);
-  // A port's shape in the last run, unless a dimension has been set since or `bound` asks for the most it can be.
-  void get_shape(int port, bool bound, int64_t* shape, size_t* bytes);
   void seed(uint64_t seed);
 
   // These two choose the tensors for `enqueue`: the caller's own on the device, or copies of the host's.
@@ -28,6 +25,7 @@ class Context {
   void take_steps(const IssueStretch& issue) { take_steps(issue, stream()); }
   void launch_directly(const std::vector<Launch>& launches, cudaStream_t stream);
 
+  Ports& ports() { return ports_; }
   const Model& model() const { return *model_; }
   const Addresses& addresses() const { return addresses_; }
   cudaStream_t stream() const { return stream_.get(); }
@@ -40,18 +38,11 @@ class Context {
     std::vector<Launch> launches;
     std::optional<Replay> replay;  // made when it comes a second time
   };
-  struct Shapes {
-    std::vector<int64_t> extents;  // of all ports, one after another
-    std::vector<size_t> bytes;     // of each port
-  };
   struct Staging {
     DeviceMemory memory;
     size_t bytes = 0;
   };
 
-  void settle_sizes();
-  void compute_shapes(decltype(Description::all_shapes) write_extents, const std::vector<int64_t>& sizes,
-                      Shapes& shapes) const;
   void bind_port(int port, const void* pointer);
   void* staging_for(int port);
   void take_steps(const IssueStretch& issue, cudaStream_t stream);
@@ -64,11 +55,7 @@ class Context {
   Stream stream_, capture_stream_;
   Event event_;
   std::optional<Queues> queues_;
-  std::vector<int64_t> sizes_;
-  std::vector<size_t> first_extent_;  // of each port, and then their count
-  Shapes bounds_, last_run_;
-  bool is_settled_ = false;  // whether `bounds_` is for the present dimensions
-  bool has_run_ = false;     // whether `last_run_` is
+  Ports ports_;
   Addresses addresses_;
   std::vector<Staging> staging_;
   std::list<KnownStretch> known_;  // the most recently used first

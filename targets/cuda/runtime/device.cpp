@@ -1,18 +1,8 @@
 #include "device.h"
 
-#include <cstdarg>
 #include <cstdio>
 
 namespace mlcc {
-
-void fail(mlcc_status status, const char* format, ...) {
-  Failure failure{status, cudaSuccess, ""};
-  va_list arguments;
-  va_start(arguments, format);
-  std::vsnprintf(failure.message, sizeof failure.message, format, arguments);
-  va_end(arguments);
-  throw failure;
-}
 
 void check(cudaError_t error, const char* doing, const char* subject) {
   if (error == cudaSuccess) return;

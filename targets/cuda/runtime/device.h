@@ -3,27 +3,13 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <memory>
-
 #include "description.h"
+#include "failure.h"
 
 namespace mlcc {
 
-// The only exception that the runtime throws. It never leaves the library.
-struct Failure {
-  mlcc_status status;
-  cudaError_t cause;
-  char message[1024];
-};
-
-[[noreturn]] __attribute__((format(printf, 2, 3))) void fail(mlcc_status status, const char* format, ...);
 // Fails with "`doing` `subject` failed: ..." unless `error` is success.
 void check(cudaError_t error, const char* doing, const char* subject = nullptr);
-
-template <auto destroy> struct Destroyer {
-  template <class T> void operator()(T* handle) const { destroy(handle); }
-};
-template <class Handle, auto destroy> using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<destroy>>;
 
 using DeviceMemory = Owner<void*, cudaFree>;
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;

@@ -1,8 +1,5 @@
-// The boundary with C: checks arguments, and turns exceptions into a status and a message.
+// The functions of the C interface that reach the GPU.
 #include "interface.h"
-
-#include <cstdio>
-#include <new>
 
 #include "arrays.h"
 #include "context.h"
@@ -17,29 +14,6 @@ struct ModelHandle {
 
 namespace {
 
-thread_local char last_message[sizeof Failure::message];
-
-mlcc_status report(mlcc_status status, const char* message) {
-  std::snprintf(last_message, sizeof last_message, "%s", message);
-  return status;
-}
-
-template <class Action> mlcc_status guarded(Action action) noexcept {
-  try {
-    action();
-    return MLCC_OK;
-  } catch (const Failure& failure) {
-    return report(failure.status, failure.message);
-  } catch (const std::exception&) {  // The standard containers throw only for want of memory.
-    return report(MLCC_OUT_OF_MEMORY, "the host is out of memory");
-  }
-}
-
-template <class T> T& required(T* pointer, const char* what) {
-  if (!pointer) fail(MLCC_INVALID_ARGUMENT, "the argument '%s' is null", what);
-  return *pointer;
-}
-
 // As `guarded`, with this thread in the model's CUDA context.
 template <class Action> mlcc_status entered(Context* context, Action action) noexcept {
   return guarded([&] {
@@ -48,22 +22,7 @@ template <class Action> mlcc_status entered(Context* context, Action action) noe
   });
 }
 
-mlcc_status get_shape(Context* context, int first, int count, int index, bool bound, int64_t* shape, size_t* bytes) {
-  return guarded([&] {
-    if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "there is no tensor %d among %d", index, count);
-    required(context, "context").get_shape(first + index, bound, shape, bytes);
-  });
-}
-
 }  // namespace
-
-int api::abi_version() noexcept { return MLCC_ABI_VERSION; }
-const mlcc_model_info* api::info() noexcept { return &description.info; }
-const char* api::last_error() noexcept { return last_message; }
-int api::waits() noexcept { return description.waits; }
-int api::has_bounded_outputs() noexcept { return description.all_bounds != description.all_shapes; }
-
-mlcc_status api::model_create(ModelHandle** model) noexcept { return model_create_from(nullptr, model); }
 
 mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noexcept {
   return guarded([&] {
@@ -71,6 +30,8 @@ mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noex
     *model = new ModelHandle{std::make_shared<const Model>(folder)};
   });
 }
+
+mlcc_status api::model_set_threads(ModelHandle*, int) noexcept { return MLCC_OK; }
 
 // Destroying works from any CUDA context.
 void api::model_destroy(ModelHandle* model) noexcept {
@@ -91,22 +52,6 @@ void api::context_destroy(Context* context) noexcept {
   if (!context) return;
   const ContextScope scope(context->model().device());
   delete context;
-}
-
-mlcc_status api::set_dimension(Context* context, const char* name, int64_t value) noexcept {
-  return guarded([&] { required(context, "context").set_dimension(&required(name, "name"), value); });
-}
-
-mlcc_status api::input_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
-  return get_shape(context, 0, description.info.input_count, index, true, shape, bytes);
-}
-
-mlcc_status api::output_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
-  return get_shape(context, description.info.input_count, description.info.output_count, index, false, shape, bytes);
-}
-
-mlcc_status api::output_bound(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
-  return get_shape(context, description.info.input_count, description.info.output_count, index, true, shape, bytes);
 }
 
 mlcc_status api::seed(Context* context, uint64_t seed) noexcept {

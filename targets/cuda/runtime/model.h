@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "launch.h"
+#include "ports.h"
 
 namespace mlcc {
 
@@ -24,12 +25,5 @@ class Model {
   std::vector<KernelLibrary> libraries_;
   std::vector<Kernel> kernels_;
 };
-
-// Inputs and outputs are numbered together as ports, inputs first.
-inline int port_count() { return description.info.input_count + description.info.output_count; }
-inline bool is_input(int port) { return port < description.info.input_count; }
-inline const mlcc_tensor_info& port_info(int port) {
-  return is_input(port) ? description.info.inputs[port] : description.info.outputs[port - description.info.input_count];
-}
 
 }  // namespace mlcc

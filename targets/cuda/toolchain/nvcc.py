@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mlcc.targets.backend import Progress
-from mlcc.targets.cuda.toolchain import build_cache
-from mlcc.targets.cuda.toolchain.tools import Toolchain, find_toolchain, in_parallel, run_tool, scratch_folder
+from mlcc.targets.cuda.toolchain.tools import Toolchain, find_toolchain
 from mlcc.targets.disk import check_space
 from mlcc.targets.gpus import Target
+from mlcc.targets.toolchain import build_cache
+from mlcc.targets.toolchain.sources import included_headers
+from mlcc.targets.toolchain.tools import in_parallel, run_tool, scratch_folder
 
 INCLUDE_FOLDER = Path(__file__).parents[1] / "include"
-
-_INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -36,21 +35,6 @@ class CompiledKernel:
         return "; ".join([*spills, *self.remarks])
 
 
-def included_headers(sources: Iterable[str]) -> dict[str, str]:
-    """The text of each of mlcc's headers that the sources need, by its path in the include folder."""
-    headers: dict[str, str] = {}
-    pending = [("", source) for source in sources]
-    while pending:
-        folder, text = pending.pop()
-        for included in _INCLUDE.findall(text):
-            places = (posixpath.normpath(posixpath.join(folder, included)), included)
-            path = next((place for place in places if place in headers or (INCLUDE_FOLDER / place).is_file()), None)
-            if path and path not in headers:
-                headers[path] = (INCLUDE_FOLDER / path).read_text(encoding="utf-8")
-                pending.append((posixpath.dirname(path), headers[path]))
-    return dict(sorted(headers.items()))
-
-
 def compile_kernels(sources: Sequence[str], target: Target, progress: Progress | None = None) -> list[CompiledKernel]:
     """Compiles CUDA files in parallel. The first that fails raises `ToolchainError`."""
     toolchain = find_toolchain()
@@ -61,7 +45,8 @@ def compile_kernels(sources: Sequence[str], target: Target, progress: Progress |
 
 def compile_file(toolchain: Toolchain, source: str, target: Target) -> tuple[bytes, str]:
     """The fatbin of a file with any number of kernels, and what `ptxas -v` printed."""
-    files = {"kernel.cu": source} | {f"include/{path}": text for path, text in included_headers([source]).items()}
+    headers = included_headers([source], INCLUDE_FOLDER)
+    files = {"kernel.cu": source} | {f"include/{path}": text for path, text in headers.items()}
     # -arch=sm_90a would also build for plain compute_90, which has no wgmma.
     architecture = f"arch=compute_{target.nvcc_architecture},code=sm_{target.nvcc_architecture}"
     flags = ["-fatbin", "-std=c++17", "-O3", "-Xptxas", "-v", "-gencode", architecture, "-Iinclude"]

@@ -9,7 +9,7 @@ from mlcc.ir import index as ix
 from mlcc.options import Options
 from mlcc.problems import ACCUMULATOR, AttentionProblem
 from mlcc.targets.backend import find_backend
-from mlcc.targets.cuda.templates.attention.score import analyse_score
+from mlcc.targets.common.score import analyse_score
 from mlcc.targets.gpus import TARGETS
 from tests.support.attention_cases import AttentionGraph
 from tests.support.backends import lower_for, schedules_for

@@ -17,7 +17,8 @@ from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.toolchain.nvcc import INCLUDE_FOLDER
-from mlcc.targets.cuda.toolchain.tools import find_toolchain, run_tool, scratch_folder
+from mlcc.targets.cuda.toolchain.tools import find_toolchain
+from mlcc.targets.toolchain.tools import run_tool, scratch_folder
 from tests.support.execution import run_graph
 
 HALF = DType.FLOAT16

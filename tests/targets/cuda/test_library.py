@@ -15,11 +15,11 @@ from mlcc.errors import InputError, ModelError
 from mlcc.library import write_library
 from mlcc.options import Options
 from mlcc.runtime import Model
-from mlcc.targets.cuda.host import model_source
 from mlcc.targets.cuda.host.library import SlowKernelWarning
 from mlcc.targets.cuda.toolchain.tools import find_toolchain
 from mlcc.targets.emulator.sources import find_kernels
 from mlcc.targets.executable import Executable
+from mlcc.targets.host import model_source
 from tests.support.backends import BACKEND, lower_for
 from tests.support.host_cases import (
     affine_feeds,

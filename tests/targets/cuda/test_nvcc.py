@@ -10,9 +10,11 @@ from mlcc.errors import ToolchainError
 from mlcc.ir import Builder, DType
 from mlcc.ir import scalar as sc
 from mlcc.options import Options
-from mlcc.targets.cuda.toolchain import build_cache, nvcc, tools
+from mlcc.targets.cuda.toolchain import nvcc, tools
 from mlcc.targets.disk import write_files
 from mlcc.targets.gpus import DEFAULT_TARGET, TARGETS
+from mlcc.targets.toolchain import build_cache
+from mlcc.targets.toolchain.sources import included_headers
 from tests.support.backends import lower_for
 
 KERNEL = '#include <mlcc/outer.cuh>\nextern "C" __global__ void fill(int* p) { *p = VALUE; }\n'
@@ -45,7 +47,7 @@ def test_the_key_is_the_source_its_headers_and_the_target(headers, cache):
         assert kernel.image.startswith(FATBIN_MAGIC) and kernel.registers > 0
         return len(list(cache.iterdir()))
 
-    assert list(nvcc.included_headers([KERNEL])) == ["mlcc/outer.cuh", "mlcc/parts/inner.cuh"]
+    assert list(included_headers([KERNEL], nvcc.INCLUDE_FOLDER)) == ["mlcc/outer.cuh", "mlcc/parts/inner.cuh"]
     assert entries_after(DEFAULT_TARGET) == 1
     (headers / "unused.cuh").write_text("changed")
     assert entries_after(DEFAULT_TARGET) == 1

@@ -35,7 +35,7 @@ def own_files(request):
 def test_a_new_build_replaces_all_of_the_old_and_nothing_else(tmp_path, own_files, monkeypatch):
     folder = tmp_path / "build"
     with monkeypatch.context() as patch:
-        patch.setattr("mlcc.targets.cuda.host.library.MOST_EMBEDDED_BYTES", 0)
+        patch.setattr("mlcc.targets.host.library.MOST_EMBEDDED_BYTES", 0)
         write(folder, extra_files={"src/kernels/old.cu": b""})
     kept = add_files(folder, *own_files)
     assert contents(write(folder, scale=2)) == contents(write(tmp_path / "fresh", scale=2)) | kept

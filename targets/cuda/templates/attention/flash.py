@@ -14,12 +14,12 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.types import Array
 from mlcc.problems import AttentionProblem, extent_of
+from mlcc.targets.common.score import Score, analyse_score
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import index_method
 from mlcc.targets.cuda.codegen.epilogue import EpilogueCode
 from mlcc.targets.cuda.kernel import CudaKernel, TensorMap
 from mlcc.targets.cuda.templates import occupancy
-from mlcc.targets.cuda.templates.attention.score import Score, analyse_score
 from mlcc.targets.cuda.templates.attention.score_source import score_definition
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
 from mlcc.targets.template import Knobs

@@ -10,9 +10,9 @@ from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
 from mlcc.plan.absorption import Absorption
 from mlcc.problems import AttentionProblem, Format
+from mlcc.targets.common.widths import is_wide
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter
-from mlcc.targets.cuda.codegen.widths import is_wide
 from mlcc.targets.cuda.kernel import TensorMap
 from mlcc.targets.cuda.templates.attention.absorption import flash_absorption
 from mlcc.targets.cuda.templates.attention.flash import (

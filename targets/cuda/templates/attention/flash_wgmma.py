@@ -9,8 +9,8 @@ from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
 from mlcc.problems import AttentionProblem, Strided, extent_of
+from mlcc.targets.cuda.codegen.coordinates import fits_coordinate
 from mlcc.targets.cuda.codegen.emitter import index_method
-from mlcc.targets.cuda.codegen.widths import fits_coordinate
 from mlcc.targets.cuda.kernel import TensorMap
 from mlcc.targets.cuda.templates.attention.flash import (
     FlashAttention,

@@ -8,9 +8,10 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.types import DType
 from mlcc.problems import ACCUMULATOR, AttentionProblem
+from mlcc.targets.common.emitter import spell_literal, split_into_lanes
+from mlcc.targets.common.score import Score
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, spell_literal, split_into_lanes
-from mlcc.targets.cuda.templates.attention.score import Score
+from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 
 
 def score_definition(problem: AttentionProblem, score: Score) -> str:

@@ -11,10 +11,10 @@ from mlcc.ir import index as ix
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.types import Array
 from mlcc.problems import Access, Format, Gemm, Image, Operand, Strided, Weights, extent_of
+from mlcc.targets.common.widths import is_wide
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.codegen.prologue import PrologueCode, is_depth_adjacent, matrix_prologue
-from mlcc.targets.cuda.codegen.widths import is_wide
 from mlcc.targets.cuda.templates.gemm.tiled import STEP_BYTES, round_weights, step_depth, vector_elements
 
 

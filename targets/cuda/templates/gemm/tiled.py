@@ -17,8 +17,9 @@ from mlcc.ir.index import Dim
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
 from mlcc.problems import Format, Gemm, Store, Weights, extent_of
+from mlcc.targets.common.emitter import split_into_lanes
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import index_method, split_into_lanes
+from mlcc.targets.cuda.codegen.emitter import index_method
 from mlcc.targets.cuda.codegen.epilogue import EpilogueCode
 from mlcc.targets.cuda.templates import occupancy
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES, Coverage

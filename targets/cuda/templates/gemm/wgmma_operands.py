@@ -11,9 +11,10 @@ from mlcc.ir import Array
 from mlcc.ir import index as ix
 from mlcc.ir.index import Dim, Index
 from mlcc.problems import Format, Gemm, Image, Strided, Weights, extent_of
+from mlcc.targets.common.widths import summands
 from mlcc.targets.cuda.codegen import source
+from mlcc.targets.cuda.codegen.coordinates import fits_coordinate
 from mlcc.targets.cuda.codegen.emitter import Emitter
-from mlcc.targets.cuda.codegen.widths import fits_coordinate, summands
 from mlcc.targets.cuda.kernel import TensorMap
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES
 from mlcc.targets.cuda.templates.gemm.tiled import round_weights, step_depth, vector_elements

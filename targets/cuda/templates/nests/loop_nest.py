@@ -28,14 +28,16 @@ from mlcc.ir.index import Dim, Index
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
 from mlcc.problems import LoopNest, Store, extent_of
+from mlcc.targets.common import loops
+from mlcc.targets.common.emitter import VectorAccess, vector_along
+from mlcc.targets.common.loops import Axes, Stores
+from mlcc.targets.common.widths import index_type
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import Emitter, VectorAccess, index_method, vector_along
-from mlcc.targets.cuda.codegen.widths import index_type
+from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.templates import occupancy
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
-from mlcc.targets.cuda.templates.nests import loops, warp_costs
-from mlcc.targets.cuda.templates.nests.loops import Axes, Stores
+from mlcc.targets.cuda.templates.nests import per_thread, warp_costs
 from mlcc.targets.template import Knobs
 
 _EARLY_REGISTERS = 112  # For loads that are issued ahead of all arithmetic.
@@ -101,7 +103,7 @@ class ThreadTile:
     def _vectors_along_tile(self, stores: Stores, known: Axes) -> dict[sc.Load, VectorAccess]:
         """The loads that are adjacent along the tile and not along the lanes."""
         vectors = {}
-        for load in loops.independent_loads(stores, known):
+        for load in per_thread.independent_loads(stores, known):
             dtype = self.problem.slots[load.buffer].dtype
             vector = vector_along(self.step, load.offset, load.mask, dtype)
             if vector and vector.aligned > 1 and not vector_along(self.lane, load.offset, load.mask, dtype):
@@ -137,13 +139,15 @@ class ThreadTile:
     def lines(self) -> list[str]:
         emitter = Emitter(self.problem, self.lane)
         # Not `ix.variable`, for which a lone task would be the constant 0: its digits may still range over sizes.
-        loops.declare_digits(emitter, ix.Variable("task", self.count).expression, self.digits)
+        per_thread.declare_digits(emitter, ix.Variable("task", self.count).expression, self.digits)
 
         known = (*self.digits, self.lane)
-        loads = [load for load in loops.independent_loads(self.stores, known) if load not in self._vector_elements]
+        loads = [load for load in per_thread.independent_loads(self.stores, known) if load not in self._vector_elements]
         offsets = [(load.buffer, vector.start) for load, vector in self.vectors.items()]
-        offsets += loops.independent_offsets(self.stores, known)
-        loops.load_around_wait(emitter, loops.early_loads(self.problem, loads, self.lane, _EARLY_REGISTERS), offsets)
+        offsets += per_thread.independent_offsets(self.stores, known)
+        per_thread.load_around_wait(
+            emitter, per_thread.early_loads(self.problem, loads, self.lane, _EARLY_REGISTERS), offsets
+        )
 
         for load, vector in self.vectors.items():
             packed = emitter.load_vector(load.buffer, vector)
@@ -168,8 +172,8 @@ def _tilings(problem: LoopNest) -> Iterator[ThreadTiling]:
     has_windows = _has_reduction(problem.expressions())
 
     # One vector for each thread.
-    full = loops.widest_vector(problem, axes[-1], stores)
-    widest = min(full, loops.power_of_two_above(ix.upper(extents[-1])))
+    full = per_thread.widest_vector(problem, axes[-1], stores)
+    widest = min(full, per_thread.power_of_two_above(ix.upper(extents[-1])))
     widths = [width for width in (widest, widest // 2, widest // 4) if width]
     yield from (ThreadTiling(width=width) for width in (*widths, 1))
     if len(axes) > 1 and not ix.divides(full, extents[-1]) and not has_windows:
@@ -188,8 +192,8 @@ def _tilings(problem: LoopNest) -> Iterator[ThreadTiling]:
     accesses: list[sc.Load | Store] = [*stores, *(() if has_windows else loops.loads_of(stores))]
     for tiling in tiled:
         vectors = ix.upper(extents[-1 - tiling.axis]) // (1 if tiling.axis else tiling.width)
-        registers = max(loops.vector_registers(problem, accesses, axes[-1], tiling.width), tiling.width)
-        if tiling.items <= min(vectors, _TILE_REGISTERS // registers, loops.LARGEST_BODY // operations):
+        registers = max(per_thread.vector_registers(problem, accesses, axes[-1], tiling.width), tiling.width)
+        if tiling.items <= min(vectors, _TILE_REGISTERS // registers, per_thread.LARGEST_BODY // operations):
             yield tiling
 
 
@@ -244,12 +248,12 @@ class LoopNestTemplate(CudaTemplate[LoopNest]):
             definitions=[source.struct("Body", members), "using Kernel = LoopNest<Body>;"],
             blocks=ix.ceil_divide(tile.count, threads),
             threads=threads,
-            registers=loops.WORKING_REGISTERS + tile.work({}).registers,
+            registers=per_thread.WORKING_REGISTERS + tile.work({}).registers,
         )
 
     def coverage(self, problem: LoopNest, knobs: Knobs, tiles: Array) -> Coverage:
         tile = _thread_tile(problem, _tiling_of(knobs))
-        return Coverage(loops.digit_ranges(tile.digits, tiles, int(knobs["threads"])), tile.stores)
+        return Coverage(per_thread.digit_ranges(tile.digits, tiles, int(knobs["threads"])), tile.stores)
 
 
 TEMPLATES = (LoopNestTemplate,)

@@ -28,15 +28,17 @@ from mlcc.ir.index import Dim
 from mlcc.ir.primitives import identity_of
 from mlcc.ir.types import Array
 from mlcc.problems import RowNest, extent_of
+from mlcc.targets.common import loops
+from mlcc.targets.common.emitter import spell_literal
+from mlcc.targets.common.loops import Stores
+from mlcc.targets.common.row_phases import ReductionTerm, RowStore, split_into_phases
+from mlcc.targets.common.widths import index_type
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, spell_literal
-from mlcc.targets.cuda.codegen.widths import index_type
+from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
-from mlcc.targets.cuda.templates.nests import loops, warp_costs
-from mlcc.targets.cuda.templates.nests.loops import Stores
-from mlcc.targets.cuda.templates.nests.row_phases import ReductionTerm, RowStore, split_into_phases
+from mlcc.targets.cuda.templates.nests import per_thread, warp_costs
 from mlcc.targets.cuda.templates.nests.warp_costs import WarpWork
 from mlcc.targets.cuda.templates.occupancy import WARP
 from mlcc.targets.gpus import Target
@@ -196,16 +198,16 @@ class _BodyWriter:
 
     def lines(self) -> list[str]:
         share, emitter = self.share, self.emitter
-        loops.declare_digits(emitter, ix.Variable("task", share.tasks).expression, share.digits)
+        per_thread.declare_digits(emitter, ix.Variable("task", share.tasks).expression, share.digits)
         if share.member != 0:
             emitter.write("const int member = team.member;")
 
         stores = (*share.stores, *share.row_stores)
         known = (*share.digits, share.member, share.lane)
-        loads = list(loops.independent_loads((*share.terms, *stores), known))
-        loads.sort(key=lambda load: loops.is_weight(share.problem, load))  # The row itself has the first claim.
-        early = loops.early_loads(share.problem, loads, share.lane, self.tiling.spare_registers)
-        loops.load_around_wait(emitter, early, loops.independent_offsets(stores, known))
+        loads = list(per_thread.independent_loads((*share.terms, *stores), known))
+        loads.sort(key=lambda load: per_thread.is_weight(share.problem, load))  # The row itself has the first claim.
+        early = per_thread.early_loads(share.problem, loads, share.lane, self.tiling.spare_registers)
+        per_thread.load_around_wait(emitter, early, per_thread.independent_offsets(stores, known))
 
         for phase, totals in enumerate(share.phases):
             self._reduce(phase, totals)
@@ -256,7 +258,7 @@ def _tilings(problem: RowNest, target: Target, sizes: Sizes) -> Iterator[RowTili
     stores, rows, columns = split_into_phases(problem)
     axis = (rows if problem.rows_are_adjacent else columns)[-1]
     extent = extent_of(axis)
-    widest = min(loops.widest_vector(problem, axis, stores), loops.power_of_two_above(ix.upper(extent)))
+    widest = min(per_thread.widest_vector(problem, axis, stores), per_thread.power_of_two_above(ix.upper(extent)))
     aligned = next(width for width in (16, 8, 4, 2, 1) if width <= widest and ix.divides(width, extent))
     operations = loops.operation_count(stores)
 
@@ -264,13 +266,13 @@ def _tilings(problem: RowNest, target: Target, sizes: Sizes) -> Iterator[RowTili
         chunks = ix.ceil_divide(extent, width)
         if problem.rows_are_adjacent:
             places = ix.product(map(extent_of, columns))
-            whole = min(loops.power_of_two_above(ix.upper(chunks)), WARP)
+            whole = min(per_thread.power_of_two_above(ix.upper(chunks)), WARP)
             spreads = list(dict.fromkeys(min(max(count // width, 1), whole) for count in (16, 64)))
         else:
             places, spreads = ix.product([*map(extent_of, columns[:-1]), chunks]), [1]
 
-        registers = max(loops.vector_registers(problem, loops.loads_of(stores), axis, width), 2 * width)
-        most_items = max(min(8, _ROW_REGISTERS // registers, loops.LARGEST_BODY // max(operations, 1)), 1)
+        registers = max(per_thread.vector_registers(problem, loops.loads_of(stores), axis, width), 2 * width)
+        most_items = max(min(8, _ROW_REGISTERS // registers, per_thread.LARGEST_BODY // max(operations, 1)), 1)
         for across in spreads:
             base = RowTiling(width=width, across=across)
             yield from _teams(base, ix.concrete(places, sizes), ix.upper(places), most_items, target)
@@ -284,7 +286,7 @@ def _teams(base: RowTiling, places: int, most_places: int, most_items: int, targ
 
     for split_k, items in itertools.product(splits, item_counts):
         wanted = max(-(-places // (items * split_k)), 1)
-        covering = loops.power_of_two_above(wanted) if wanted <= in_warp else wanted + -wanted % in_warp
+        covering = per_thread.power_of_two_above(wanted) if wanted <= in_warp else wanted + -wanted % in_warp
         if covering > largest and items < most_items:
             continue
 
@@ -337,7 +339,7 @@ class RowNestTemplate(CudaTemplate[RowNest]):
     def coverage(self, problem: RowNest, knobs: Knobs, tiles: Array) -> Coverage:
         tiling = _tiling_of(knobs)
         share = _share(problem, tiling)
-        ranges = loops.digit_ranges(share.digits, tiles, tiling.teams)
+        ranges = per_thread.digit_ranges(share.digits, tiles, tiling.teams)
         return Coverage(ranges, (*share.stores, *share.row_stores), tuple(loops.values_of(share.terms)))
 
 

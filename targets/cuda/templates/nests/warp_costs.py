@@ -19,9 +19,10 @@ from mlcc.ir.evaluate import Evaluator, Sizes
 from mlcc.ir.index import Index
 from mlcc.ir.types import Array
 from mlcc.problems import Problem, Store, extent_of
-from mlcc.targets.cuda.codegen.emitter import vector_along
+from mlcc.targets.common.emitter import vector_along
+from mlcc.targets.common.loops import Stores, loads_of, values_of
 from mlcc.targets.cuda.templates import costs
-from mlcc.targets.cuda.templates.nests.loops import Stores, loads_of, registers_of, values_of
+from mlcc.targets.cuda.templates.nests.per_thread import registers_of
 from mlcc.targets.cuda.templates.occupancy import REGISTER_FILE, SCHEDULERS, WARP
 from mlcc.targets.gpus import Target
 

@@ -11,8 +11,9 @@ from mlcc.ir.primitives import identity_of
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import DType
 from mlcc.problems import SequenceProblem, extent_of
+from mlcc.targets.common.emitter import spell_literal
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.cuda.codegen.emitter import Emitter, index_method, spell_literal
+from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.kernel import CudaKernel
 
 

@@ -10,7 +10,7 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.problems import ScatterProblem, extent_of
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.templates.base import CudaTemplate
-from mlcc.targets.cuda.templates.nests.loops import power_of_two_above
+from mlcc.targets.cuda.templates.nests.per_thread import power_of_two_above
 from mlcc.targets.cuda.templates.nests.warp_costs import WarpWork, footprint, time_us
 from mlcc.targets.cuda.templates.occupancy import WARP
 from mlcc.targets.cuda.templates.sequences.common import (

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import string
+from pathlib import Path
 
 from mlcc.plan.kernels import Plan
-from mlcc.targets.cuda.toolchain.linker import RUNTIME_FOLDER
-from mlcc.targets.gpus import Target
 from mlcc.targets.spelling import GENERATED_MARK, c_identifier, comment, quoted
 
+RUNTIME_FOLDER = Path(__file__).with_name("runtime")
 
-def header_source(name: str, plan: Plan, target: Target) -> str:
+
+def header_source(name: str, plan: Plan, target: str) -> str:
     """It begins with a list of the model's tensors."""
-    lines = comment(f"The C interface of the model {quoted(name)}, for {target.name}.")
+    lines = comment(f"The C interface of the model {quoted(name)}, for {target}.")
     for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
         for index, port in enumerate(ports):
             shape = ", ".join(str(dim) if isinstance(dim, int) else quoted(str(dim)) for dim in port.type.shape)

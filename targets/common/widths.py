@@ -1,6 +1,6 @@
 """Chooses the C type of each index from its bounds.
 
-A GPU computes in 32 bits, and takes several instructions for what is wider. So an index is an `int` unless it might
+Wider arithmetic takes a GPU several instructions, and a CPU longer to divide. So an index is an `int` unless it might
 not fit in one: usually just the offsets into a tensor of over 2^31 elements.
 """
 
@@ -33,8 +33,3 @@ def is_wide(*parts: Index) -> bool:
 def index_type(*parts: Index) -> str:
     """The C type in which the parts can be added up."""
     return "int64_t" if is_wide(*parts) else "int"
-
-
-def fits_coordinate(start: Index) -> bool:
-    """Whether TMA, whose coordinates are `int`s, reaches every start in steps of their common factor."""
-    return ix.upper(start) // (ix.common_factor(start) or 1) < INT_MAX

@@ -8,8 +8,8 @@ from functools import lru_cache
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.problems import RowNest, Store, extent_of
-from mlcc.targets.cuda.templates.nests import loops
-from mlcc.targets.cuda.templates.nests.loops import Axes, Stores
+from mlcc.targets.common import loops
+from mlcc.targets.common.loops import Axes, Stores
 
 
 @dataclass(frozen=True)

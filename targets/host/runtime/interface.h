@@ -14,6 +14,7 @@
   F(int, has_bounded_outputs, (), ())                                                                                 \
   F(mlcc_status, model_create, (ModelHandle** model), (model))                                                        \
   F(mlcc_status, model_create_from, (const char* folder, ModelHandle** model), (folder, model))                       \
+  F(mlcc_status, model_set_threads, (ModelHandle* model, int threads), (model, threads))                              \
   F(void, model_destroy, (ModelHandle* model), (model))                                                               \
   F(mlcc_status, context_create, (ModelHandle* model, Context** context), (model, context))                           \
   F(void, context_destroy, (Context* context), (context))                                                             \

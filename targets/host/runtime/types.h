@@ -10,7 +10,7 @@ typedef enum mlcc_status {
   MLCC_OK = 0,
   MLCC_INVALID_ARGUMENT = 1,  // a null or misaligned pointer, an unknown name, a size or data out of range
   MLCC_NO_DEVICE = 2,         // no driver, too old a driver, or no GPU
-  MLCC_WRONG_DEVICE = 3,      // a GPU that the model was not compiled for
+  MLCC_WRONG_DEVICE = 3,      // a GPU or a CPU that the model was not compiled for
   MLCC_WRONG_CONTEXT = 4,     // a CUDA context other than the one that the model was created in
   MLCC_OUT_OF_MEMORY = 5,
   MLCC_CUDA_ERROR = 6,
@@ -62,8 +62,8 @@ typedef struct mlcc_model_info {
   const mlcc_tensor_info* inputs;
   const mlcc_tensor_info* outputs;
   const mlcc_dimension_info* dimensions;
-  size_t weights_bytes;  // of GPU memory, for each model
-  size_t arena_bytes;    // of GPU memory, for each context
+  size_t weights_bytes;  // of the device's memory, for each model
+  size_t arena_bytes;    // of the device's memory, for each context
 } mlcc_model_info;
 
 struct CUstream_st;

@@ -2,7 +2,8 @@
 #pragma once
 #include <vector>
 
-#include "device.h"
+#include "description.h"
+#include "failure.h"
 
 namespace mlcc {
 

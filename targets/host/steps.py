@@ -11,7 +11,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.control import Branch, Check, Let, Loop, Message, Read, Step
 from mlcc.plan.kernels import Kernel
-from mlcc.targets.cuda.codegen.source import block, braced
+from mlcc.targets.common.source import block, braced
 from mlcc.targets.spelling import c_string
 
 _REFRESH = "derived = derive(size);"  # After any size has changed.

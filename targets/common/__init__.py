@@ -1,0 +1,1 @@
+"""What the templates of every backend use: analyses of problems, and the spelling of C++."""

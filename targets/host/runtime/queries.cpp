@@ -1,0 +1,42 @@
+// The functions of the C interface that are the same on every device.
+#include "context.h"
+#include "failure.h"
+#include "interface.h"
+
+namespace mlcc {
+namespace {
+
+mlcc_status get_shape(Context* context, int first, int count, int index, bool bound, int64_t* shape, size_t* bytes) {
+  return guarded([&] {
+    if (index < 0 || index >= count) fail(MLCC_INVALID_ARGUMENT, "there is no tensor %d among %d", index, count);
+    required(context, "context").ports().get_shape(first + index, bound, shape, bytes);
+  });
+}
+
+}  // namespace
+
+int api::abi_version() noexcept { return MLCC_ABI_VERSION; }
+const mlcc_model_info* api::info() noexcept { return &description.info; }
+const char* api::last_error() noexcept { return last_message(); }
+int api::waits() noexcept { return description.waits; }
+int api::has_bounded_outputs() noexcept { return description.all_bounds != description.all_shapes; }
+
+mlcc_status api::model_create(ModelHandle** model) noexcept { return model_create_from(nullptr, model); }
+
+mlcc_status api::set_dimension(Context* context, const char* name, int64_t value) noexcept {
+  return guarded([&] { required(context, "context").ports().set_dimension(&required(name, "name"), value); });
+}
+
+mlcc_status api::input_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, 0, description.info.input_count, index, true, shape, bytes);
+}
+
+mlcc_status api::output_shape(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, description.info.input_count, description.info.output_count, index, false, shape, bytes);
+}
+
+mlcc_status api::output_bound(Context* context, int index, int64_t* shape, size_t* bytes) noexcept {
+  return get_shape(context, description.info.input_count, description.info.output_count, index, true, shape, bytes);
+}
+
+}  // namespace mlcc

@@ -1,0 +1,1 @@
+"""Runs compilers, and caches what they make."""
