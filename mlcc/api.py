@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
@@ -45,12 +46,13 @@ def compile(
 
     model = Path(path)
     name = library_name(model, name)
-    options = parse_options(precision, flags)
+    backend = find_backend(target)
+    options = parse_options(precision or backend.default_precision, flags)
     folder = Path("build", name) if output is None else Path(output)
     record_files = [records] if isinstance(records, str | os.PathLike) else records or ()
     record_paths = [Path(location) for location in record_files]
 
-    analysis = analyse(model, name, options, find_backend(target), records=record_paths, vet=Vetting.ALL)
+    analysis = analyse(model, name, options, backend, records=record_paths, vet=Vetting.ALL)
 
     # A dependency file that cannot be made must fail before the earlier build is replaced.
     rules_file = None if depfile is None else Path(depfile)
@@ -63,12 +65,14 @@ def compile(
     return folder
 
 
-def load(location: Location, emulate: bool = False) -> runtime.Model:
-    """Loads a build's folder, or its library alone, onto the GPU.
+def load(location: Location, emulate: bool = False, *, threads: int | None = None) -> runtime.Model:
+    """Loads a build's folder, or its library alone, onto the GPU or, if it was compiled for one, the CPU.
 
     With `emulate`, it builds the folder's `src/` for the CPU and loads that instead. Without it, no GPU is an error.
+    A build for a CPU always runs natively, on at most `threads` threads: by default `$MLCC_THREADS`, or every core.
     """
-    return runtime.load(location, emulate=emulate, build=lambda folder: _build_emulated(folder, Path(location)))
+    build = partial(_build_emulated, location=Path(location))
+    return runtime.load(location, emulate=emulate, build=build, threads=threads)
 
 
 def _build_emulated(folder: Path, location: Path) -> Path:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias
 
 from mlcc.ir import DType, Node, ops
+from mlcc.options import Precision
 from mlcc.plan.absorption import Absorption
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.problems import Format, Problem
+from mlcc.runtime.cpu import CPU_TARGETS
 from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
 from mlcc.targets.measuring import Build, Builder, Device
 from mlcc.targets.template import Code, Schedule, Template
@@ -50,6 +52,8 @@ class Backend(ABC, Generic[Code]):
         """The best rate of the units that may multiply this format."""
 
     least_launch_us: float
+    default_precision: Precision = Precision.TF32
+    is_host: bool = False  # Whether its kernels run on the processor that compiles them, and so need no emulator.
 
     # ---- Memory ----
 
@@ -149,5 +153,6 @@ class Backend(ABC, Generic[Code]):
 
 def find_backend(target: str) -> Backend:
     """The backend for a target's name, or for `native`. Only here is one named, and it is imported on demand."""
-    backend: Backend = importlib.import_module("mlcc.targets.cuda.backend").for_target(target)
+    family = "cpu" if target.lower() in CPU_TARGETS else "cuda"
+    backend: Backend = importlib.import_module(f"mlcc.targets.{family}.backend").for_target(target)
     return backend

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from mlcc.errors import DeviceError, InputError
+from mlcc.runtime.cpu import CPU_TARGETS
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def find_target(name: str) -> Target:
     match = re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)a?", name.strip().lower())
     if match and (target := TARGETS.get(f"sm_{match[1]}{match[2]}")):
         return target
-    raise InputError(f"unknown target {name!r}", needed=f"one of {', '.join(TARGETS)}, or native")
+    raise InputError(f"unknown target {name!r}", needed=f"one of {', '.join([*TARGETS, 'native', *CPU_TARGETS])}")
 
 
 def target_of_gpu(name: str) -> Target:

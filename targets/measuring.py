@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -48,6 +49,10 @@ class Builder(ABC, Generic[Code]):
     @abstractmethod
     def build(self, codes: Sequence[Code], worthwhile: Callable[[], bool] = lambda: True) -> Build:
         """A kernel that spills has an image and a fault. One that is not `worthwhile` by its turn has neither."""
+
+    def paused(self) -> AbstractContextManager[object]:
+        """While this is entered, no compiler disturbs the device."""
+        return nullcontext()
 
     def close(self) -> None:
         """Called once, when the tuning is over."""

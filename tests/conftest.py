@@ -17,12 +17,17 @@ MARKERS = {
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="build with nvcc and run on the GPU, not on the emulator")
+    parser.addoption("--cpu", metavar="LEVEL", help="compile the tests that serve any backend for this CPU target")
     parser.addoption("--models", metavar="FOLDER", help="the folder of exported real models, for -m models")
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if level := config.getoption("--cpu"):
+        from tests.support import execution
+
+        execution.cpu_target = level
     if config.getoption("--gpu"):
         from mlcc.errors import DeviceError
         from mlcc.runtime import native_target

@@ -23,7 +23,7 @@ from mlcc.cli.command import Command
 )  # fmt: skip
 @click.option("--mutants", is_flag=True, help="List the mutants of an ONNX file, with their regions and costs.")
 def command(
-    path: Path, target: str, precision: str, as_json: bool, html: Path | None, stage: str | None, mutants: bool,
+    path: Path, target: str, precision: str | None, as_json: bool, html: Path | None, stage: str | None, mutants: bool,
     records: tuple[Path, ...], **flags: Any,
 ) -> None:  # fmt: skip
     """Show what the compiler does to a model, and where the time goes.
@@ -34,9 +34,10 @@ def command(
     from mlcc.flags import Flags, parse_options
     from mlcc.report.inspection import inspect, show
     from mlcc.report.mutants import show_mutants
+    from mlcc.targets.backend import find_backend
 
     check_distinct(html, path, *records)
-    options = parse_options(precision, cast(Flags, flags))
+    options = parse_options(precision or find_backend(target).default_precision, cast(Flags, flags))
     if mutants and (html or stage):
         raise click.UsageError("--mutants cannot be combined with --html or --ir")
 

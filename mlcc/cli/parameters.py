@@ -26,12 +26,13 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 # key of `mlcc.flags.Flags`.
 _COMPILE_FLAGS = (
     click.option(
-        "-t", "--target", metavar="GPU", default="sm_90", show_default=True,
-        help="sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this machine's GPU.",
+        "-t", "--target", metavar="TARGET", default="sm_90", show_default=True,
+        help="sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this machine's GPU; "
+        "x86-64-v3, x86-64-v4, aarch64, or cpu for this machine's processor.",
     ),
     click.option(
         "--precision", type=click.Choice([precision.value for precision in Precision], case_sensitive=False),
-        default=Options.precision.value, show_default=True,
+        show_default="tf32 for a GPU, fp32 for a CPU",
         help="fp32 is strict, tf32 puts float32 products on tensor cores, fp16 and bf16 are mixed precision.",
     ),
     click.option(

@@ -24,7 +24,13 @@ from mlcc.cli.command import Command
 )  # fmt: skip
 @click.option("--cluster", metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
 def command(
-    model: Path, target: str, precision: str, budget: int, records: Path | None, cluster: str | None, **flags: Any
+    model: Path,
+    target: str,
+    precision: str | None,
+    budget: int,
+    records: Path | None,
+    cluster: str | None,
+    **flags: Any,
 ) -> None:
     """Find each kernel's fastest schedule, for compile --records.
 
@@ -36,5 +42,5 @@ def command(
     from mlcc.tuning.display import print_summary
 
     path = records or model.parent / f"{model.stem}.tuning.jsonl"
-    options = parse_options(precision, cast(Flags, flags))
+    options = parse_options(precision or find_backend(target).default_precision, cast(Flags, flags))
     print_summary(tune_file(model, options, find_backend(target), path, budget, cluster), path)

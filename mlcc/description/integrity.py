@@ -15,6 +15,7 @@ from pathlib import Path
 
 from mlcc.description import Json
 from mlcc.errors import InputError
+from mlcc.runtime.cpu import CPU_TARGETS
 from mlcc.runtime.elf import symbol_prefix
 
 log = logging.getLogger("mlcc")
@@ -89,7 +90,8 @@ def _parts(folder: Path, manifest: Json) -> Iterator[tuple[str, bytes]]:
     """What the folder's own library holds word for word."""
     for port in (*manifest["inputs"], *manifest["outputs"]):
         yield f"the tensor {port['name']!r}", port["name"].encode(errors="surrogateescape")
-    for symbol in dict.fromkeys(kernel["symbol"] for kernel in manifest["kernels"]):
+    looked_up = () if manifest["target"] in CPU_TARGETS else manifest["kernels"]  # A CPU's are simply called.
+    for symbol in dict.fromkeys(kernel["symbol"] for kernel in looked_up):
         yield f"the kernel {symbol}", symbol.encode()
     for name in manifest.get("files", ()):
         if name.endswith(".fatbin") and (folder / name).is_file():

@@ -96,7 +96,7 @@ def _kernel(launch: Launch, work: Work, backend: Backend, in_megakernel: bool) -
         "nodes": list(launch.kernel.origins),
         "schedule": dict(variant.schedule.knobs),
         "form": forms[0],
-        "run_on_hardware": forms_run_on_hardware().issuperset(forms),
+        "run_on_hardware": backend.is_host or forms_run_on_hardware().issuperset(forms),
         "time_us": round(variant.time_us, 3),
         "time_source": "measured" if variant.measured else "predicted",
         "flops": 2 * work.multiply_adds,

@@ -63,7 +63,9 @@ class Gemm(Problem):
 
     def layout_dims(self) -> Sequence[Dim]:
         image = self.left.layout
-        return (*image.shape, *image.strides) if isinstance(image, Image) else ()
+        if isinstance(image, Image):
+            return *image.shape, *image.strides
+        return self.left.patches.shape if self.left.patches else ()
 
     @property
     def operand_format(self) -> Format:

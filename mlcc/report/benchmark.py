@@ -1,4 +1,4 @@
-"""`mlcc bench`: times a build on the GPU."""
+"""`mlcc bench`: times a build on its device."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from mlcc.ir import Array
 from mlcc.report.tables import print_kernels
 from mlcc.report.terminal import print_json, print_table, say
 from mlcc.runtime import Gpu, Model, find_gpu
+from mlcc.runtime.cpu import CPU_TARGETS, find_cpu
 from mlcc.verify.inputs import feeds_for
 
 log = logging.getLogger("mlcc")
@@ -34,20 +35,20 @@ def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bo
             hint="leave out --profile, or compile with --no-megakernel",
         )
 
-    gpu = _required_gpu()
+    device = find_cpu().name if manifest["target"] in CPU_TARGETS else _required_gpu().name
     shapes = {name: array.shape for name, array in feeds.items()}
     result = {key: manifest[key] for key in ("name", "target", "precision", "launches")}
-    result |= {"device": gpu.name, "iterations": iterations, "shapes": shapes}
+    result |= {"device": device, "iterations": iterations, "shapes": shapes}
 
     with load(location) as model:
-        for mode, words in MODES.items():
+        for mode, words in _modes(manifest).items():
             log.info("timing runs %s", words)
             result[mode] = _timings(model, feeds, iterations, copies=mode == "with_host_copies")
         if profile:
             log.info("timing each kernel")
             times = model.profile(feeds)
-            result["kernels"] = with_times(manifest, gpu.name, times)["kernels"]
-            _store(build_folder(location), manifest, gpu, times, feeds)
+            result["kernels"] = with_times(manifest, device, times)["kernels"]
+            _store(build_folder(location), manifest, device, times, feeds)
     return result
 
 
@@ -59,7 +60,7 @@ def print_benchmark(result: Json, *, as_json: bool) -> None:
 
     say(f"{result['name']}: {result['precision']}, {result['iterations']} runs measured on {result['device']}", "bold")
     rows = []
-    for mode, words in MODES.items():
+    for mode, words in _modes(result).items():
         timings = result[mode]
         figures = (*timings["latency_us"].values(), timings["back_to_back_us"], timings["runs_per_second"])
         rows.append([words, *(f"{figure:.1f}" for figure in figures)])
@@ -67,6 +68,11 @@ def print_benchmark(result: Json, *, as_json: bool) -> None:
     print_table(["tensors", *(f">{name} us" for name in PERCENTILES), ">back to back us", ">runs/s"], rows)
     if "kernels" in result:
         print_kernels(result)
+
+
+def _modes(build: Json) -> Mapping[str, str]:
+    """A CPU copies nothing."""
+    return {"on_device": "in memory"} if build["target"] in CPU_TARGETS else MODES
 
 
 def _required_gpu() -> Gpu:
@@ -91,13 +97,13 @@ def _timings(model: Model, feeds: Mapping[str, Array], iterations: int, *, copie
     }
 
 
-def _store(folder: Path, manifest: Json, gpu: Gpu, times: list[float], feeds: Mapping[str, Array]) -> None:
+def _store(folder: Path, manifest: Json, device: str, times: list[float], feeds: Mapping[str, Array]) -> None:
     """`inspect` sets these times against the work at the usual sizes, so times at any other sizes are not kept."""
     usual = {port["name"]: tuple(port["usual_shape"]) for port in manifest["inputs"]}
     if any(array.shape != usual[name] for name, array in feeds.items()):
         log.warning("the profile is not stored, since the inputs do not have the build's usual sizes")
         return
     try:
-        write_profile(folder, manifest, gpu.name, times)
+        write_profile(folder, manifest, device, times)
     except InputError as error:  # A read-only folder should not cost the measurements.
         log.warning("the profile is not stored: %s", error.message)

@@ -10,6 +10,7 @@ from mlcc.errors import CheckError
 from mlcc.options import Precision
 from mlcc.report.terminal import print_table, say
 from mlcc.report.units import counted, format_names, format_type
+from mlcc.runtime.cpu import CPU_TARGETS
 from mlcc.verify.comparison import Comparison
 from mlcc.verify.outputs import Verification
 from mlcc.verify.remedies import patterns_to_keep
@@ -49,7 +50,8 @@ def print_kernel_checks(checks: Sequence[KernelCheck], verification: Verificatio
 
 def conclude(verification: Verification, *, per_kernel: bool) -> None:
     """Says that the outputs match, or raises the `CheckError` that says which do not."""
-    how = f"{verification.manifest['precision']}, on the {'emulator' if verification.emulated else 'GPU'}"
+    device = "CPU" if verification.manifest["target"] in CPU_TARGETS else "GPU"
+    how = f"{verification.manifest['precision']}, on the {'emulator' if verification.emulated else device}"
     if verification.sizes and verification.failures:
         how += f", at {verification.sizes}"
 

@@ -3,7 +3,7 @@
 from mlcc.runtime.arrays import DeviceArray
 from mlcc.runtime.context import Context
 from mlcc.runtime.gpu import Gpu, find_gpu, has_gpu, native_target
-from mlcc.runtime.model import Model, find_library, load
+from mlcc.runtime.model import Model, find_library, is_for_cpu, load
 from mlcc.runtime.tensors import Dimension, Tensor
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "find_gpu",
     "find_library",
     "has_gpu",
+    "is_for_cpu",
     "load",
     "native_target",
 ]

@@ -101,8 +101,12 @@ PLAIN_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "context_destroy": (None, (_HANDLE,)),
     "device_free": (None, (c_void_p,)),
 }
-# Older libraries of this version lack these. They draw nothing afresh and have no bounds, so 0 is their answer.
-LATER_FUNCTIONS: dict[str, tuple[Any, ...]] = {"seed": (_HANDLE, c_uint64), "has_bounded_outputs": ()}
+# Older libraries of this version lack these. They have no random draws, bounds or threads, so 0 is their answer.
+LATER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "seed": (_HANDLE, c_uint64),
+    "has_bounded_outputs": (),
+    "model_set_threads": (_HANDLE, c_int),
+}
 
 
 def text(value: bytes) -> str:

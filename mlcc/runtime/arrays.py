@@ -138,7 +138,8 @@ def _host_array(value: Any, tensor: Tensor) -> Array:
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{tensor.name!r} is not an array of {tensor.dtype}", found=str(error)) from error
     _check(tensor, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), array.shape)
-    return np.asarray(array, tensor.dtype, order="C")
+    dense = np.asarray(array, tensor.dtype, order="C")
+    return dense if dense.flags.aligned else dense.copy()
 
 
 def _device_view(

@@ -58,6 +58,7 @@ class Context:
         with self._lock:
             inputs = self._prepare(feeds)
             if any(view.on_device for view in inputs.values()):
+                self._refuse_on_cpu()
                 outputs = self._run_on_device(inputs, stream)
             elif self._exact_memory:
                 on_device = self._run_on_device(inputs, None)
@@ -74,7 +75,8 @@ class Context:
         Outside a capture, the run is ordered with any other stream that an array names. The caller keeps the arrays
         alive, and this context's runs apart. The outputs have the shapes that `output_shapes` gives. Where those are
         bounds, the results lie densely at their starts, with the shapes that this returns. A model that reads sizes or
-        conditions from the GPU waits for the stream here, and cannot be captured.
+        conditions from the GPU waits for the stream here, and cannot be captured. On a CPU the arrays are NumPy's,
+        and the run is over on return.
         """
         tensors = self._interface.outputs
         if set(outputs) != set(tensors):
@@ -85,6 +87,8 @@ class Context:
             inputs = self._prepare(feeds)
             results = {name: view_of(outputs[name], tensor) for name, tensor in tensors.items()}
             self._check_shapes(results, tensors, self._output_shapes)
+            if self._library.is_for_cpu:
+                return self._run_into(inputs, results, outputs)
             if on_host := [name for name, view in (*inputs.items(), *results.items()) if not view.on_device]:
                 raise InputError(f"{on_host[0]!r} is not on the GPU", hint="use run, which takes host arrays too")
             if read_only := [name for name, view in results.items() if view.read_only]:
@@ -118,6 +122,7 @@ class Context:
         """A copy of a host array on the GPU."""
         with self._lock:
             self._check_open()
+            self._refuse_on_cpu()
             copy = self._new_array(array.shape, array.dtype, None)
         copy.set(array)
         return copy
@@ -234,6 +239,22 @@ class Context:
 
     def _host_pointers(self, outputs: Mapping[str, Array]) -> Any:
         return _pointers([outputs[name].ctypes.data if name in outputs else None for name in self._interface.outputs])
+
+    def _refuse_on_cpu(self) -> None:
+        if self._library.is_for_cpu:
+            raise InputError("the model was compiled for a CPU, so it takes no arrays on a GPU", needed="NumPy arrays")
+
+    def _run_into(
+        self, inputs: Mapping[str, ArrayView], results: Mapping[str, ArrayView], given: Feeds
+    ) -> dict[str, Shape]:
+        """`enqueue` on a CPU."""
+        if any(view.on_device for view in (*inputs.values(), *results.values())):
+            self._refuse_on_cpu()
+        for name, view in results.items():
+            if view.owner is not given[name] or not view.owner.flags.writeable:
+                raise InputError(f"output {name!r} cannot be written in place", needed="a contiguous NumPy array")
+        self._enqueue(inputs, results, 0)
+        return self._true_shapes()
 
     def _wait(self) -> None:
         if self._is_running:

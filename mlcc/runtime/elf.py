@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import mmap
+import platform
 import re
 import struct
 from pathlib import Path
 
-from mlcc.errors import InputError
+from mlcc.errors import DeviceError, InputError
 
 _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+_MACHINES = {62: "x86_64", 183: "aarch64"}
 _DYNAMIC_SYMBOLS = 11  # A type of section.
 
 
@@ -32,6 +34,23 @@ def symbol_prefix(path: Path) -> str:
     if match := re.search(rb"\0(\w+)_model_create_from\0", names):
         return match[1].decode()
     raise _not_a_library(path, "it exports no model")
+
+
+def check_machine(path: Path) -> None:
+    """The system's loader would only say that a library for another architecture does not exist."""
+    with path.open("rb") as file:
+        (number,) = struct.unpack("<18xH", file.read(20))
+    if (machine := _MACHINES.get(number, f"machine {number}")) != platform.machine():
+        message = f"{path} was compiled for {machine}, and this processor is {platform.machine()}"
+        raise DeviceError(message, hint="run it on such a machine, or compile it with -t cpu here")
+
+
+def has_section(path: Path, name: bytes) -> bool:
+    symbol_prefix(path)  # The headers are sound.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        table, entry_bytes, names = struct.unpack_from("<40xQ10xH2xH", content)
+        offset, size = struct.unpack_from("<24xQQ", content, table + names * entry_bytes)
+        return name in content[offset : offset + size].split(b"\0")
 
 
 def _not_a_library(path: Path, evidence: str) -> InputError:

@@ -13,7 +13,8 @@ from typing import Any
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
-from mlcc.runtime.elf import symbol_prefix
+from mlcc.runtime.cpu import CPU_TARGETS
+from mlcc.runtime.elf import check_machine, symbol_prefix
 from mlcc.runtime.tensors import ModelInterface
 
 _NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
@@ -24,6 +25,7 @@ class Library:
 
     def __init__(self, path: Path, spelling: str) -> None:
         self._prefix = symbol_prefix(path)
+        check_machine(path)
         self.file_bytes = path.stat().st_size
         try:
             self._native = ctypes.CDLL(spelling)
@@ -49,6 +51,7 @@ class Library:
 
         self.has_bounded_outputs = bool(self._functions["has_bounded_outputs"]())
         self.interface = ModelInterface.read(self._functions["info"]().contents)
+        self.is_for_cpu = self.interface.target in CPU_TARGETS
         self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
 
     def _function(self, name: str, result: Any, parameters: tuple[Any, ...]) -> Any:
@@ -108,7 +111,7 @@ def open_library(path: Path) -> Library:
         library = _loaded.get(identity)
         if library is None:
             library = _loaded[identity] = Library(path, _unused_spelling(path))
-            kept = _recent if _first or library.is_emulated else _first
+            kept = _recent if _first or library.is_emulated or library.is_for_cpu else _first
             kept.append(library)
         elif library.file_bytes != status.st_size:  # Touching its pages would now be a bus error.
             raise InputError(

@@ -9,11 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime.context import Context, Feeds
+from mlcc.runtime.cpu import CPU_SECTION, CPU_TARGETS
+from mlcc.runtime.elf import has_section
 from mlcc.runtime.library import open_library
 from mlcc.runtime.tensors import Dimension, Tensor
 
@@ -21,14 +24,23 @@ _COUNTERS = ("launches", "tensor_core_macs", "wgmma_macs")
 
 
 class Model:
-    """A model's weights and kernels, on the GPU that is current. Threads may call `run` at the same time."""
+    """A model's weights and kernels, on the CPU or the GPU that is current. Threads may call `run` at the same time."""
 
-    def __init__(self, library: str | os.PathLike[str], *, folder: Path | None = None, strict: bool = False) -> None:
-        """Loads a library, whether built by nvcc or for the emulator.
+    def __init__(
+        self,
+        library: str | os.PathLike[str],
+        *,
+        folder: Path | None = None,
+        strict: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        """Loads a library, whether built for a GPU, a CPU or the emulator. `threads` matters only on a CPU.
 
         `folder` holds a large model's weights file, if that is not beside the library. `strict` suits the strict
         emulator: each run gets fresh memory of just the right size, so that a stray or missing store shows.
         """
+        if threads is not None and (not isinstance(threads, Integral) or not 0 <= threads < 2**31):
+            raise InputError(f"threads is {threads!r}", needed="a positive integer, or None for the default")
         self._library = open_library(Path(library))
         self._interface = self._library.interface
         self._strict = strict
@@ -37,6 +49,7 @@ class Model:
 
         self._handle = self._library.create("model_create_from", os.fsencode(folder) if folder else None)
         self._destroy = self._library.release_with(self, self._library.call, "model_destroy", self._handle)
+        self._library.call("model_set_threads", self._handle, int(threads or 0))
         self._lock = threading.Lock()
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._idle = [self.context()]
@@ -55,6 +68,10 @@ class Model:
     @property
     def is_emulated(self) -> bool:
         return self._library.is_emulated
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self._library.is_for_cpu
 
     def get_inputs(self) -> list[Tensor]:
         """The inputs that every run must give."""
@@ -177,16 +194,31 @@ def find_library(location: str | os.PathLike[str]) -> Path:
     return libraries[0]
 
 
+def is_for_cpu(location: str | os.PathLike[str]) -> bool:
+    """Whether the folder or the library is a build for a CPU. It loads nothing."""
+    path = Path(location)
+    try:
+        if path.is_dir():
+            return json.loads((path / "manifest.json").read_bytes())["target"] in CPU_TARGETS
+        return has_section(path, CPU_SECTION)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # Whatever opens it next says what is wrong.
+
+
 def load(
-    location: str | os.PathLike[str], *, emulate: bool = False, build: Callable[[Path], Path] | None = None
+    location: str | os.PathLike[str],
+    *,
+    emulate: bool = False,
+    build: Callable[[Path], Path] | None = None,
+    threads: int | None = None,
 ) -> Model:
     """Loads the folder that `mlcc compile` wrote, or its library alone.
 
     Emulating takes a compiler, which this package does not import: `build` turns the model's folder into the path of
-    an emulated library. `mlcc.load` supplies it.
+    an emulated library. `mlcc.load` supplies it. A library for a CPU runs natively in any case.
     """
-    if not emulate:
-        return Model(find_library(location))
+    if not emulate or is_for_cpu(location):
+        return Model(find_library(location), threads=threads)
     if build is None:
         raise InputError("mlcc.runtime cannot build an emulated library", hint="use mlcc.load(folder, emulate=True)")
     folder = Path(location).parent if Path(location).is_file() else Path(location)

@@ -46,13 +46,14 @@ def tune_file(
         if runner:
             stack.enter_context(closing(runner))
 
-        racer = runner if isinstance(runner, LocalRunner) and not imported.graph.sizes else None
+        has_megakernel = not imported.graph.sizes and not backend.is_host
+        racer = runner if isinstance(runner, LocalRunner) and has_megakernel else None
         search_limits = replace(limits, deadline=limits.deadline - seconds_to_race(seconds)) if racer else limits
         session = tune([workload], backend, path, search_limits, runner, show=Progress().show, replan=replan)
 
         if racer:
             session.race = race_megakernel(model, options, backend, path, racer.card(), racer.race, limits.deadline)
-        elif not imported.graph.sizes:
+        elif has_megakernel:
             log.info("the megakernel is timed only on this machine's own GPU, so it is not tried")
         return session
 

@@ -162,5 +162,6 @@ class Search:
         if compiled:
             kernels, predictions = tuple(compiled.values()), tuple(batch[schedule] for schedule in compiled)
             trials = Trials(space.launch, space.backend, space.cold_weights, kernels, predictions, build)
-            for schedule, measurement in zip(compiled, self._runner.measure(trials), strict=True):
-                report(schedule, measurement)
+            with self._builder.paused():
+                for schedule, measurement in zip(compiled, self._runner.measure(trials), strict=True):
+                    report(schedule, measurement)

@@ -12,7 +12,7 @@ from mlcc.description.integrity import check_library, check_weights
 from mlcc.description.stored import build_folder, read_manifest
 from mlcc.errors import DeviceError
 from mlcc.ir import Array
-from mlcc.runtime import Model, find_gpu
+from mlcc.runtime import Model, find_gpu, is_for_cpu
 
 log = logging.getLogger("mlcc")
 
@@ -36,18 +36,20 @@ def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> Run
 
 
 def load_build(location: Path, *, emulate: bool) -> Model:
-    """Loads a build whose files are sound: onto the GPU, or the emulator if that is asked for or there is no GPU."""
-    emulate = emulate or _lacks_gpu()
+    """Loads a build whose files are sound: onto its device, or the emulator if that is asked for or needed."""
+    emulate = not is_for_cpu(location) and (emulate or _lacks_gpu())
     if emulate:
         folder, manifest = build_folder(location), read_manifest(location)
         check_weights(folder, manifest)  # First, since the library is compared with them.
         check_library(folder, manifest)
         log.info("building the model for the emulator")
+    elif is_for_cpu(location) and location.is_dir():  # Damaged code would run in this very process.
+        check_library(location, read_manifest(location))
     return load(location, emulate)
 
 
 def run_model(model: Model, feeds: Mapping[str, Array]) -> RunResult:
-    log.info("running on the %s", "emulator" if model.is_emulated else "GPU")
+    log.info("running on the %s", "emulator" if model.is_emulated else "CPU" if model.is_for_cpu else "GPU")
     outputs = dict(zip((tensor.name for tensor in model.get_outputs()), model.run(None, feeds), strict=True))
     return RunResult(outputs, model.counters() if model.is_emulated else None)
 

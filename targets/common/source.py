@@ -43,4 +43,5 @@ def braced(items: Iterable[object]) -> str:
 
 
 def namespace(name: str, definitions: Iterable[str]) -> str:
-    return "\n\n".join([f"namespace {name} {{", *definitions, f"}}  // namespace {name}"])
+    head = f"namespace {name}".rstrip()
+    return "\n\n".join([f"{head} {{", *definitions, f"}}  // {head}"])

@@ -13,7 +13,7 @@ from mlcc.plan.kernels import Kernel, Plan
 from mlcc.problems import Format, Problem
 from mlcc.runtime import gpu
 from mlcc.targets.backend import Backend, Emitted, Progress
-from mlcc.targets.cuda import limits
+from mlcc.targets.common import limits
 from mlcc.targets.cuda.host import library, prefetch
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.measuring.builder import CudaBuilder, EmulatedBuilder

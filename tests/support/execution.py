@@ -15,6 +15,7 @@ from mlcc.schedules.database import Database
 from mlcc.targets.backend import find_backend
 
 gpu_target = None  # The GPU's architecture, under --gpu.
+cpu_target = None  # The level that stands in for every GPU, under --cpu.
 forms_run = set()  # The kernel forms that have run, on the GPU if there is one. The plugin `outcomes` takes them.
 
 
@@ -38,17 +39,20 @@ class HardwareModel(TrackedModel):
 
 def backend_for(name="sm_90", emulate=False):
     """The backend to compile with: on hardware, always that of the GPU's own target."""
+    if cpu_target and not emulate:
+        return find_backend(cpu_target)
     return find_backend(name if emulate or gpu_target is None else gpu_target)
 
 
 def load_executable(executable, backend, *, strict=True, emulate=False):
     """The loaded model of a plan that is scheduled for `backend_for(...)`."""
     on_gpu = gpu_target is not None and not emulate
-    forms = _certain_forms(executable, backend) if on_gpu or gpu_target is None else ()
+    is_native = on_gpu or backend.is_host
+    forms = _certain_forms(executable, backend) if (on_gpu or gpu_target is None) and not backend.is_host else ()
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "model"
-        write_library(folder, "model", executable, backend, {}, link=on_gpu)
-        if on_gpu:
+        write_library(folder, "model", executable, backend, {}, link=is_native)
+        if is_native:
             return HardwareModel(find_library(folder), forms)
         library = backend.build_emulated(folder, strict=strict)
         return TrackedModel(library, forms, folder=folder, strict=strict)

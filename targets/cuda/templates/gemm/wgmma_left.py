@@ -13,10 +13,10 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
 from mlcc.ir.ops import Window
 from mlcc.problems import Gemm, Image, Strided, extent_of
+from mlcc.targets.common.limits import MAX_TILED_EXTENT
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.kernel import TensorMap
-from mlcc.targets.cuda.limits import MAX_TILED_EXTENT
 from mlcc.targets.cuda.templates.gemm.tiled import STEP_BYTES, step_depth
 from mlcc.targets.cuda.templates.gemm.wgmma_operands import matrix_map, step_count, steps_per_tap
 

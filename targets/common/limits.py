@@ -1,4 +1,4 @@
-"""Refuses a plan that no GPU could hold, or that its kernels could not count their way through."""
+"""Refuses a plan that no device could hold, or that its kernels could not count their way through."""
 
 from __future__ import annotations
 

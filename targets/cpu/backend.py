@@ -1,0 +1,128 @@
+"""The CPU backend: all that the rest of the compiler sees of processors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mlcc.errors import DeviceError, InputError
+from mlcc.options import Precision
+from mlcc.plan.kernels import Kernel, Plan
+from mlcc.problems import Format, Problem
+from mlcc.runtime.cpu import find_cpu
+from mlcc.targets.backend import Backend, Emitted, Progress
+from mlcc.targets.common import limits
+from mlcc.targets.cpu import library, toolchain
+from mlcc.targets.cpu.kernel import CpuKernel
+from mlcc.targets.cpu.levels import Level, find_level, runs_here
+from mlcc.targets.cpu.measuring.builder import CpuBuilder
+from mlcc.targets.cpu.measuring.device import CpuDevice, open_library
+from mlcc.targets.cpu.templates import costs, sequences
+from mlcc.targets.cpu.templates.attention import DecodeAttention, FlashAttention
+from mlcc.targets.cpu.templates.base import CpuTemplate
+from mlcc.targets.cpu.templates.gemm import GemmTemplate
+from mlcc.targets.cpu.templates.loop_nest import LoopNestTemplate
+from mlcc.targets.cpu.templates.recurrence import Recurrence
+from mlcc.targets.cpu.templates.row_nest import RowNestTemplate
+from mlcc.targets.cpu.templates.winograd import WinogradTemplate
+from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
+from mlcc.targets.measuring import Build
+from mlcc.targets.spelling import c_identifier
+
+TEMPLATES: tuple[type[CpuTemplate[Any]], ...] = (
+    GemmTemplate, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence, LoopNestTemplate, RowNestTemplate,
+    sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
+)  # fmt: skip
+
+
+def for_target(name: str) -> CpuBackend:
+    return CpuBackend(find_level(name.lower()))
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend[CpuKernel]):
+    level: Level
+
+    is_host = True
+    default_precision = Precision.FP32
+    least_launch_us = costs.CALL_US
+    buffer_alignment = 64
+
+    @property
+    def target(self) -> str:
+        return self.level.name
+
+    @property
+    def card(self) -> str:
+        return f"{costs.CORES} cores at {costs.CLOCK_GHZ} GHz"
+
+    def peak_tflops(self, format: Format) -> float:
+        return round(2 * costs.MULTIPLY_ADDS_PER_CYCLE * self.level.lanes * costs.CORES * costs.CLOCK_GHZ / 1e3, 3)
+
+    @property
+    def cache_bytes(self) -> int:
+        return costs.L3_BYTES
+
+    @property
+    def memory_gb_per_s(self) -> int:
+        return round(costs.MEMORY_BYTES_PER_CYCLE * costs.CORES * costs.CLOCK_GHZ)
+
+    def check_limits(self, plan: Plan) -> None:
+        limits.check_limits(plan)
+
+    @cached_property
+    def templates(self) -> Mapping[str, CpuTemplate[Any]]:
+        return {template.name: template(self.level) for template in TEMPLATES}
+
+    # ---- Launches run one after another ----
+
+    def may_be_overlapped(self, kernel: Kernel) -> bool:
+        return False
+
+    def plan_prefetches(self, kernels: Sequence[Kernel]) -> Mapping[int, Prefetch]:
+        return {}
+
+    def schedule_megakernel(
+        self, plan: Plan, rank: Callable[[Problem], Sequence[Candidate]], choose: Chooser | None
+    ) -> Executable[CpuKernel]:
+        raise InputError("--megakernel is for GPUs: on a CPU, a launch is only a call", hint="leave the flag out")
+
+    # ---- Emitting and building ----
+
+    def check_toolchain(self) -> None:
+        toolchain.find_compiler(self.level)
+
+    def find_slow(self, kernels: Mapping[str, CpuKernel], progress: Progress | None = None) -> set[str]:
+        sources = [code.source(symbol) for symbol, code in kernels.items()]
+        if sources:
+            toolchain.compile_kernels(toolchain.find_compiler(self.level), sources, self.level, progress)
+        return set()
+
+    def emit(self, name: str, executable: Executable[CpuKernel], weights: BinaryIO) -> Emitted:
+        return library.emit(name, executable, weights, self.level)
+
+    def link(self, folder: Path, name: str, emitted: Emitted) -> Emitted:
+        gxx = toolchain.find_compiler(self.level)
+        toolchain.link_library(gxx, folder / "src", folder / f"lib{name}.so", c_identifier(name), self.level)
+        return emitted
+
+    def build_emulated(self, folder: Path, *, strict: bool = False) -> Path:
+        raise InputError(f"a build for {self.target} runs natively, and has no emulator")
+
+    # ---- Measuring ----
+
+    def check_device(self) -> None:
+        if not runs_here(self.level):
+            raise DeviceError(f"this processor cannot run code for {self.target} (-t cpu would measure)")
+
+    def start_device(self) -> str:
+        return f"{find_cpu().name}, {open_library(self.level).threads} threads"
+
+    def builder(self, *, emulated: bool = False) -> CpuBuilder:
+        return CpuBuilder(self.level)
+
+    def open_device(self, build: Build) -> CpuDevice:
+        return CpuDevice(build, self.level)

@@ -1,0 +1,1 @@
+"""Spells out the parts of kernels that are particular to a problem."""

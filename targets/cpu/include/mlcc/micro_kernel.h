@@ -1,0 +1,61 @@
+// The one micro-kernel: ROWS rows times a panel of VECTORS vectors of columns, summed in registers.
+//
+// The left operand is read where it lies, an element at a time and broadcast, through a pointer for each row. So the
+// rows may be those of a matrix, pixels under a convolution's tap, or keys. The right operand is a panel
+// [depth][VECTORS * LANES], in any float type, which is read from start to end.
+#pragma once
+#include <mlcc/nest.h>
+
+#define EACH_SUM UNROLL_ALL for (int row = 0; row < ROWS; ++row) UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector)
+
+namespace mlcc {
+
+// Pulls the next panel from memory into L2, a little at each step, while this one is multiplied several times.
+struct Lookahead {
+  const char* address;
+  int64_t stride;
+
+  // For pass `pass` of `passes` over a panel of `depth` steps.
+  template <class Weight> static INLINE Lookahead of(const Weight* panel, int width, int depth, int pass, int passes) {
+    const int64_t stride = ceil_divide(width * sizeof(Weight), passes);
+    return {reinterpret_cast<const char*>(panel) + stride * depth * pass, stride};
+  }
+
+  INLINE void step() {
+    __builtin_prefetch(address, 0, 2);
+    address += stride;
+  }
+};
+
+struct NoLookahead {
+  INLINE void step() {}
+};
+
+template <int ROWS, int VECTORS, class Value = float> struct Tile {
+  static constexpr int WIDTH = VECTORS * LANES;
+  Vector<Value> sums[ROWS][VECTORS];
+
+  INLINE Tile() { EACH_SUM sums[row][vector] = Vector<Value>{}; }
+
+  // Adds `depth` terms, for which each line advances by `stride`. It leaves `panel` after them.
+  template <class Weight, class Ahead>
+  INLINE void multiply(const Value* const (&lines)[ROWS], int64_t stride, int depth, const Weight*& panel, Ahead&& ahead) {
+    UNROLL(2) for (int64_t step = 0; step < depth; ++step, panel += WIDTH) {
+      ahead.step();
+      Vector<Value> right[VECTORS];
+      UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector) right[vector] = load_vector(panel + vector * LANES);
+      EACH_SUM sums[row][vector] += lines[row][step * stride] * right[vector];
+    }
+  }
+
+  // The rows from `first` of a matrix that has `count`. Those past its end repeat the last.
+  static INLINE void point_at(const float* (&lines)[ROWS], const float* matrix, int64_t pitch, int first, int count) {
+    UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = matrix + min(first + row, count - 1) * pitch;
+  }
+
+  INLINE void store(float* corner, int64_t pitch) const {
+    EACH_SUM store_vector(corner + row * pitch + vector * LANES, sums[row][vector]);
+  }
+};
+
+}  // namespace mlcc

@@ -1,0 +1,1 @@
+"""Builds and times the tuner's candidates on this machine."""

@@ -1,0 +1,38 @@
+// What one run at a time needs: the arena, scratch memory and the current sizes. It makes the run's launches.
+#pragma once
+#include "interface.h"
+#include "model.h"
+#include "ports.h"
+
+namespace mlcc {
+
+class Context final : private Launcher {
+ public:
+  explicit Context(std::shared_ptr<Model> model);
+
+  Ports& ports() { return ports_; }
+  void seed(uint64_t seed);
+
+  // Kernels use the caller's own memory. With `times`, each launch adds its microseconds to its own.
+  void run(Inputs inputs, Outputs outputs, double* times = nullptr);
+
+ private:
+  void bind(Inputs inputs, Outputs outputs);
+  void* address_of(Place place) const;
+
+  void launch(KernelFunction& kernel, std::initializer_list<Place> buffers, Numbers sizes) override;
+  void go_to(int position) override { position_ = position; }
+  int64_t read(Place place) override { return *static_cast<int64_t*>(address_of(place)); }
+
+  std::shared_ptr<Model> model_;
+  Pool& pool_;
+  Pages arena_;
+  PooledTeam team_;
+  Ports ports_;
+  std::vector<void*> addresses_, arguments_;  // of each port, and of the present launch's buffers
+  std::vector<std::vector<char>> unwanted_;   // for each output that the caller has no memory for
+  int position_ = 0;
+  double* times_ = nullptr;
+};
+
+}  // namespace mlcc

@@ -1,0 +1,173 @@
+"""Matrix products and direct convolutions on the micro-kernel. See gemm.h."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from mlcc.ir import Node, ops
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import Sizes
+from mlcc.ir.strided import stride_along
+from mlcc.plan.absorption import Absorption, InMemory, Prologue
+from mlcc.problems import Format, Gemm, Image, Weights, extent_of
+from mlcc.problems.base import count_points
+from mlcc.targets.common.source import constants, struct
+from mlcc.targets.cpu.codegen.epilogue import Epilogue
+from mlcc.targets.cpu.codegen.writer import KernelWriter
+from mlcc.targets.cpu.kernel import CpuKernel
+from mlcc.targets.cpu.levels import Level
+from mlcc.targets.cpu.templates import costs, staging
+from mlcc.targets.cpu.templates.base import CpuTemplate
+from mlcc.targets.cpu.templates.operands import FEW_CHANNELS, Panels, left_definition, plan_lines, right_definition
+from mlcc.targets.template import Knobs
+
+ALIGNMENT = 4  # Bytes. Vectors may lie anywhere.
+STAGED = Prologue(most_cost=24)  # It is evaluated once, but other readers would each do the same.
+
+_MOST_ROWS = 12
+_LONGEST_IN_REGISTERS = 7  # Cycles of an epilogue.
+_BLOCK_BYTES = (64 << 10, 256 << 10, 512 << 10, 1 << 20)
+_LEAST_PREFETCHED_BYTES = 512 << 10
+
+
+def own_format(format: Format) -> Format:
+    return Format.FLOAT32 if format is Format.TFLOAT32 else format
+
+
+def register_tiles(level: Level, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """Rows and vectors of sums, which leave registers for a row of the panel and one element."""
+    for vectors in range(1, min(-(-columns // level.lanes), 4 if rows > 3 else 6) + 1):
+        most = min((level.registers - 1) // vectors - 1, _MOST_ROWS, rows)
+        yield from ((count, vectors) for count in range(most, max(most * 2 // 3, 1) - 1, -1) if count)
+
+
+@lru_cache(maxsize=512)
+def epilogue_cycles(problem: Gemm, lanes: int) -> float:
+    epilogue = Epilogue(problem, lanes)
+    return costs.step_cycles(epilogue.stores, epilogue.lane, {})
+
+
+class GemmTiling:
+    """What a setting of the knobs comes to at some sizes."""
+
+    def __init__(self, problem: Gemm, knobs: Knobs, lanes: int, sizes: Sizes) -> None:
+        self.rows, self.vectors, self.block = int(knobs["tile_m"]), int(knobs["tile_n"]) // lanes, int(knobs["block_m"])
+        batches, rows, columns, self.depth = (
+            max(count_points([x], sizes), 1) for x in (*problem.variables(), problem.depth)
+        )
+        lines = plan_lines(problem)
+        self.passes, panels = math.ceil(rows / self.rows), math.ceil(columns / (self.vectors * lanes))
+        self.items = batches * self.passes * panels
+
+        is_packed = isinstance(problem.right.layout, Weights)
+        weight_bytes = problem.format.dtype.bytes if is_packed else 4
+        self.step_cycles = costs.multiply_cycles(self.rows, self.vectors, lanes, weight_bytes)
+        finding = ix.concrete(ix.product(lines.segments), sizes) * (8 + 1.5 * self.rows)
+        finishing = 20 + self.rows * self.vectors * epilogue_cycles(problem, lanes)
+        self.arithmetic = self.items * (self.depth * self.step_cycles + finding + finishing)
+
+        # What does not stay in L2 comes again for each block, or for each panel.
+        self.panel_bytes = self.depth * self.vectors * lanes * weight_bytes
+        self.block_bytes = min(self.block, rows) * row_bytes(problem, sizes)
+        blocks = math.ceil(rows / self.block)
+        weights_stay = panels * self.panel_bytes + self.block_bytes <= costs.L2_BYTES
+        spilled = min(max((self.block_bytes + 2 * self.panel_bytes) / costs.L2_BYTES - 1, 0), 1)
+        traffic = (
+            panels * self.panel_bytes * (1 if weights_stay else blocks) + spilled * panels * blocks * self.block_bytes
+        )
+        self.memory = batches * traffic / costs.MEMORY_BYTES_PER_CYCLE + costs.traffic_cycles(
+            batches * rows * columns * 4
+        )
+
+        staged = ix.concrete(ix.product(lines.staged or (0,)), sizes) + (
+            0 if is_packed else batches * columns * self.depth
+        )
+        self.staging = staged / lanes * staging.CYCLES_PER_VECTOR
+
+
+def row_bytes(problem: Gemm, sizes: Sizes) -> int:
+    """What each further row adds to the left operand. A convolution's windows overlap."""
+    shared = math.prod(max(window.taps // window.stride, 1) for window in problem.windows)
+    return 4 * max(count_points([problem.depth], sizes) // shared, 1)
+
+
+class GemmTemplate(CpuTemplate[Gemm]):
+    """Knobs: the `tile_m` by `tile_n` sums in registers, and the `block_m` rows that stay in L2."""
+
+    name = "gemm"
+    solves = Gemm
+
+    def absorbs(self, node: Node, format: Format) -> Absorption | None:
+        if isinstance(node.op, ops.MatMul):
+            return Absorption(own_format(format), (_in_lines(node.inputs[0]), STAGED), ALIGNMENT)
+        if not isinstance(node.op, ops.Conv):
+            return None
+
+        conv, (x, weights, *bias) = node.op, node.inputs
+        if conv.groups > 1 and weights.shape[-1] == 1:
+            return None  # A depthwise convolution has nothing to sum across lanes, and is a loop nest.
+        vector = ALIGNMENT // x.dtype.bytes
+        is_wide = ix.upper(weights.shape[-1]) >= FEW_CHANNELS and ix.divides(vector, weights.shape[-1])
+        image = InMemory(lambda element: Image.of(element, x.shape, conv, vector) is not None) if is_wide else STAGED
+        return Absorption(own_format(format), (image, STAGED, *[STAGED] * len(bias)), ALIGNMENT, tile_depth=self.lanes)
+
+    def candidates(self, problem: Gemm, sizes: Sizes) -> Iterator[Knobs]:
+        rows, columns = max(count_points([problem.row], sizes), 1), max(ix.upper(extent_of(problem.column)), 1)
+        tiles = {*register_tiles(self.level, rows, columns)}
+        most_rows = max(ix.upper(extent_of(problem.row)), 1)
+        for tile_m, vectors in sorted(tiles):
+            counts = (min(max(budget // row_bytes(problem, sizes), 1), most_rows) for budget in _BLOCK_BYTES)
+            for block in sorted({-(-count // tile_m) * tile_m for count in counts}):
+                yield {"tile_m": tile_m, "tile_n": vectors * self.lanes, "block_m": block}
+
+    def estimate(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> float:
+        tiling = GemmTiling(problem, knobs, self.lanes, sizes)
+        return costs.time_us(costs.overlapped(tiling.arithmetic, tiling.memory) + tiling.staging, tiling.items)
+
+    def features(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> Mapping[str, float]:
+        tiling = GemmTiling(problem, knobs, self.lanes, sizes)
+        return {
+            "rows": tiling.rows,
+            "vectors": tiling.vectors,
+            "depth": tiling.depth,
+            "passes": tiling.passes,
+            "panel_bytes": tiling.panel_bytes,
+            "block_bytes": tiling.block_bytes,
+            "memory_share": tiling.memory / tiling.arithmetic,
+        }
+
+    def generate(self, problem: Gemm, knobs: Knobs) -> CpuKernel:
+        writer, rows, width = KernelWriter(problem), int(knobs["tile_m"]), int(knobs["tile_n"])
+        epilogue, cycles = Epilogue(problem, self.lanes), epilogue_cycles(problem, self.lanes)
+        has_loop = any(isinstance(node, sc.Reduction) for node in sc.walk(*(store.value for store in problem.stores)))
+        config = {
+            "ROWS": rows,
+            "VECTORS": width // self.lanes,
+            "BLOCK_TILES": int(knobs["block_m"]) // rows,
+            "WHOLE_ROWS": ix.divides(rows, extent_of(problem.row)),
+            "WHOLE_PANELS": ix.divides(width // self.lanes, extent_of(epilogue.chunk)),
+            "EPILOGUE_CYCLES": round(cycles),
+            "SHORT_EPILOGUE": cycles <= _LONGEST_IN_REGISTERS and not has_loop,
+        }
+        operands = left_definition(writer, problem, self.lanes), right_definition(writer, problem, self.lanes, width)
+        is_large = 4 * count_points(problem.variables()) >= _LEAST_PREFETCHED_BYTES
+        definitions = struct("Config", constants(config)), *operands, epilogue.definition(prefetches=is_large)
+        writer.add_phase("Gemm<Config, Left, Right, Epilogue>", *definitions)
+
+        tiles = ix.ceil_divide(extent_of(problem.row), rows) * ix.ceil_divide(extent_of(problem.column), width)
+        packing = dict.fromkeys(problem.weight_slots, Panels(width))
+        return writer.finish("gemm.h", extent_of(problem.batch) * tiles, packing=packing)
+
+
+def _in_lines(matrices: Node) -> InMemory:
+    depth = ix.axes_of(matrices.shape)[-1]
+
+    def is_addressable(element: sc.Scalar) -> bool:
+        if not isinstance(element, sc.Load) or element.mask:
+            return False
+        return depth == 0 or (stride_along(element.offset, depth) or (0, 0))[1] == 1
+
+    return InMemory(is_addressable)
