@@ -71,7 +71,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       return !any_lane(blind);
     }
 
-    template <class Parameters> INLINE void load_queries(const Parameters& p, int batch, int first, int last) {
+    template <class Parameters> OUT_OF_LINE void load_queries(const Parameters p, int batch, int first, int last) {
       for (int vector = 0; vector < VECTORS; ++vector) {
         for (int chunk = 0; chunk < DEPTH_CHUNKS; ++chunk) {
           Floats square[LANES];
@@ -82,7 +82,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       }
     }
 
-    template <class Parameters> INLINE void multiply_keys(const Parameters& p, int batch, int first_key, int count) {
+    template <class Parameters> OUT_OF_LINE void multiply_keys(const Parameters p, int batch, int first_key, int count) {
       for (int key = 0; key < count; key += KEY_ROWS) {
         Tile<KEY_ROWS, VECTORS> tile;
         const float *lines[KEY_ROWS], *panel = reinterpret_cast<float*>(queries);
@@ -97,7 +97,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
     }
 
     // Turns the dot products into weights relative to the greatest score so far.
-    template <class Parameters> INLINE void soften(const Parameters& p, int batch, int first_chunk, int first_key, int count) {
+    template <class Parameters> OUT_OF_LINE void soften(const Parameters p, int batch, int first_chunk, int first_key, int count) {
       Line latest, base, added;
       UNROLL_ALL EACH_LANE(VECTORS) latest[lane] = greatest[lane], added[lane] = Floats{};
       for (int key = 0; key < count; ++key) UNROLL_ALL EACH_LANE(VECTORS) {
@@ -117,7 +117,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       }
     }
 
-    template <class Parameters> INLINE void multiply_values(const Parameters& p, int batch, int first_key, int count) {
+    template <class Parameters> OUT_OF_LINE void multiply_values(const Parameters p, int batch, int first_key, int count) {
       constexpr int ROWS = COLUMN_ROWS;
       const float* values = Body::value_matrix(p, batch) + first_key * Body::value_pitch(p);
       for (int column = 0; column < Body::COLUMNS; column += ROWS) {
@@ -130,7 +130,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       }
     }
 
-    template <class Parameters> INLINE void store_results(const Parameters& p, int batch, int first, int last) {
+    template <class Parameters> OUT_OF_LINE void store_results(const Parameters p, int batch, int first, int last) {
       for (int vector = 0; vector < VECTORS; ++vector, first += LANES) {
         for (int chunk = 0; chunk < COLUMN_CHUNKS; ++chunk) {
           Floats square[LANES];

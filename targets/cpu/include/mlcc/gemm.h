@@ -24,7 +24,6 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
 
     const float cycles = ROWS * VECTORS * (depth / 2.f + Config::EPILOGUE_CYCLES);
     team.divide(Epilogue::batches(p) * per_batch, cycles, [&](int64_t item, int64_t last, char*) {
-      const Parameters own = p;
       while (item < last) {
         const int batch = item / per_batch;
         const int first_tile = item % per_batch / (int64_t(block_tiles) * panels) * block_tiles;
@@ -32,12 +31,12 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
         const int64_t in_block = item % per_batch - int64_t(first_tile) * panels;
         const int panel = in_block / passes;
 
-        const auto* weights = Right::panels(own, batch);
+        const auto* weights = Right::panels(p, batch);
         const auto* present = weights + int64_t(panel) * depth * WIDTH;
         const auto* next = panel + 1 < panels || tiles == passes ? present + int64_t(depth) * WIDTH : weights;
         for (int pass = in_block % passes; pass < passes && item < last; ++pass, ++item) {
           const Lookahead ahead = Lookahead::of(next, WIDTH, depth, pass, passes);
-          compute_tile(own, batch, (first_tile + pass) * ROWS, panel * VECTORS, present, ahead);
+          compute_tile(p, batch, (first_tile + pass) * ROWS, panel * VECTORS, present, ahead);
         }
       }
     });
@@ -45,8 +44,9 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
 
  private:
   template <class Parameters, class Weight>
-  static INLINE void compute_tile(const Parameters& p, int batch, int first_row, int first_chunk, const Weight* panel,
-                                  Lookahead ahead) {
+  static OUT_OF_LINE void compute_tile(const Parameters& given, int batch, int first_row, int first_chunk,
+                                       const Weight* panel, Lookahead ahead) {
+    const Parameters p = given;
     // Where the tiles divide the matrix, these are constants.
     const int rows = Config::WHOLE_ROWS ? ROWS : min(ROWS, Epilogue::rows(p) - first_row);
     const int vectors = Config::WHOLE_PANELS ? VECTORS : min(VECTORS, Epilogue::chunks(p) - first_chunk);
@@ -56,7 +56,8 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
     EACH_SUM Epilogue::prefetch(p, batch, first_row + row, first_chunk + vector);
 
     Tile<ROWS, VECTORS> tile;
-    UNROLL(1) for (int segment = 0; segment < Left::segments(p); ++segment) {
+    const int segments = Left::segments(p);
+    UNROLL(1) for (int segment = 0; segment < segments; ++segment) {
       const float* lines[ROWS];
       UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = Left::line(p, batch, places[row], segment);
       tile.multiply(lines, Left::STRIDE, Left::length(p), panel, ahead);

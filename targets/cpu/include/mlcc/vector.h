@@ -6,6 +6,8 @@
 #include <stdint.h>
 
 #define INLINE inline __attribute__((always_inline))
+// For the loops that need every register. Inlined, they would lose some to constants that are hoisted past them.
+#define OUT_OF_LINE __attribute__((noinline))
 #define MLCC_PRAGMA(text) _Pragma(#text)
 #define UNROLL(count) MLCC_PRAGMA(GCC unroll count)
 #define UNROLL_ALL UNROLL(64)

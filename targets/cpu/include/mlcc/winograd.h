@@ -131,7 +131,7 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
   }
 
   template <class Parameters>
-  static void multiply(const Parameters& p, int position, int panel, int count, const float* inputs, float* sums) {
+  static OUT_OF_LINE void multiply(const Parameters& p, int position, int panel, int count, const float* inputs, float* sums) {
     constexpr int64_t PANEL = int64_t(CHANNELS) * WIDTH;
     const float* present = Weights::transformed(p) + (position * PANELS + panel) * PANEL;
     const float* next = present + (Config::SHARES_BLOCKS ? PANEL : PANELS * PANEL);
