@@ -54,7 +54,7 @@ class Gxx:
                 run_tool([self.program, *all_flags, "-c", path, "-o", "unit.o"], folder, f"on {path}")
                 return (folder / "unit.o").read_bytes()
 
-        return build_cache.cached([self.versions, all_flags, files], build)
+        return build_cache.cached([self.versions, all_flags, path, files], build)
 
     def link(self, objects: Sequence[bytes], assembly_folder: Path, library: Path, prefix: str) -> None:
         """Writes `library`, which exports only the symbols that start with `prefix` and needs only the C library."""

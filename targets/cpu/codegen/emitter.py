@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
@@ -49,6 +50,12 @@ def has_vector_form(call: sc.Call) -> bool:
 
 def vector_function(combine: str, dtype: DType) -> str:
     return f"simd::{_COMBINING_MASKS[combine] if dtype is DType.BOOL else combine}"
+
+
+def split_skips(lane: Index, mask: sc.Conditions) -> tuple[list[Index], sc.Conditions]:
+    """The conditions that turn off the first lanes, as how many they turn off; and the others."""
+    rising = [condition for condition in mask if lane != 0 and not ix.depends_on(condition - lane, lane)]
+    return [lane - condition for condition in rising], tuple(condition for condition in mask if condition not in rising)
 
 
 def count_of(variable: Index) -> ix.Dim:
@@ -161,13 +168,15 @@ class Emitter(BaseEmitter):
     # ---- Loads and stores ----
 
     def _load(self, node: sc.Load) -> str:
-        access = self.vector_of_lanes(node.buffer, node.offset, node.mask)
-        if access is None:
+        skips, rest = split_skips(self.lane, node.mask)
+        access = self.vector_of_lanes(node.buffer, node.offset, rest)
+        if access is None or any(map(self._index_varies, skips)):
             return self._load_each_lane(node)
 
         address = self.address(node.buffer, access.start)
-        if access.counts:
-            return self._define_vector(node.dtype, f"load_first({address}, {self._count(access)})")
+        if access.counts or skips:
+            first = self._lane_count(reduce(ix.maximum, skips), self.width) if skips else 0
+            return self._define_vector(node.dtype, f"load_between({address}, {first}, {self._count(access)})")
         wanted = f", {self.conditions(access.conditions)}" if access.conditions else ""
         return self._define_vector(node.dtype, f"load_vector({address}{wanted})")
 
@@ -180,7 +189,7 @@ class Emitter(BaseEmitter):
             self.write(f"{guard}store_vector({arguments});")
 
     def _count(self, access: VectorAccess) -> str:
-        count = self._active_lanes(access)
+        count = self._active_lanes(access) if access.counts else "LANES"
         return f"{self.conditions(access.conditions)} ? {count} : 0" if access.conditions else count
 
 

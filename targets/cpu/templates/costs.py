@@ -17,7 +17,7 @@ from mlcc.ir.types import DType
 from mlcc.problems import Store, extent_of
 from mlcc.problems.base import count_points
 from mlcc.targets.common.emitter import vector_along
-from mlcc.targets.cpu.codegen.emitter import has_vector_form
+from mlcc.targets.cpu.codegen.emitter import has_vector_form, split_skips
 
 CORES = 4
 CLOCK_GHZ = 2.8
@@ -96,7 +96,7 @@ def _access_cycles(access: sc.Load | Store, lane: Index, lanes: int) -> float:
     indices = access.offset, *access.mask
     if not any(ix.depends_on(index, lane) for index in indices):
         return 0.5 + 0.25 * len(access.mask)
-    if vector := vector_along(lane, access.offset, access.mask, DType.FLOAT32):
+    if vector := vector_along(lane, access.offset, split_skips(lane, access.mask)[1], DType.FLOAT32):
         return 0.5 + 0.25 * len(vector.conditions) + len(vector.counts)
     divisions = sum(ix.depends_on(part.expression, lane) for index in indices for part in ix.operations(index))
     return lanes * (1.5 + 2 * divisions + 0.5 * len(access.mask))

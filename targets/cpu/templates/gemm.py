@@ -30,6 +30,7 @@ STAGED = Prologue(most_cost=24)  # It is evaluated once, but other readers would
 _MOST_ROWS = 12
 _LONGEST_IN_REGISTERS = 7  # Cycles of an epilogue.
 _BLOCK_BYTES = (64 << 10, 256 << 10, 512 << 10, 1 << 20)
+_LARGEST_CACHED_PANEL = 24 << 10  # Bytes. It stays in L1, and if many rows pass it, fetching it first costs little.
 _LEAST_PREFETCHED_BYTES = 512 << 10
 
 
@@ -149,6 +150,8 @@ class GemmTemplate(CpuTemplate[Gemm]):
             "BLOCK_TILES": int(knobs["block_m"]) // rows,
             "WHOLE_ROWS": ix.divides(rows, extent_of(problem.row)),
             "WHOLE_PANELS": ix.divides(width // self.lanes, extent_of(epilogue.chunk)),
+            "LOOKS_AHEAD": ix.upper(extent_of(problem.depth)) * width * 4 > _LARGEST_CACHED_PANEL
+            or count_points([problem.row]) < 32 * rows,
             "EPILOGUE_CYCLES": round(cycles),
             "SHORT_EPILOGUE": cycles <= _LONGEST_IN_REGISTERS and not has_loop,
         }

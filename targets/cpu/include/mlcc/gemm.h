@@ -60,7 +60,8 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
     UNROLL(1) for (int segment = 0; segment < segments; ++segment) {
       const float* lines[ROWS];
       UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = Left::line(p, batch, places[row], segment);
-      tile.multiply(lines, Left::STRIDE, Left::length(p), panel, ahead);
+      if constexpr (Config::LOOKS_AHEAD) tile.multiply(lines, Left::STRIDE, Left::length(p), panel, ahead);
+      else tile.multiply(lines, Left::STRIDE, Left::length(p), panel, NoLookahead());
     }
 
     if constexpr (Config::SHORT_EPILOGUE) {

@@ -10,8 +10,10 @@
 
 namespace mlcc {
 
-// Pulls the next panel from memory into L2, a little at each step, while this one is multiplied several times.
+// Pulls the next panel from memory into L2, a little at each step, while this one is multiplied several times. It also
+// pulls this one into L1, a few steps ahead.
 struct Lookahead {
+  static constexpr int NEAR_BYTES = 2048;
   const char* address;
   int64_t stride;
 
@@ -21,14 +23,17 @@ struct Lookahead {
     return {reinterpret_cast<const char*>(panel) + stride * depth * pass, stride};
   }
 
-  INLINE void step() {
+  template <int STEP_BYTES> INLINE void step(const void* panel) {
     __builtin_prefetch(address, 0, 2);
     address += stride;
+    UNROLL_ALL for (int line = 0; line < STEP_BYTES; line += LINE_BYTES)
+      __builtin_prefetch(static_cast<const char*>(panel) + NEAR_BYTES + line);
   }
 };
 
+// For a panel that is in the cache already.
 struct NoLookahead {
-  INLINE void step() {}
+  template <int STEP_BYTES> INLINE void step(const void*) {}
 };
 
 template <int ROWS, int VECTORS, class Value = float> struct Tile {
@@ -41,7 +46,7 @@ template <int ROWS, int VECTORS, class Value = float> struct Tile {
   template <class Weight, class Ahead>
   INLINE void multiply(const Value* const (&lines)[ROWS], int64_t stride, int depth, const Weight*& panel, Ahead&& ahead) {
     UNROLL(2) for (int64_t step = 0; step < depth; ++step, panel += WIDTH) {
-      ahead.step();
+      ahead.template step<WIDTH * sizeof(Weight)>(panel);
       Vector<Value> right[VECTORS];
       UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector) right[vector] = load_vector(panel + vector * LANES);
       EACH_SUM sums[row][vector] += lines[row][step * stride] * right[vector];

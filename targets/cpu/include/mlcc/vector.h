@@ -128,45 +128,49 @@ template <class T> INLINE auto load_vector(const T* address, bool wanted) {
   return wanted ? load_vector(address) : decltype(load_vector(address)){};
 }
 
-// ---- The first `count` lanes only: the ragged end of a row. The count may be any number. ----
+// ---- Only the lanes from `first` up to `end`, which may be any numbers: padding, or the ragged end of a row. ----
 
-template <class T> __attribute__((noinline)) auto load_some(const T* address, int count) {
+template <class T> OUT_OF_LINE auto load_some(const T* address, int first, int end) {
   T elements[LANES] = {};
-  EACH_LANE(count) elements[lane] = address[lane];
+  for (int lane = first > 0 ? first : 0; lane < end && lane < LANES; ++lane) elements[lane] = address[lane];
   return load_vector(elements);
 }
 
-template <class T, class Values> __attribute__((noinline)) void store_some(T* address, Values values, int count) {
+template <class T, class Values> OUT_OF_LINE void store_some(T* address, Values values, int end) {
   T elements[LANES];
   store_vector(elements, values);
-  EACH_LANE(count) address[lane] = elements[lane];
+  EACH_LANE(end) address[lane] = elements[lane];
 }
 
 #if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)  // The sanitizer does not see masked instructions.
-INLINE Floats load_some(const float* address, int count) {
 #ifdef __AVX512F__
-  return __builtin_ia32_loadups512_mask(address, Floats{}, count > 0 ? (1u << count) - 1 : 0);
-#else
-  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(address), LANE_NUMBERS < count);
+INLINE uint16_t lanes_below(int end) { return __builtin_ia32_cmpd512_mask(LANE_NUMBERS, splat(end), 1, -1); }
 #endif
-}
 
-INLINE void store_some(float* address, Floats values, int count) {
+INLINE Floats load_some(const float* address, int first, int end) {
 #ifdef __AVX512F__
-  __builtin_ia32_storeups512_mask(address, values, count > 0 ? (1u << count) - 1 : 0);
+  return __builtin_ia32_loadups512_mask(address, Floats{}, first > 0 ? lanes_below(end) & ~lanes_below(first) : lanes_below(end));
 #else
-  __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(address), LANE_NUMBERS < count, values);
+  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(address), (LANE_NUMBERS >= first) & (LANE_NUMBERS < end));
+#endif
+}
+
+INLINE void store_some(float* address, Floats values, int end) {
+#ifdef __AVX512F__
+  __builtin_ia32_storeups512_mask(address, values, lanes_below(end));
+#else
+  __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(address), LANE_NUMBERS < end, values);
 #endif
 }
 #endif
 
-template <class T> INLINE auto load_first(const T* address, int count) {
-  return __builtin_expect(count >= LANES, 1) ? load_vector(address) : load_some(address, count);
+template <class T> INLINE auto load_between(const T* address, int first, int end) {
+  return __builtin_expect(first <= 0 && end >= LANES, 1) ? load_vector(address) : load_some(address, first, end);
 }
 
-template <class T, class Values> INLINE void store_first(T* address, Values values, int count) {
-  if (__builtin_expect(count >= LANES, 1)) store_vector(address, values);
-  else store_some(address, values, count);
+template <class T, class Values> INLINE void store_first(T* address, Values values, int end) {
+  if (__builtin_expect(end >= LANES, 1)) store_vector(address, values);
+  else store_some(address, values, end);
 }
 
 // ---- Across lanes. ----
