@@ -149,6 +149,7 @@ class GemmTemplate(CpuTemplate[Gemm]):
             "VECTORS": width // self.lanes,
             "BLOCK_TILES": int(knobs["block_m"]) // rows,
             "WHOLE_ROWS": ix.divides(rows, extent_of(problem.row)),
+            "HAS_WHOLE_TILE": ix.never_negative(extent_of(problem.row) - rows),
             "WHOLE_PANELS": ix.divides(width // self.lanes, extent_of(epilogue.chunk)),
             "LOOKS_AHEAD": ix.upper(extent_of(problem.depth)) * width * 4 > _LARGEST_CACHED_PANEL
             or count_points([problem.row]) < 32 * rows,

@@ -86,7 +86,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       for (int key = 0; key < count; key += KEY_ROWS) {
         Tile<KEY_ROWS, VECTORS> tile;
         const float *lines[KEY_ROWS], *panel = reinterpret_cast<float*>(queries);
-        tile.point_at(lines, Body::key_matrix(p, batch), Body::key_pitch(p), first_key + key, first_key + count);
+        tile.point_at(lines, Body::key_matrix(p, batch) + (first_key + key) * Body::key_pitch(p), Body::key_pitch(p), count - key);
         for (int row = 0; row < KEY_ROWS; ++row) {  // Rows lie too far apart for the hardware to guess the next.
           for (int depth = 0; depth < Body::DEPTH; depth += LINE_BYTES / sizeof(float))
             __builtin_prefetch(lines[row] + KEY_ROWS * Body::key_pitch(p) + depth);
@@ -123,7 +123,7 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       for (int column = 0; column < Body::COLUMNS; column += ROWS) {
         Tile<ROWS, VECTORS> tile;
         const float *lines[ROWS], *panel = reinterpret_cast<float*>(weights);
-        tile.point_at(lines, values, 1, column, Body::COLUMNS);
+        tile.point_at(lines, values + column, 1, Body::COLUMNS % ROWS ? Body::COLUMNS - column : ROWS);
         EACH_SUM tile.sums[row][vector] = sums[column + row][vector] * correction[vector];
         tile.multiply(lines, Body::value_pitch(p), count, panel, NoLookahead());
         tile.store(reinterpret_cast<float*>(sums[column]), WIDTH);

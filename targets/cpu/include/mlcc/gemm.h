@@ -47,8 +47,10 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
   static OUT_OF_LINE void compute_tile(const Parameters& given, int batch, int first_row, int first_chunk,
                                        const Weight* panel, Lookahead ahead) {
     const Parameters p = given;
-    // Where the tiles divide the matrix, these are constants.
-    const int rows = Config::WHOLE_ROWS ? ROWS : min(ROWS, Epilogue::rows(p) - first_row);
+    // A last tile moves back until it is whole, if it can, so that its rows lie as evenly as any tile's.
+    const int spare = Config::WHOLE_ROWS ? 0 : max(first_row + ROWS - Epilogue::rows(p), 0);
+    const int repeated = Config::HAS_WHOLE_TILE ? spare : 0, rows = ROWS - spare + repeated;
+    first_row -= repeated;
     const int vectors = Config::WHOLE_PANELS ? VECTORS : min(VECTORS, Epilogue::chunks(p) - first_chunk);
 
     typename Left::Place places[ROWS];
@@ -65,12 +67,12 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
     }
 
     if constexpr (Config::SHORT_EPILOGUE) {
-      EACH_SUM if (row < rows && vector < vectors)
+      EACH_SUM if (row >= repeated && row < rows && vector < vectors)
         Epilogue::store(p, batch, first_row + row, first_chunk + vector, tile.sums[row][vector]);
     } else {  // It needs the registers itself, and a copy for each sum would not fit in the instruction cache.
       alignas(LINE_BYTES) float sums[ROWS * WIDTH];
       tile.store(sums, WIDTH);
-      UNROLL(1) for (int row = 0; row < rows; ++row) UNROLL(1) for (int vector = 0; vector < vectors; ++vector)
+      UNROLL(1) for (int row = repeated; row < rows; ++row) UNROLL(1) for (int vector = 0; vector < vectors; ++vector)
         Epilogue::store(p, batch, first_row + row, first_chunk + vector, load_vector(sums + row * WIDTH + vector * LANES));
     }
   }

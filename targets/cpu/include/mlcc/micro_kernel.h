@@ -53,9 +53,9 @@ template <int ROWS, int VECTORS, class Value = float> struct Tile {
     }
   }
 
-  // The rows from `first` of a matrix that has `count`. Those past its end repeat the last.
-  static INLINE void point_at(const float* (&lines)[ROWS], const float* matrix, int64_t pitch, int first, int count) {
-    UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = matrix + min(first + row, count - 1) * pitch;
+  // Rows past `count` repeat the last. Where that is known not to happen, one register serves for all.
+  static INLINE void point_at(const float* (&lines)[ROWS], const float* first, int64_t pitch, int count = ROWS) {
+    UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = first + min(row, count - 1) * pitch;
   }
 
   INLINE void store(float* corner, int64_t pitch) const {

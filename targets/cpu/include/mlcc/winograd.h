@@ -138,7 +138,7 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
     for (int pass = 0, passes = ceil_divide(count, ROWS); pass < passes; ++pass) {
       Tile<ROWS, VECTORS> tile;
       const float *lines[ROWS], *weights = present;
-      tile.point_at(lines, inputs + position * INPUT_PLANE, INPUT_PITCH, pass * ROWS, count);
+      tile.point_at(lines, inputs + position * INPUT_PLANE + pass * ROWS * INPUT_PITCH, INPUT_PITCH);
       tile.multiply(lines, 1, CHANNELS, weights, Lookahead::of(next, WIDTH, CHANNELS, pass, passes));
       tile.store(sums + position * SUM_PLANE + pass * ROWS * SUM_PITCH, SUM_PITCH);
     }
