@@ -138,7 +138,9 @@ def print_profile(folder: Path, feeds: Feeds, threads: int) -> None:
         each, kernel = statistics.mean(time_us for time_us, _ in group), group[0][1]
         rates = f"{kernel['flops'] / each / 1e3:4.0f} GFLOP/s {kernel['bytes'] / each / 1e3:4.0f} GB/s"
         schedule = " ".join(map(str, [kernel["template"], *kernel["schedule"].values()]))
-        print(f"  {each * len(group) / sum(times):5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}")
+        print(
+            f"  {each * len(group) / sum(times):5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}"
+        )
 
 
 def measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from mlcc.runtime.arrays import (
 from mlcc.runtime.gpu import is_capturing
 from mlcc.runtime.library import Library
 from mlcc.runtime.memory import Allocation, MemoryPool
+from mlcc.runtime.repeats import RepeatedRun
 from mlcc.runtime.tensors import Tensor
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -50,12 +51,16 @@ class Context:
         self._sizes: dict[str, int] | None = None
         self._input_shapes: dict[str, Shape] = {}
         self._output_shapes: dict[str, Shape] = {}
+        self._repeated: RepeatedRun | None = None
         self._is_running = False  # The context's event marks the end of a run that nothing has waited for.
 
     def run(self, output_names: Sequence[str] | None, feeds: Feeds, *, stream: Any = None) -> list[Any]:
         """As `Model.run`."""
-        names = self._interface.select_outputs(output_names)
         with self._lock:
+            if self._repeated and not self._is_running and (results := self._repeated.run(output_names, feeds)):
+                return results
+
+            names = self._interface.select_outputs(output_names)
             inputs = self._prepare(feeds)
             if any(view.on_device for view in inputs.values()):
                 self._refuse_on_cpu()
@@ -67,6 +72,9 @@ class Context:
                 outputs = self._host_outputs(names)
                 self._call_when_idle("run", self._input_pointers(inputs), self._host_pointers(outputs))
                 outputs = self._cut_to_size(outputs)
+                if len(outputs) == len(names) and not self._library.has_bounded_outputs:
+                    shapes = {name: view.shape for name, view in inputs.items()}
+                    self._repeated = RepeatedRun(self._library, self._handle, output_names, shapes, self._output_shapes)
         return [outputs[name] for name in names]
 
     def enqueue(self, feeds: Feeds, outputs: Feeds, stream: Any = None) -> dict[str, Shape]:
@@ -158,6 +166,7 @@ class Context:
                 if self._destroy.alive:
                     self._wait()
             finally:
+                self._repeated = None
                 self._pool.clear()
                 self._destroy()
 
@@ -193,7 +202,7 @@ class Context:
         return inputs
 
     def _set_sizes(self, sizes: dict[str, int]) -> None:
-        self._sizes = None
+        self._sizes = self._repeated = None
         for name, value in sizes.items():
             self._library.call("set_dimension", self._handle, abi.c_text(name), value)
         self._input_shapes = self._read_shapes("input_shape", self._interface.inputs)

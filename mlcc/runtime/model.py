@@ -97,13 +97,16 @@ class Model:
         PyCUDA's, and otherwise `DeviceArray`s. With a `stream` and all inputs on the GPU, the run is only enqueued;
         otherwise it has finished on return.
         """
-        with self._borrowed_context() as context:
-            if not self.is_emulated:
+        context = self._take_context()  # Not by `with`, which would double a small model's time.
+        try:
+            if not self._library.is_emulated:
                 return context.run(output_names, feeds, stream=stream)
             before = self._emulator_totals()
             outputs = context.run(output_names, feeds, stream=stream)
             self._counters = {name: total - before[name] for name, total in self._emulator_totals().items()}
             return outputs
+        finally:
+            self._idle.append(context)
 
     def context(self) -> Context:
         """New working memory, for a thread or a stream of the caller's own."""
@@ -114,12 +117,15 @@ class Model:
             self._contexts.add(context)
             return context
 
+    def _take_context(self) -> Context:
+        try:
+            return self._idle.pop()  # Atomic. The one used last has the graphs and staging memory.
+        except IndexError:
+            return self.context()
+
     @contextmanager
     def _borrowed_context(self) -> Iterator[Context]:
-        try:
-            context = self._idle.pop()  # Atomic. The one used last has the graphs and staging memory.
-        except IndexError:
-            context = self.context()
+        context = self._take_context()
         try:
             yield context
         finally:

@@ -54,6 +54,12 @@ def traffic_cycles(count: float) -> float:
     return count / (L2_BYTES_PER_CYCLE if count <= CORES * L2_BYTES / 2 else 2 * MEMORY_BYTES_PER_CYCLE)
 
 
+def weight_cycles(count: float, passes: float) -> float:
+    """To read the bytes of a layer's weights so many times. A small layer is likely to be in a model that stays cached."""
+    cached = max(1 - count / (CORES * L2_BYTES), 0) ** 2
+    return passes * count / (MEMORY_BYTES_PER_CYCLE + cached * 2 * L2_BYTES_PER_CYCLE)
+
+
 def multiply_cycles(rows: int, vectors: int, lanes: int, weight_bytes: int = 4) -> float:
     """For one step of the micro-kernel, with its panel in L2."""
     widening = vectors if weight_bytes < 4 else 0

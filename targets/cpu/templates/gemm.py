@@ -73,15 +73,12 @@ class GemmTiling:
         # What does not stay in L2 comes again for each block, or for each panel.
         self.panel_bytes = self.depth * self.vectors * lanes * weight_bytes
         self.block_bytes = min(self.block, rows) * row_bytes(problem, sizes)
-        blocks = math.ceil(rows / self.block)
-        weights_stay = panels * self.panel_bytes + self.block_bytes <= costs.L2_BYTES
-        spilled = min(max((self.block_bytes + 2 * self.panel_bytes) / costs.L2_BYTES - 1, 0), 1)
-        traffic = (
-            panels * self.panel_bytes * (1 if weights_stay else blocks) + spilled * panels * blocks * self.block_bytes
-        )
-        self.memory = batches * traffic / costs.MEMORY_BYTES_PER_CYCLE + costs.traffic_cycles(
-            batches * rows * columns * 4
-        )
+        blocks, weights = math.ceil(rows / self.block), panels * self.panel_bytes
+        readings = min(blocks, costs.CORES) if weights + self.block_bytes <= costs.L2_BYTES else blocks
+        spilled = min(max((self.block_bytes + 2 * self.panel_bytes) / costs.L2_BYTES - 1.5, 0), 1)
+        again = spilled * panels * blocks * self.block_bytes / (2 * costs.MEMORY_BYTES_PER_CYCLE)
+        results = costs.traffic_cycles(batches * rows * columns * 4)
+        self.memory = batches * (costs.weight_cycles(weights, readings) + again) + results
 
         staged = ix.concrete(ix.product(lines.staged or (0,)), sizes) + (
             0 if is_packed else batches * columns * self.depth

@@ -103,18 +103,15 @@ class WinogradTiling:
 
         weights, scratch = self.weight_elements * weight_bytes, self.scratch_bytes * min(tiles / self.block, 1)
         if self.shares_blocks:  # Each step finds most of its input in another core's cache, if in any.
-            traffic, exposed, items = blocks * weights, 2 * scratch * blocks, self.positions * self.panels
+            readings, items, exposed = blocks, self.positions * self.panels, 1.8
         else:
-            stay = weights + scratch <= costs.L2_BYTES
-            spilled = min(max(scratch / costs.L2_BYTES - 0.75, 0), 1)
-            traffic, exposed, items = (
-                min(blocks, costs.CORES if stay else blocks) * weights,
-                spilled * 2 * scratch * blocks,
-                blocks,
-            )
+            readings, items = min(blocks, costs.CORES) if weights + scratch <= costs.L2_BYTES else blocks, blocks
+            exposed = 1.8 * min(max(scratch / costs.L2_BYTES - 0.5, 0), 1)
         activations = costs.traffic_cycles(4 * tiles * self.outputs**2 * (self.channels + self.panels * self.width))
-        apart = transforms + epilogues + activations + exposed / (3 * costs.MEMORY_BYTES_PER_CYCLE)
-        memory = traffic / costs.MEMORY_BYTES_PER_CYCLE
+        apart = (
+            transforms + epilogues + activations + exposed * 2 * scratch * blocks / (4 * costs.MEMORY_BYTES_PER_CYCLE)
+        )
+        memory = costs.weight_cycles(weights, readings)
         return costs.overlapped(products, memory) + apart, memory / products, items
 
 
@@ -133,7 +130,7 @@ class WinogradTemplate(CpuTemplate[Gemm]):
             tiles = _count_tiles(source, outputs, sizes)
             shapes = register_tiles(self.level, tiles, count_points([problem.column]))
             for (rows, vectors), (blocks, counts) in itertools.product(
-                shapes, (("own", (12, 24, 48)), ("shared", (64, 128, 256)))
+                shapes, (("own", (4, 12, 24, 48)), ("shared", (64, 128, 256)))
             ):
                 for block in sorted({-(-min(count, tiles) // rows) * rows for count in counts}):
                     yield {
