@@ -62,9 +62,10 @@ hardware:
 replay: install $(VENV)/installed-models
 	$(BIN)/python -m benchmarks.replay $(REPLAY_FLAGS)
 
-# Runs ONNX's own node cases through mlcc.backend, and rewrites docs/conformance.md.
+# Runs ONNX's own node cases through mlcc.backend, and rewrites docs/conformance.md. CONFORMANCE_FLAGS=--cpu=cpu
+# runs them natively instead.
 conformance: install
-	$(BIN)/python -m tests.conformance.suite
+	$(BIN)/python -m tests.conformance.suite $(CONFORMANCE_FLAGS)
 
 build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models

@@ -2,7 +2,7 @@
 
     outputs = mlcc.backend.prepare(onnx.load("model.onnx")).run(inputs)
 
-The device `CUDA` is the GPU and `CPU` is the emulator, which needs no nvcc. The default is the GPU if there is one.
+The device `CUDA` is the GPU and `CPU` this machine's processor. The default is the GPU if there is one.
 """
 
 from __future__ import annotations
@@ -38,10 +38,13 @@ _OPTIONS = Options(precision=Precision.FP32)
 class PreparedModel(BackendRep):
     """Compiles when it sees the inputs: once for each set of shapes and of values of shape-like operands."""
 
-    def __init__(self, source: onnx.ModelProto | Path, *, emulate: bool, strict: bool = False) -> None:
-        """`strict` chooses the emulator that also checks every access to memory."""
+    def __init__(
+        self, source: onnx.ModelProto | Path, *, emulate: bool = False, strict: bool = False, target: str = "native"
+    ) -> None:
+        """`emulate` runs a GPU's kernels in place of the target's. `strict` also checks their every access to memory."""
         summary = describe(source)
         self._source, self._emulate, self._strict = source, emulate, strict
+        self._target = _EMULATED_TARGET if emulate else target
         self._required, self._optional = list(summary.inputs), list(summary.optional_inputs)
         self._outputs = list(summary.outputs)
         self._result = namedtupledict("Outputs", self._outputs)
@@ -79,7 +82,7 @@ class PreparedModel(BackendRep):
         return bound, model
 
     def _load(self, graph: Graph) -> Model:
-        backend = find_backend(_EMULATED_TARGET if self._emulate else "native")
+        backend = find_backend(self._target)
         program = lower(graph, _OPTIONS, Database.load(backend))
         with TemporaryDirectory(prefix="mlcc-") as scratch:
             folder = Path(scratch) / "model"
@@ -123,13 +126,24 @@ class MlccBackend(Backend):
 
     @classmethod
     def prepare(
-        cls, model: onnx.ModelProto | str | Path, device: str | None = None, *, strict: bool = False, **kwargs: Any
+        cls,
+        model: onnx.ModelProto | str | Path,
+        device: str | None = None,
+        *,
+        strict: bool = False,
+        level: str = "cpu",
+        **kwargs: Any,
     ) -> PreparedModel:
-        """A model with external data is given by its path."""
+        """A model with external data is given by its path.
+
+        The CPU runs code for `level` or, with `strict`, a GPU's kernels on the emulator that checks them.
+        """
         if device is not None and not cls.supports_device(device):
-            raise InputError(f"the device {device!r} is not available", needed="CUDA with a GPU, or CPU to emulate")
+            raise InputError(f"the device {device!r} is not available", needed="CUDA with a GPU, or CPU")
         source = model if isinstance(model, onnx.ModelProto) else Path(model)
-        return PreparedModel(source, emulate=device == "CPU" or not has_gpu(), strict=strict)
+        if device != "CPU" and has_gpu():
+            return PreparedModel(source)
+        return PreparedModel(source, emulate=strict, strict=strict, target=level)
 
     @classmethod
     def run_model(

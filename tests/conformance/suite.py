@@ -1,8 +1,9 @@
 """Runs ONNX's core node cases through `mlcc.backend`, and writes the table in docs/conformance.md.
 
-    python -m tests.conformance.suite [--resume] [PATTERN]
+    python -m tests.conformance.suite [--resume] [--cpu LEVEL] [PATTERN]
 
 It uses the GPU if there is one, and otherwise the strict emulator. Outcomes are kept in build/conformance.jsonl.
+With --cpu it runs natively, and only prints them.
 """
 
 import argparse
@@ -27,10 +28,11 @@ NOT_RUN = "not run"
 LEAST_SHARE = 0.85
 
 
-def outcome_of(case, device=None):
+def outcome_of(case, device=None, level=None):
     """What became of the case, and why."""
     try:
-        prepared = backend.prepare(case.model, device, strict=True)
+        settings = {"level": level} if level else {"strict": True}
+        prepared = backend.prepare(case.model, "CPU" if level else device, **settings)
         for inputs, outputs in case.data_sets:
             for pair in zip(prepared.run(node_cases.arrays(inputs)), node_cases.arrays(outputs), strict=True):
                 node_cases.assert_matches(case, *pair)
@@ -82,22 +84,24 @@ def main():
     parser = argparse.ArgumentParser(description="Run ONNX's core node cases through mlcc.backend.")
     parser.add_argument("pattern", nargs="?", default="", help="run only the cases whose names match")
     parser.add_argument("--resume", action="store_true", help="skip the cases that passed last time")
+    parser.add_argument("--cpu", metavar="LEVEL", help="compile for this CPU target")
     arguments = parser.parse_args()
-    RECORD.parent.mkdir(exist_ok=True)
-    keeps = RECORD.exists() and (arguments.resume or arguments.pattern)
-    outcomes = {name: rest for name, *rest in map(json.loads, RECORD.read_text().splitlines())} if keeps else {}
+    record_file = RECORD.with_suffix(f".{arguments.cpu}.jsonl") if arguments.cpu else RECORD
+    record_file.parent.mkdir(exist_ok=True)
+    keeps = record_file.exists() and (arguments.resume or arguments.pattern)
+    outcomes = {name: rest for name, *rest in map(json.loads, record_file.read_text().splitlines())} if keeps else {}
     done = {name for name, (kind, _) in outcomes.items() if kind == PASSED and arguments.resume}
     cases = node_cases.core_cases()
     chosen = [case for case in cases if case.name not in done and re.search(arguments.pattern, case.name)]
-    with RECORD.open("a" if keeps else "w", buffering=1) as record:
+    with record_file.open("a" if keeps else "w", buffering=1) as record:
         for case in track(chosen, "node cases"):
-            kind, reason = outcomes[case.name] = outcome_of(case)
+            kind, reason = outcomes[case.name] = outcome_of(case, level=arguments.cpu)
             print(json.dumps([case.name, kind, reason]), file=record)
             if kind in (WRONG, CRASHED):
                 print(f"{case.name}: {kind}: {reason}", file=sys.stderr)
     counts = Counter(outcomes[case.name][0] for case in cases if case.name in outcomes)
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    if counts.total() == len(cases):
+    if counts.total() == len(cases) and not arguments.cpu:
         PAGE.write_text(page(cases, outcomes, "a GPU" if backend.supports_device("CUDA") else "the emulator"))
     return bool(
         counts[WRONG] or counts[CRASHED] or (not arguments.pattern and counts[PASSED] < LEAST_SHARE * len(cases))

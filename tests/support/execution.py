@@ -16,6 +16,7 @@ from mlcc.targets.backend import find_backend
 
 gpu_target = None  # The GPU's architecture, under --gpu.
 cpu_target = None  # The level that stands in for every GPU, under --cpu.
+foreign = None  # If set, it runs that level's libraries in another process: see tests/support/foreign.py.
 forms_run = set()  # The kernel forms that have run, on the GPU if there is one. The plugin `outcomes` takes them.
 
 
@@ -52,6 +53,8 @@ def load_executable(executable, backend, *, strict=True, emulate=False):
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "model"
         write_library(folder, "model", executable, backend, {}, link=is_native)
+        if backend.is_host and foreign:
+            return foreign.load(folder)
         if is_native:
             return HardwareModel(find_library(folder), forms)
         library = backend.build_emulated(folder, strict=strict)

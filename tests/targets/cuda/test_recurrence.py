@@ -3,49 +3,23 @@
 import numpy as np
 import pytest
 
-from mlcc.ir import DType, interpret, ops
+from mlcc.ir import DType, interpret
 from mlcc.ir import index as ix
 from mlcc.options import DimensionRange, Options, Precision
 from mlcc.problems import RecurrenceProblem
 from mlcc.targets.cuda.templates.recurrence.persistent import RecurrenceTiling
 from tests.importer.models import imported, ints, normal, one_node
-from tests.support import megakernels
+from tests.support import megakernels, recurrences
 from tests.support.backends import lower_for
 from tests.support.execution import backend_for, load_graph, relative_error, run_model
-from tests.support.nests import Bench, assert_close, preferring
+from tests.support.nests import assert_close, preferring
 from tests.support.recurrences import one_stage, two_stages
 from tests.support.tricky_models import run_onnxruntime
 
-STEPS, ROWS = ix.size("steps", 0, 20, 1024), ix.size("rows", 0, 2, 9)
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
-class Layers(Bench):
-    """Recurrences that differ in their number of units, each under knobs of its own."""
-
-    def __init__(self):
-        super().__init__()
-        self.knobs = {}
-
-    def layer(self, make_cell, dtype, units, backward, *, fed_weights=False, **knobs):
-        cell, directions = make_cell(dtype), len(backward)
-        self.knobs[units] = knobs
-
-        def small(shape):
-            return (self.values(dtype, shape) / np.sqrt(units)).astype(dtype.numpy)
-
-        shape = directions, cell.gates, units, units
-        weights = self.computed(dtype, *shape, make=small) if fed_weights else self.constant(small(shape))
-        lengths = self.tensor(DType.INT32, ROWS, make=lambda shape: np.resize([3, 2000, 0, -1, 1], shape))
-        initial = [self.tensor(dtype, ROWS, directions, units) for _ in range(cell.states)]
-        terms = self.computed(dtype, STEPS, ROWS, directions, units), self.weights(dtype, 1, 1, directions, units)
-        result = self.add(ops.Recurrence(cell, backward), weights, lengths, *initial, *terms)
-        self.keep(f"units{units}", self.call("negate", result))
-
-    def computed(self, dtype, *shape, make=None):
-        """An earlier kernel writes it, so the strict emulator sees a read that comes before the wait."""
-        return self.squeeze(self.reduce("maximum", self.tensor(dtype, *shape, 2, make=make), [-1]), [-1])
-
+class Layers(recurrences.Layers):
     def choose(self, problem, schedules):
         if not isinstance(problem, RecurrenceProblem):
             return schedules[0]
