@@ -136,10 +136,11 @@ def print_profile(folder: Path, feeds: Feeds, threads: int) -> None:
 
     for group in sorted(alike.values(), key=lambda group: -sum(time_us for time_us, _ in group))[:24]:
         each, kernel = statistics.mean(time_us for time_us, _ in group), group[0][1]
+        share = each * len(group) / sum(times)
         rates = f"{kernel['flops'] / each / 1e3:4.0f} GFLOP/s {kernel['bytes'] / each / 1e3:4.0f} GB/s"
         schedule = " ".join(map(str, [kernel["template"], *kernel["schedule"].values()]))
         print(
-            f"  {each * len(group) / sum(times):5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}"
+            f"  {share:5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}"
         )
 
 

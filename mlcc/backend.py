@@ -41,7 +41,7 @@ class PreparedModel(BackendRep):
     def __init__(
         self, source: onnx.ModelProto | Path, *, emulate: bool = False, strict: bool = False, target: str = "native"
     ) -> None:
-        """`emulate` runs a GPU's kernels in place of the target's. `strict` also checks their every access to memory."""
+        """`emulate` runs a GPU's kernels in place of the target's. `strict` also checks all their accesses."""
         summary = describe(source)
         self._source, self._emulate, self._strict = source, emulate, strict
         self._target = _EMULATED_TARGET if emulate else target

@@ -55,7 +55,7 @@ def traffic_cycles(count: float) -> float:
 
 
 def weight_cycles(count: float, passes: float) -> float:
-    """To read the bytes of a layer's weights so many times. A small layer is likely to be in a model that stays cached."""
+    """To read a layer's bytes of weights so many times. A small layer is likely to be in a model that stays cached."""
     cached = max(1 - count / (CORES * L2_BYTES), 0) ** 2
     return passes * count / (MEMORY_BYTES_PER_CYCLE + cached * 2 * L2_BYTES_PER_CYCLE)
 

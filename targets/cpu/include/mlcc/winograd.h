@@ -133,11 +133,12 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
   template <class Parameters>
   static OUT_OF_LINE void multiply(const Parameters& p, int position, int panel, int count, const float* inputs, float* sums) {
     constexpr int64_t PANEL = int64_t(CHANNELS) * WIDTH;
-    const float* present = Weights::transformed(p) + (position * PANELS + panel) * PANEL;
-    const float* next = present + (Config::SHARES_BLOCKS ? PANEL : PANELS * PANEL);
+    const auto* present = Weights::transformed(p) + (position * PANELS + panel) * PANEL;
+    const auto* next = present + (Config::SHARES_BLOCKS ? PANEL : PANELS * PANEL);
     for (int pass = 0, passes = ceil_divide(count, ROWS); pass < passes; ++pass) {
       Tile<ROWS, VECTORS> tile;
-      const float *lines[ROWS], *weights = present;
+      const float* lines[ROWS];
+      const auto* weights = present;
       tile.point_at(lines, inputs + position * INPUT_PLANE + pass * ROWS * INPUT_PITCH, INPUT_PITCH);
       tile.multiply(lines, 1, CHANNELS, weights, Lookahead::of(next, WIDTH, CHANNELS, pass, passes));
       tile.store(sums + position * SUM_PLANE + pass * ROWS * SUM_PITCH, SUM_PITCH);
