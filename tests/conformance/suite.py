@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 RECORD, PAGE = ROOT / "build" / "conformance.jsonl", ROOT / "docs" / "conformance.md"
 PASSED, REFUSED, EXCUSED, WRONG, CRASHED = "passed", "refused", "excused", "wrong", "crashed"
 NOT_RUN = "not run"
-LEAST_SHARE = 0.85
+LEAST_SHARE = 0.98
 
 
 def outcome_of(case, device=None):
