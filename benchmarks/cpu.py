@@ -139,9 +139,7 @@ def print_profile(folder: Path, feeds: Feeds, threads: int) -> None:
         share = each * len(group) / sum(times)
         rates = f"{kernel['flops'] / each / 1e3:4.0f} GFLOP/s {kernel['bytes'] / each / 1e3:4.0f} GB/s"
         schedule = " ".join(map(str, [kernel["template"], *kernel["schedule"].values()]))
-        print(
-            f"  {share:5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}"
-        )
+        print(f"  {share:5.1%} {len(group):3} x {each:7.1f} us {rates}  {kernel['name']}: {schedule}")
 
 
 def measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class _KernelCost:
     def least_us(self) -> float:
         """A launch, and its products at the device's peak. Memory gives no bound, as it may all be cached."""
         problem, backend = self.task.problem, self.database.backend
-        flops = 2 * problem.multiply_adds()
+        flops = 2 * problem.multiply_adds() * backend.least_share_multiplied
         return backend.least_launch_us + flops / (backend.peak_tflops(problem.operand_format) * 1e6)
 
     @cached_property
@@ -67,6 +67,10 @@ class _KernelCost:
         # It is far quicker to rule that out than to rank.
         is_recorded = any(record.status is Status.MEASURED for record in self.database.about(self.task))
         return is_recorded and ranked(self.task, self.database)[0].measured
+
+    @property
+    def measurement_error(self) -> float:
+        return self.database.backend.measurement_error
 
     @cached_property
     def time_us(self) -> float:

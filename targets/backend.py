@@ -52,6 +52,7 @@ class Backend(ABC, Generic[Code]):
         """The best rate of the units that may multiply this format."""
 
     least_launch_us: float
+    least_share_multiplied: float = 1  # Of a problem's multiply-adds. A fast algorithm does fewer.
     default_precision: Precision = Precision.TF32
     is_host: bool = False  # Whether its kernels run on the processor that compiles them, and so need no emulator.
 
@@ -135,6 +136,8 @@ class Backend(ABC, Generic[Code]):
         """A library of the source in `folder` that runs on this machine's CPU. `strict` checks every access."""
 
     # ---- Measuring ----
+
+    measurement_error: float = 0.01  # The share by which two timings of one kernel may differ.
 
     @abstractmethod
     def check_device(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -45,14 +44,11 @@ class Builder(ABC, Generic[Code]):
     jobs: int  # How many compilers it runs at once.
     batch: int  # How many kernels are worth compiling together.
     is_emulated: bool = False
+    disturbs_device: bool = False  # The device is this machine's CPU, so nothing else may run while it measures.
 
     @abstractmethod
     def build(self, codes: Sequence[Code], worthwhile: Callable[[], bool] = lambda: True) -> Build:
         """A kernel that spills has an image and a fault. One that is not `worthwhile` by its turn has neither."""
-
-    def paused(self) -> AbstractContextManager[object]:
-        """While this is entered, no compiler disturbs the device."""
-        return nullcontext()
 
     def close(self) -> None:
         """Called once, when the tuning is over."""
@@ -106,7 +102,7 @@ class Device(ABC, Generic[Code]):
 
     @abstractmethod
     def time(self, chains: Sequence[Sequence[Call[Code]]], rounds: int, flush: Span) -> Array:
-        """The microseconds `[round, chain]` of each chain, launched as a model's would be.
+        """The microseconds `[round, chain]` of each chain in at least so many rounds, launched as a model's would be.
 
         They take turns, after a round to warm up. `flush` is overwritten before each, which empties the cache.
         """

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlcc.description import Json
 from mlcc.report.terminal import print_table, say
 from mlcc.report.units import counted, format_bytes, format_flops, format_names, format_type
+from mlcc.runtime.cpu import CPU_TARGETS
 
 
 def print_compiled(folder: Path, manifest: Json) -> None:
@@ -75,7 +76,7 @@ def print_kernels(manifest: Json) -> None:
 def _print_steps(description: Json) -> None:
     if reads := description.get("reads"):
         rows = [(size["name"], size["low"], size["usual"], size["high"]) for size in reads]
-        print_table(["size", ">least", ">tuned at", ">bound"], rows, "Read from the GPU, which the host waits for")
+        print_table(["size", ">least", ">tuned at", ">bound"], rows, "Read from the data during a run")
     if assumptions := description.get("assumptions"):
         print_table(["assumption"], [[text] for text in assumptions], "Checked when sizes are set", wordy=1)
 
@@ -124,7 +125,8 @@ def _rewrite_row(rewrite: Json) -> tuple[str, ...]:
 def _print_totals(manifest: Json) -> None:
     kernels, memory = manifest["kernels"], manifest["memory"]
     sources = " and ".join(sorted({kernel["time_source"] for kernel in kernels})) or "predicted"
-    device = manifest.get("measured_on", manifest["gpu"]["card"])
+    is_tuned_cpu = manifest["target"] in CPU_TARGETS and "measured" in sources
+    device = manifest.get("measured_on", "the tuning machine" if is_tuned_cpu else manifest["gpu"]["card"])
     rows = [
         ("launches", manifest["launches"]),
         ("kernel time", f"{sum(kernel['time_us'] for kernel in kernels):.1f} us, {sources} ({device})"),

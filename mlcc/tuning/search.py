@@ -58,7 +58,7 @@ class Search:
 
     def run(self, limits: Limits, tick: Callable[[], None]) -> None:
         """Returns by the deadline, give or take one run of the compiler."""
-        width = self._builder.jobs + _WAITING_PER_SLOT * self._runner.slots
+        width = 1 if self._builder.disturbs_device else self._builder.jobs + _WAITING_PER_SLOT * self._runner.slots
         pool = ThreadPoolExecutor(width + 1)  # The extra thread refits the cost model.
         self._deadline = limits.deadline
         try:
@@ -102,7 +102,7 @@ class Search:
         return {schedule: space.predicted_us(self._model, schedule) for schedule in schedules}
 
     def _refit(self, pool: ThreadPoolExecutor) -> None:
-        """In the background, since no core may wait for it."""
+        """In the background, since no core may wait for it, unless the cores are what is measured."""
         if self._fitting and self._fitting.done():
             self._model = self._fitting.result()
             self._fitting = None
@@ -112,6 +112,8 @@ class Search:
             own = [example for space in self._spaces for example in space.examples()]
             self._fitting = pool.submit(CostModel, [*self._experience, *own])
             self._fitted_on = count
+            if self._builder.disturbs_device:
+                self._model = self._fitting.result()
 
     def _collect(self) -> None:
         """Takes in results until a batch has ended, or it is time for a tick."""
@@ -162,6 +164,5 @@ class Search:
         if compiled:
             kernels, predictions = tuple(compiled.values()), tuple(batch[schedule] for schedule in compiled)
             trials = Trials(space.launch, space.backend, space.cold_weights, kernels, predictions, build)
-            with self._builder.paused():
-                for schedule, measurement in zip(compiled, self._runner.measure(trials), strict=True):
-                    report(schedule, measurement)
+            for schedule, measurement in zip(compiled, self._runner.measure(trials), strict=True):
+                report(schedule, measurement)

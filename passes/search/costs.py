@@ -11,9 +11,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from mlcc.ir import Graph
 
-# The shares of a kernel's time by which it may be wrong.
-_MEASUREMENT_ERROR = 0.01
-_ESTIMATE_ERROR = 0.1
+_ESTIMATE_ERROR = 0.1  # The share of a kernel's time by which its estimate may be wrong.
 
 _HIDDEN_SHARE = 0.5  # Of the shorter of two kernels that run side by side. Removing it saves less than its time.
 
@@ -45,6 +43,10 @@ class KernelCost(Protocol):
 
     @property
     def measured(self) -> bool: ...
+
+    @property
+    def measurement_error(self) -> float:
+        """The share of its time by which a measurement may be wrong."""
 
     @property
     def time_us(self) -> float:
@@ -111,10 +113,11 @@ class Gain:
         def overlapped_us(kernels: Kernels) -> float:
             return sum(min(time_us(first), time_us(second)) for first, second in pairwise(kernels) if second.overlaps)
 
-        gone_us, new_us = (sum(map(time_us, kernels)) for kernels in difference(before, after))
+        gone, new = difference(before, after)
         lost_overlap_us = max(overlapped_us(before) - overlapped_us(after), 0)
-        doubt_us = _MEASUREMENT_ERROR * (gone_us + new_us) + _HIDDEN_SHARE * lost_overlap_us
-        return Gain(gone_us - new_us, doubt_us, "measured")
+        noise_us = sum(kernel.measurement_error * time_us(kernel) for kernel in (*gone, *new))
+        saved_us = sum(map(time_us, gone)) - sum(map(time_us, new))
+        return Gain(saved_us, noise_us + _HIDDEN_SHARE * lost_overlap_us, "measured")
 
 
 class QuickEstimates:

@@ -49,6 +49,7 @@ class CpuBackend(Backend[CpuKernel]):
     is_host = True
     default_precision = Precision.FP32
     least_launch_us = costs.CALL_US
+    least_share_multiplied = 0.25
     buffer_alignment = 64
 
     @property
@@ -64,7 +65,8 @@ class CpuBackend(Backend[CpuKernel]):
 
     @property
     def cache_bytes(self) -> int:
-        return costs.L3_BYTES
+        """Of the cores' own. From beyond those, weights come about as slowly as from memory."""
+        return costs.CORES * costs.L2_BYTES
 
     @property
     def memory_gb_per_s(self) -> int:
@@ -113,6 +115,8 @@ class CpuBackend(Backend[CpuKernel]):
         raise InputError(f"a build for {self.target} runs natively, and has no emulator")
 
     # ---- Measuring ----
+
+    measurement_error = 0.08
 
     def check_device(self) -> None:
         if not runs_here(self.level):

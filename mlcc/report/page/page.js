@@ -225,10 +225,11 @@ function select(index, clickedPane) {
     if (pane !== clickedPane) reveal(pane, pane.querySelector(".selected"));
   }
   const registers = kernel.registers ? `, ${kernel.registers} registers` : "";
+  const parts = kernel.threads ? `${kernel.blocks} blocks of ${kernel.threads} threads` : `${kernel.blocks} tiles`;
   const facts = [
     ["ONNX nodes", kernel.nodes.join("\n") || "none"],
     ["Schedule", [kernel.template, ...Object.entries(kernel.schedule).map((knob) => knob.join("="))].join(" ")],
-    ["Launch", `${kernel.blocks} blocks of ${kernel.threads} threads${registers}, ${bytes(kernel.shared_bytes)} shared`],
+    ["Launch", `${parts}${registers}, ${bytes(kernel.shared_bytes)} shared`],
     ["Work", `${flops(kernel.flops)}, ${bytes(kernel.bytes)}`],
     ["Time", `${time(kernel.time_us)} ${kernel.time_source}: ${percent(kernel.time_us / totalTime)} of the run, ` +
       `${percent(kernel.roofline_us / kernel.time_us)} of the roofline`],

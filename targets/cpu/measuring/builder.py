@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from mlcc.errors import ToolchainError
@@ -27,12 +25,11 @@ def shared_library(gxx: Gxx, objects: Sequence[bytes]) -> bytes:
 
 
 class CpuBuilder(Builder[CpuKernel]):
-    batch = 4
+    disturbs_device = True
 
     def __init__(self, level: Level) -> None:
         self.level, self.jobs = level, worker_count()
-        self._cores = threading.Semaphore(self.jobs)
-        self._turnstile = threading.Lock()  # Keeps new compilers out while a pause waits for the running ones.
+        self.batch = min(max(self.jobs, 4), 8)
         self._images: dict[str, bytes] = {}
         self._faults: dict[str, tuple[Status, str]] = {}
 
@@ -44,24 +41,13 @@ class CpuBuilder(Builder[CpuKernel]):
         images = {digest: self._images[digest] for digest in wanted if digest in self._images}
         return Build(images, {digest: self._faults[digest] for digest in wanted if digest in self._faults})
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        with ExitStack() as held:
-            with self._turnstile:
-                for _ in range(self.jobs):
-                    held.enter_context(self._cores)
-            yield
-
     def close(self) -> None:
         build_cache.trim()
 
     def _compile(self, code: CpuKernel, worthwhile: Callable[[], bool]) -> None:
         gxx, source = find_compiler(self.level), f"#pragma GCC visibility push(default)\n{code.source(SYMBOL)}"
-        with self._turnstile:
-            pass
-        with self._cores:
-            try:
-                if worthwhile():
-                    self._images[code.digest] = shared_library(gxx, [compile_kernel(gxx, source, self.level)])
-            except ToolchainError as error:
-                self._faults[code.digest] = Status.FAILED, f"g++: {error.found or error.message}"
+        try:
+            if worthwhile():
+                self._images[code.digest] = shared_library(gxx, [compile_kernel(gxx, source, self.level)])
+        except ToolchainError as error:
+            self._faults[code.digest] = Status.FAILED, f"g++: {error.found or error.message}"

@@ -24,6 +24,7 @@ from mlcc.targets.host.library import runtime_sources
 from mlcc.targets.measuring import Build, Call, Device, Span
 from mlcc.targets.toolchain.tools import scratch_folder
 
+_ENOUGH_US, _MOST_ROUNDS = 30_000, 60  # A CPU has other work, so it takes more rounds than a GPU to find a quiet one.
 _UNITS = ("library.cpp", "runtime/failure.cpp", "runtime/pool.cpp", "runtime/system.cpp")
 
 
@@ -71,6 +72,7 @@ class CpuDevice(Device[CpuKernel]):
 
     def allocate(self, count: int) -> int:
         self._memory.append(np.frombuffer(mmap.mmap(-1, count + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8))
+        self._memory[-1].fill(0)  # Until they are written, all its pages are one.
         return int(self._memory[-1].ctypes.data)
 
     def fill(self, address: int, byte: int, count: int) -> None:
@@ -117,4 +119,6 @@ class CpuDevice(Device[CpuKernel]):
         with ExitStack() as stack:
             self._library.check(functions.measure_open(*map(c_size_t, scratch), byref(team)))
             stack.callback(functions.measure_close, team)
-            return np.array([list(map(time_once, tables)) for _ in range(1 + rounds)])[1:]
+            warming_us = max(sum(map(time_once, tables)) / len(tables), 1)
+            rounds = max(rounds, min(round(_ENOUGH_US / warming_us), _MOST_ROUNDS))
+            return np.array([list(map(time_once, tables)) for _ in range(rounds)])

@@ -8,6 +8,8 @@ using namespace mlcc;
 
 namespace {
 
+constexpr int64_t WAKING_NS = 150'000;
+
 struct Call {
   KernelFunction* kernel;
   void* const* buffers;
@@ -33,10 +35,13 @@ EXPORTED mlcc_status measure_open(size_t shared_bytes, size_t thread_bytes, Pool
 
 EXPORTED void measure_close(PooledTeam* team) { delete team; }
 
-// The microseconds of the calls. First every thread reads its share of `flush`, which empties its caches and wakes it.
+// The microseconds of the calls. First the threads read `flush`, which empties their caches.
 EXPORTED double measure_time(PooledTeam* own, const Call* calls, size_t count, const volatile char* flush, size_t bytes) {
   const Pool::Run run(pool());
   Team& team = *own;
+  team.divide(pool().threads(), 1e6, [](int64_t, int64_t, char*) {  // As within a run, they are awake.
+    for (const int64_t start = nanoseconds(); nanoseconds() - start < WAKING_NS;) pause_spinning();
+  });
   team.divide(bytes / 64, 16, [&](int64_t line, int64_t last, char*) {
     for (; line < last; ++line) flush[64 * line];
   });

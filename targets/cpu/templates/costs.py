@@ -24,7 +24,6 @@ CLOCK_GHZ = 2.8
 MULTIPLY_ADDS_PER_CYCLE = 2  # Vectors of them. A core also starts two loads in a cycle.
 MULTIPLY_ADD_LATENCY = 4
 L2_BYTES = 1 << 20  # Of a core.
-L3_BYTES = 32 << 20
 L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 4  # For a core, from beyond L2.
 CALL_US, HAND_OVER_US = 0.1, 0.8
@@ -56,8 +55,8 @@ def traffic_cycles(count: float) -> float:
 
 def weight_cycles(count: float, passes: float) -> float:
     """To read a layer's bytes of weights so many times. A small layer is likely to be in a model that stays cached."""
-    cached = max(1 - count / (CORES * L2_BYTES), 0) ** 2
-    return passes * count / (MEMORY_BYTES_PER_CYCLE + cached * 2 * L2_BYTES_PER_CYCLE)
+    cached = max(1 - count / (2 * L2_BYTES), 0) ** 2
+    return passes * count / (MEMORY_BYTES_PER_CYCLE + cached * 1.5 * L2_BYTES_PER_CYCLE)
 
 
 def multiply_cycles(rows: int, vectors: int, lanes: int, weight_bytes: int = 4) -> float:

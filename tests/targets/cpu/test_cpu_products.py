@@ -56,9 +56,7 @@ def each_form(seed):
 
 
 @on_cpus(NARROW, races=True)
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(DType.FLOAT32, 3e-6), (DType.FLOAT16, 3e-3)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(DType.FLOAT32, 3e-6), (DType.FLOAT16, 3e-3)])
 def test_winograd_is_accurate_and_keeps_nan_to_its_windows(dtype, tolerance):
     graph = winograd_layers(dtype)
     model, program = load_graph(graph, choose=each_form(0))
