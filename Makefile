@@ -8,14 +8,18 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install rules lint test test-slow test-gpu test-models bench hardware replay conformance clean
+.PHONY: demo install rules lint test test-slow test-gpu test-models bench bench-cpu hardware replay conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
+# Then it does the same for this machine's CPU, and times it.
 demo: $(VENV)/installed-mlcc
 	$(BIN)/python samples/make_cnn.py build/cnn.onnx
 	$(BIN)/mlcc compile build/cnn.onnx -t sm_90 -o build/cnn
 	$(BIN)/mlcc verify build/cnn.onnx build/cnn
+	$(BIN)/mlcc compile build/cnn.onnx -t cpu -o build/cnn-cpu
+	$(BIN)/mlcc verify build/cnn.onnx build/cnn-cpu
+	$(BIN)/mlcc bench build/cnn-cpu
 
 install: $(VENV)/installed-dev
 
@@ -47,6 +51,10 @@ HAS_TORCH = $(shell $(PYTHON) -c "import click, onnxruntime, onnxscript, rich, t
 bench:
 	$(if $(HAS_TORCH),,$(MAKE) $(VENV)/installed-models)
 	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m benchmarks.scoreboard $(BENCH_FLAGS)
+
+# Times mlcc, onnxruntime and OpenVINO on this machine's CPU. BENCH_FLAGS: see benchmarks/cpu.py.
+bench-cpu: $(VENV)/installed-models $(VENV)/openvino
+	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
 
 # All that ten minutes on a GPU should run, into one file in benchmarks/data. HARDWARE_FLAGS=--emulate rehearses it.
 # It only looks for its packages, since importing them would spend seconds outside its budget.
@@ -80,6 +88,11 @@ rules: install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Its one other dependency is telemetry.
+$(VENV)/openvino: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps openvino
+	touch $@
 
 $(VENV)/installed-mlcc: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .

@@ -34,6 +34,7 @@ class FakeKernel:
     time_us: float
     measured: bool = False
     overlaps: bool = False
+    measurement_error: float = 0.01
     least_us: float = 0.0
     estimate: float | None = None
 
