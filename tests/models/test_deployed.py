@@ -6,6 +6,7 @@ import sys
 import wave
 
 import numpy as np
+import onnx
 import pytest
 
 import mlcc as package
@@ -57,24 +58,38 @@ def results(model, name, folder):
             yield loaded.run(None, feeds)[0], reference.run(feeds)[reference.outputs[0]]
 
 
-def decibels(sound):
-    """A spectrogram with 32 bands, down to 60 dB below its peak."""
-    frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256] * np.hanning(1024)
-    power = (np.abs(np.fft.rfft(frames))[:, 1:] ** 2).reshape(len(frames), 32, -1).sum(-1)
-    return 10 * np.log10(power + power.max() * 1e-6)
-
-
 @pytest.mark.parametrize("name", ["piper", "detr"])
 def test_one_build_matches_at_three_sizes(name, compiled, tmp_path):
     for found, expected in results(compiled(name, "fp32"), name, tmp_path / "build"):
         assert relative_error(found, expected) < 1e-3
 
 
-def test_kokoro_has_the_length_and_the_spectrogram(compiled, tmp_path):
-    """It feeds the phase of rounding noise to its layers, so no two engines agree sample by sample."""
-    for found, expected in results(compiled("kokoro", "fp32"), "kokoro", tmp_path / "build"):
-        assert found.shape == expected.shape
-        assert np.abs(decibels(found) - decibels(expected)).mean() < 1
+def test_kokoro_matches_on_both_sides_of_its_phase(request, tmp_path):
+    """Its layers read the phase of a spectrum whose first and last bins are real. onnxruntime leaves rounding noise
+    in their imaginary parts, which picks +π or -π. So the graph is cut there, and goes on from onnxruntime's spectrum.
+    """
+    model = onnx.load(models_folder(request.config) / "kokoro" / "model.onnx")
+    stft = next(node for node in model.graph.node if node.op_type == "STFT")
+    spectrum = stft.output[0]
+
+    def port(name):
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, "frames", 11, 2])
+
+    model.graph.output.append(port(spectrum))
+    onnx.save(model, tmp_path / "whole.onnx")
+    stft.output[0] = model.graph.output[-1].name = "own_spectrum"
+    model.graph.input.append(port(spectrum))
+    onnx.save(model, tmp_path / "cut.onnx")
+    flags = *FLAGS["kokoro"].split(), "--dim", "frames=1:8000:122881", "--precision", "fp32"
+    mlcc("compile", tmp_path / "cut.onnx", "-o", tmp_path / "build", *flags)
+
+    reference = Reference(tmp_path / "whole.onnx")
+    with package.load(tmp_path / "build", emulate=not has_gpu()) as loaded:
+        for feeds in (feeds_of("kokoro", size) for size in SIZES["kokoro"]):
+            expected = reference.run(feeds)
+            sound, own_spectrum = loaded.run(None, feeds | {spectrum: expected[spectrum]})
+            assert relative_error(sound, expected[reference.outputs[0]]) < 1e-3
+            assert relative_error(own_spectrum, expected[spectrum]) < 2e-2  # Of sines of a long float32 running sum.
 
 
 @pytest.mark.parametrize("name", ["piper", "detr"])
