@@ -24,6 +24,7 @@ from mlcc.targets.cpu.templates import costs, sequences
 from mlcc.targets.cpu.templates.attention import DecodeAttention, FlashAttention
 from mlcc.targets.cpu.templates.base import CpuTemplate
 from mlcc.targets.cpu.templates.gemm import GemmTemplate
+from mlcc.targets.cpu.templates.long_rows import LongRowsTemplate
 from mlcc.targets.cpu.templates.loop_nest import LoopNestTemplate
 from mlcc.targets.cpu.templates.recurrence import Recurrence
 from mlcc.targets.cpu.templates.row_nest import RowNestTemplate
@@ -34,7 +35,7 @@ from mlcc.targets.spelling import c_identifier
 
 TEMPLATES: tuple[type[CpuTemplate[Any]], ...] = (
     GemmTemplate, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence, LoopNestTemplate, RowNestTemplate,
-    sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
+    LongRowsTemplate, sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
 )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.primitives import identity_of
 from mlcc.ir.types import DType
-from mlcc.problems import RowNest, Store, extent_of
+from mlcc.problems import Problem, RowNest, Store, extent_of
 from mlcc.problems.base import count_points
 from mlcc.targets.common import loops
 from mlcc.targets.common.row_phases import ReductionTerm, RowStore, split_into_phases
@@ -25,6 +25,15 @@ from mlcc.targets.cpu.templates.base import CpuTemplate
 from mlcc.targets.template import Knobs
 
 _LONGEST_SINGLE_SUM = 1024  # Terms in one lane. A longer sum is made in double precision.
+_SHORTEST_STREAM = 32  # Adjacent elements.
+
+
+def row_candidates(problem: RowNest, lanes: int) -> Iterator[Knobs]:
+    _, rows, columns = split_into_phases(problem)
+    yield {"along": "columns", "width": 1}
+    for along, axes in (("columns", columns), ("rows", rows)):
+        if axes[-1] != 0:
+            yield {"along": along, "width": lanes}
 
 
 class RowTiling:
@@ -58,11 +67,12 @@ class RowTiling:
         passes = (costs.step_cycles(phase, self.lane, sizes) for phase in self.phases)
         return sum(max(cycles, 3) for cycles in passes) + costs.step_cycles(self.stores, self.lane, sizes)
 
-    def row_cycles(self, sizes: Sizes) -> float:
+    def cycles(self, sizes: Sizes) -> float:
         across_lanes = 0 if self.along_rows or self.lane == 0 else 25 * len(self.phases)
-        return 10 + across_lanes + count_points(self.columns, sizes) * self.step_cycles(sizes)
+        each = 10 + across_lanes + count_points(self.columns, sizes) * self.step_cycles(sizes)
+        return count_points(self.rows, sizes) * each
 
-    def definition(self, problem: RowNest) -> str:
+    def definition(self, problem: Problem, name: str) -> str:
         """The Body of a Nest."""
         emitter = Emitter(problem, self.lane)
         emitter.declare_digits(ix.variable("item", self.items), self.rows)
@@ -79,7 +89,7 @@ class RowTiling:
             index_method(problem, "cycles", cycles, result="float"),
             method("void", "run", [f"{index_type(self.items)} item", "char* scratch"], emitter.lines),
         ]
-        return struct("Body", members)
+        return struct(name, members)
 
     @contextmanager
     def _each_column(self, emitter: Emitter, values: Sequence[sc.Scalar]) -> Iterator[None]:
@@ -132,19 +142,17 @@ class RowNestTemplate(CpuTemplate[RowNest]):
     solves = RowNest
 
     def candidates(self, problem: RowNest, sizes: Sizes) -> Iterator[Knobs]:
-        _, rows, columns = split_into_phases(problem)
-        yield {"along": "columns", "width": 1}
-        for along, axes in (("columns", columns), ("rows", rows)):
-            if axes[-1] != 0:
-                yield {"along": along, "width": self.lanes}
+        return row_candidates(problem, self.lanes)
 
     def estimate(self, problem: RowNest, knobs: Knobs, sizes: Sizes) -> float:
         tiling = RowTiling(problem, knobs)
-        items = ix.concrete(tiling.items, sizes)
-        cycles = costs.overlapped(items * tiling.row_cycles(sizes), costs.traffic_cycles(problem.work(sizes).bytes))
-        return costs.time_us(cycles, items)
+        traffic = costs.traffic_cycles(problem.work(sizes).bytes)
+        if problem.rows_are_adjacent or len(tiling.columns) > 1:  # Prefetchers miss a row that comes in short runs.
+            run = tiling.lane if tiling.along_rows else problem.columns[-1]
+            traffic *= (1 + len(tiling.phases)) / 2 * max(_SHORTEST_STREAM / max(count_points([run], sizes), 1), 1)
+        return costs.time_us(costs.overlapped(tiling.cycles(sizes), traffic), ix.concrete(tiling.items, sizes))
 
     def generate(self, problem: RowNest, knobs: Knobs) -> CpuKernel:
         writer, tiling = KernelWriter(problem), RowTiling(problem, knobs)
-        writer.add_phase("Nest<Body>", tiling.definition(problem))
+        writer.add_phase("Nest<Body>", tiling.definition(problem, "Body"))
         return writer.finish("nest.h", tiling.items)

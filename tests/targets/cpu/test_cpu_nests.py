@@ -43,6 +43,20 @@ def test_reductions(choose):
     row_cases.variable_cases().check(choose, row_cases.VARIABLE_SIZES)
 
 
+def in_passes(problem, schedules):
+    return min(schedules, key=lambda schedule: schedule.template != "long_rows")
+
+
+@on_cpus(WIDE)
+def test_long_rows():
+    b, n = row_cases.long_cases(), ix.size("n", 0, 300, 9000)
+    b.keep("group_norm", row_cases.norm(b, b.tensor(DType.FLOAT32, 2, 211, 7, 3), [1, 3]))
+    b.keep("transposed", b.transpose(row_cases.norm(b, b.tensor(DType.FLOAT16, n, 20), [0]), (1, 0)))
+    b.keep("everything", b.reduce("add", b.tensor(DType.INT64, 3, n), [0, 1]))
+    b.keep("any", b.reduce("maximum", b.map(lambda value: value > 3, b.tensor(DType.FLOAT32, n, 5)), [0]))
+    b.check(in_passes, [{"n": n} for n in (0, 1, 33, 2049)])
+
+
 @on_cpus(NARROW)
 def test_a_long_sum_does_not_drift():
     b = Bench()
