@@ -48,6 +48,14 @@ def test_pooling(seed):
     node_agrees("MaxPool", x, outputs=2, storage_order=seed // 2 % 2, **window)
 
 
+@pytest.mark.parametrize("op_type", ["AveragePool", "MaxPool"])
+def test_a_window_far_larger_than_its_image_costs_only_the_image(op_type):
+    window = {"kernel_shape": [1280, 1280], "strides": [1280, 1280], "pads": [0, 1, 0, 0], "ceil_mode": 1}
+    graph = node_agrees(op_type, normal(1, 3, 7, 5), **window)
+    (pool,) = (node.op for node in graph.nodes if isinstance(node.op, ops.Pool))
+    assert [window.taps for window in pool.windows] == [7, 6]
+
+
 def test_a_uniform_average_needs_no_table():
     assert kinds(node_agrees("AveragePool", normal(1, 2, 6, 6), kernel_shape=[2, 2], strides=[2, 2])) == [
         ops.Pool,

@@ -29,6 +29,17 @@ def _with_overhang(windows: Sequence[Window], x: Node, ceil_mode: int) -> tuple[
     return tuple(map(extended, windows, x.shape[2:]) if ceil_mode else windows)
 
 
+def _pool(b: Lowering, combine: str, windows: Sequence[Window], x: Node) -> Node:
+    """Of a channels-last tensor. Some global pools are spelled as a window far larger than the image."""
+
+    def trimmed(window: Window, extent: Dim) -> Window:
+        taps = min(window.taps, max(-(-ix.upper(extent + window.before) // window.dilation), 1))
+        after = window.after - (window.taps - taps) * window.dilation
+        return replace(window, taps=taps, after=after) if ix.never_negative(after) else window
+
+    return b.add(ops.Pool(combine, tuple(map(trimmed, windows, x.shape[1:-1]))), x)
+
+
 @operator("MaxPool")
 def max_pool(
     b: Lowering,
@@ -43,7 +54,7 @@ def max_pool(
     strides: Sequence[int] = (),
 ) -> list[Node]:
     windows = _with_overhang(auto_padded(windows_of(kernel_shape, strides, dilations, pads), x, auto_pad), x, ceil_mode)
-    largest = b.move_axis(b.add(ops.Pool("maximum", windows), b.move_axis(x, 1, -1)), -1, 1)
+    largest = b.move_axis(_pool(b, "maximum", windows, b.move_axis(x, 1, -1)), -1, 1)
     return [largest, _positions_of(b, largest, x, windows, bool(storage_order))] if b.wants(1) else [largest]
 
 
@@ -110,7 +121,7 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Node:
     windows = auto_padded(windows_of(kernel_shape, strides, dilations, pads), x, auto_pad)
-    total = b.add(ops.Pool("add", _with_overhang(windows, x, ceil_mode)), b.move_axis(x, 1, -1))
+    total = _pool(b, "add", _with_overhang(windows, x, ceil_mode), b.move_axis(x, 1, -1))
 
     def taps_counted(window: Window, extent: Dim, output: Index) -> Index:
         low, high = (-window.before, extent + window.after) if count_include_pad else (0, extent)
@@ -149,7 +160,7 @@ def lp_pool(
     strides: Sequence[int] = (),
 ) -> Node:
     windows = _with_overhang(auto_padded(windows_of(kernel_shape, strides, dilations, pads), x, auto_pad), x, ceil_mode)
-    total = b.add(ops.Pool("add", windows), _magnitude(b, b.move_axis(x, 1, -1), p))
+    total = _pool(b, "add", windows, _magnitude(b, b.move_axis(x, 1, -1), p))
     return b.move_axis(_root(b, total, p, x.dtype), -1, 1)
 
 

@@ -36,7 +36,8 @@ EXPORTED mlcc_status measure_open(size_t shared_bytes, size_t thread_bytes, Pool
 EXPORTED void measure_close(PooledTeam* team) { delete team; }
 
 // The microseconds of the calls. First the threads read `flush`, which empties their caches.
-EXPORTED double measure_time(PooledTeam* own, const Call* calls, size_t count, const volatile char* flush, size_t bytes) {
+EXPORTED double measure_time(PooledTeam* own, const Call* calls, size_t count, const volatile char* flush,
+                             size_t bytes) {
   const Pool::Run run(pool());
   Team& team = *own;
   team.divide(pool().threads(), 1e6, [](int64_t, int64_t, char*) {  // As within a run, they are awake.

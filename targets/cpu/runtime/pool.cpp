@@ -37,7 +37,8 @@ class alignas(128) Range {
   void assign(uint32_t first, uint32_t end) { ends_ = uint64_t(end) << 32 | first; }
   bool is_empty() const { return is_empty(ends_); }
 
-  // The owner takes from the front and the others from the back, so that each one's tasks are adjacent. -1 if none is left.
+  // The owner takes from the front and the others from the back, so that each one's tasks are adjacent. -1 if none is
+  // left.
   int claim(bool is_owner) {
     for (uint64_t ends = ends_; !is_empty(ends);) {
       if (ends_.compare_exchange_weak(ends, is_owner ? ends + 1 : ends - (uint64_t(1) << 32)))
@@ -86,11 +87,13 @@ class Pool::Crew {
     if (is_taken_.exchange(true, std::memory_order_acquire)) return false;
     threads = std::min(threads, started_);
     const int64_t items = loop.items - first;
-    const int64_t per_thread = std::clamp<float>(items * loop.cycles / LEAST_TASK_CYCLES / threads, 1, TASKS_PER_THREAD);
+    const int64_t per_thread =
+        std::clamp<float>(items * loop.cycles / LEAST_TASK_CYCLES / threads, 1, TASKS_PER_THREAD);
     const int tasks = std::min(items, per_thread * threads);
     job_ = {loop, first, tasks, threads};
     unfinished_ = tasks;
-    for (int index = 0; index < threads; ++index) ranges_[index].assign(index * tasks / threads, (index + 1) * tasks / threads);
+    for (int index = 0; index < threads; ++index)
+      ranges_[index].assign(index * tasks / threads, (index + 1) * tasks / threads);
     for (int index = 1; index < threads; ++index) helpers_[index].wake();
 
     work(0);

@@ -75,7 +75,8 @@ int default_threads() {
   char* end;
   const long threads = std::strtol(text, &end, 10);
   if (*end || threads < 0 || threads > MOST_THREADS)
-    fail(MLCC_INVALID_ARGUMENT, "MLCC_THREADS is '%.40s', but must be 1 to %d, or 0 for every core", text, MOST_THREADS);
+    fail(MLCC_INVALID_ARGUMENT, "MLCC_THREADS is '%.40s', but must be 1 to %d, or 0 for every core", text,
+         MOST_THREADS);
   return threads ? threads : usable_cores();
 }
 

@@ -3,9 +3,9 @@
 // Everything is transposed, with the queries along the lanes. The softmax then needs nothing across lanes, and both
 // products read the keys and the values where they lie. Only a block's queries and results are turned around.
 //
-// The generated Body has DEPTH and COLUMNS of a head, batches(p), queries(p) and keys(p); query(p, batch, query, chunk);
-// key_matrix(p, batch) with key_pitch(p), and the same for values; score(p, batch, chunk, key, dots) for a chunk of
-// queries; and first_key(p, batch, query) and end_key(p, batch, query), outside which a mask hides all.
+// The generated Body has DEPTH and COLUMNS of a head, batches(p), queries(p) and keys(p); query(p, batch, query,
+// chunk); key_matrix(p, batch) with key_pitch(p), and the same for values; score(p, batch, chunk, key, dots) for a
+// chunk of queries; and first_key(p, batch, query) and end_key(p, batch, query), outside which a mask hides all.
 // Epilogue is a GEMM's.
 #pragma once
 #include <mlcc/micro_kernel.h>
@@ -19,7 +19,8 @@ template <class Body> INLINE Floats normalised(Floats sums, Floats total) {
 
 template <class Config, class Body, class Epilogue> struct FlashAttention {
   static constexpr int QUERIES = Config::VECTORS * LANES, KEYS = Config::KEYS;
-  static constexpr int DEPTH_CHUNKS = ceil_divide(Body::DEPTH, LANES), COLUMN_CHUNKS = ceil_divide(Body::COLUMNS, LANES);
+  static constexpr int DEPTH_CHUNKS = ceil_divide(Body::DEPTH, LANES);
+  static constexpr int COLUMN_CHUNKS = ceil_divide(Body::COLUMNS, LANES);
   static constexpr int KEY_ROWS = Config::KEY_ROWS, COLUMN_ROWS = Config::COLUMN_ROWS;
   static_assert(KEYS % KEY_ROWS == 0);
 
@@ -59,7 +60,8 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
           soften(p, batch, first_query / LANES, key, count);
           multiply_values(p, batch, key, count);
         }
-        is_settled = !Body::MUST_CHECK_ROWS || end_key - first_key == Body::keys(p) || all_see_a_key(last_query - first_query);
+        is_settled =
+            !Body::MUST_CHECK_ROWS || end_key - first_key == Body::keys(p) || all_see_a_key(last_query - first_query);
       }
       store_results(p, batch, first_query, last_query);
     }
@@ -82,11 +84,13 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       }
     }
 
-    template <class Parameters> OUT_OF_LINE void multiply_keys(const Parameters p, int batch, int first_key, int count) {
+    template <class Parameters>
+    OUT_OF_LINE void multiply_keys(const Parameters p, int batch, int first_key, int count) {
       for (int key = 0; key < count; key += KEY_ROWS) {
         Tile<KEY_ROWS, VECTORS> tile;
         const float *lines[KEY_ROWS], *panel = reinterpret_cast<float*>(queries);
-        tile.point_at(lines, Body::key_matrix(p, batch) + (first_key + key) * Body::key_pitch(p), Body::key_pitch(p), count - key);
+        tile.point_at(lines, Body::key_matrix(p, batch) + (first_key + key) * Body::key_pitch(p), Body::key_pitch(p),
+                      count - key);
         for (int row = 0; row < KEY_ROWS; ++row) {  // Rows lie too far apart for the hardware to guess the next.
           for (int depth = 0; depth < Body::DEPTH; depth += LINE_BYTES / sizeof(float))
             __builtin_prefetch(lines[row] + KEY_ROWS * Body::key_pitch(p) + depth);
@@ -97,7 +101,8 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
     }
 
     // Turns the dot products into weights relative to the greatest score so far.
-    template <class Parameters> OUT_OF_LINE void soften(const Parameters p, int batch, int first_chunk, int first_key, int count) {
+    template <class Parameters>
+    OUT_OF_LINE void soften(const Parameters p, int batch, int first_chunk, int first_key, int count) {
       Line latest, base, added;
       UNROLL_ALL EACH_LANE(VECTORS) latest[lane] = greatest[lane], added[lane] = Floats{};
       for (int key = 0; key < count; ++key) UNROLL_ALL EACH_LANE(VECTORS) {
@@ -117,7 +122,8 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
       }
     }
 
-    template <class Parameters> OUT_OF_LINE void multiply_values(const Parameters p, int batch, int first_key, int count) {
+    template <class Parameters>
+    OUT_OF_LINE void multiply_values(const Parameters p, int batch, int first_key, int count) {
       constexpr int ROWS = COLUMN_ROWS;
       const float* values = Body::value_matrix(p, batch) + first_key * Body::value_pitch(p);
       for (int column = 0; column < Body::COLUMNS; column += ROWS) {
@@ -147,7 +153,8 @@ template <class Config, class Body, class Epilogue> struct FlashAttention {
 // once for each query. The generated Body has key(p, batch, key, chunk) and value(...) in place of the matrices, and
 // its score(p, batch, query, chunk, dots) is for a chunk of keys.
 template <class Body, class Epilogue> struct DecodeAttention {
-  static constexpr int DEPTH_CHUNKS = ceil_divide(Body::DEPTH, LANES), COLUMN_CHUNKS = ceil_divide(Body::COLUMNS, LANES);
+  static constexpr int DEPTH_CHUNKS = ceil_divide(Body::DEPTH, LANES);
+  static constexpr int COLUMN_CHUNKS = ceil_divide(Body::COLUMNS, LANES);
 
   template <class Parameters> static void run(const Parameters& p, Team& team) {
     const float cycles = 2.f * Body::keys(p) * (DEPTH_CHUNKS + COLUMN_CHUNKS + 4);
@@ -165,12 +172,14 @@ template <class Body, class Epilogue> struct DecodeAttention {
       const int count = min(LANES, Body::keys(p) - first);
       Floats terms[LANES] = {}, dots = {};
       EACH_LANE(count) {
-        UNROLL(8) for (int chunk = 0; chunk < DEPTH_CHUNKS; ++chunk) terms[lane] += own[chunk] * Body::key(p, batch, first + lane, chunk);
+        UNROLL(8) for (int chunk = 0; chunk < DEPTH_CHUNKS; ++chunk)
+          terms[lane] += own[chunk] * Body::key(p, batch, first + lane, chunk);
       }
       transpose(terms);
       UNROLL_ALL EACH_LANE(LANES) dots += terms[lane];
 
-      const Floats scores = LANE_NUMBERS < count ? Body::score(p, batch, query, first / LANES, dots) : splat(-infinity());
+      const Floats scores =
+          LANE_NUMBERS < count ? Body::score(p, batch, query, first / LANES, dots) : splat(-infinity());
       const Floats latest = across_lanes(simd::at_least(greatest, scores), simd::at_least<Floats>);
       const Floats base = latest == -infinity() ? Floats{} : latest;
       const Floats weights = simd::exp(scores - base), correction = simd::exp(greatest - base);
@@ -179,7 +188,8 @@ template <class Body, class Epilogue> struct DecodeAttention {
 
       UNROLL(8) for (int chunk = 0; chunk < COLUMN_CHUNKS; ++chunk) sums[chunk] *= correction;
       EACH_LANE(count) {
-        UNROLL(8) for (int chunk = 0; chunk < COLUMN_CHUNKS; ++chunk) sums[chunk] += weights[lane] * Body::value(p, batch, first + lane, chunk);
+        UNROLL(8) for (int chunk = 0; chunk < COLUMN_CHUNKS; ++chunk)
+          sums[chunk] += weights[lane] * Body::value(p, batch, first + lane, chunk);
       }
     }
     for (int chunk = 0; chunk < COLUMN_CHUNKS; ++chunk)

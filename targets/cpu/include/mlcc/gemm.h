@@ -3,10 +3,10 @@
 // A block of rows stays in L2 while each panel of the right operand passes it. Items are single tiles in that order, so
 // with many rows the threads divide those, and with few they divide the weights.
 //
-// The generated Left has segments(p) lines of length(p) for each row, with STRIDE between elements: one for a matrix, and
-// one for each tap of a convolution. locate(p, row) gives a Place, and line(p, batch, place, segment) its line, which
-// in the padding is one of zeros. Right has panels(p, batch). Epilogue has batches(p), rows(p), chunks(p) of columns,
-// prefetch(p, batch, row, chunk) and store(p, batch, row, chunk, sums).
+// The generated Left has segments(p) lines of length(p) for each row, with STRIDE between elements: one for a matrix,
+// and one for each tap of a convolution. locate(p, row) gives a Place, and line(p, batch, place, segment) its line,
+// which in the padding is one of zeros. Right has panels(p, batch). Epilogue has batches(p), rows(p), chunks(p) of
+// columns, prefetch(p, batch, row, chunk) and store(p, batch, row, chunk, sums).
 #pragma once
 #include <mlcc/micro_kernel.h>
 
@@ -72,8 +72,11 @@ template <class Config, class Left, class Right, class Epilogue> struct Gemm {
     } else {  // It needs the registers itself, and a copy for each sum would not fit in the instruction cache.
       alignas(LINE_BYTES) float sums[ROWS * WIDTH];
       tile.store(sums, WIDTH);
-      UNROLL(1) for (int row = repeated; row < rows; ++row) UNROLL(1) for (int vector = 0; vector < vectors; ++vector)
-        Epilogue::store(p, batch, first_row + row, first_chunk + vector, load_vector(sums + row * WIDTH + vector * LANES));
+      UNROLL(1) for (int row = repeated; row < rows; ++row) {
+        const float* line = sums + row * WIDTH;
+        UNROLL(1) for (int vector = 0; vector < vectors; ++vector)
+          Epilogue::store(p, batch, first_row + row, first_chunk + vector, load_vector(line + vector * LANES));
+      }
     }
   }
 };

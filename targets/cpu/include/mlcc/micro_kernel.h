@@ -6,7 +6,9 @@
 #pragma once
 #include <mlcc/nest.h>
 
-#define EACH_SUM UNROLL_ALL for (int row = 0; row < ROWS; ++row) UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector)
+#define EACH_SUM                                  \
+  UNROLL_ALL for (int row = 0; row < ROWS; ++row) \
+    UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector)
 
 namespace mlcc {
 
@@ -44,7 +46,8 @@ template <int ROWS, int VECTORS, class Value = float> struct Tile {
 
   // Adds `depth` terms, for which each line advances by `stride`. It leaves `panel` after them.
   template <class Weight, class Ahead>
-  INLINE void multiply(const Value* const (&lines)[ROWS], int64_t stride, int depth, const Weight*& panel, Ahead&& ahead) {
+  INLINE void multiply(const Value* const (&lines)[ROWS], int64_t stride, int depth, const Weight*& panel,
+                       Ahead&& ahead) {
     UNROLL(2) for (int64_t step = 0; step < depth; ++step, panel += WIDTH) {
       ahead.template step<WIDTH * sizeof(Weight)>(panel);
       Vector<Value> right[VECTORS];

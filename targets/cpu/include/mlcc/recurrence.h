@@ -54,7 +54,8 @@ template <class Config, class Cell> class Recurrence {
     return Config::BACKWARD >> direction & 1 ? steps - 1 - step : step;
   }
 
-  template <class Parameters, class Action> static INLINE void each_chunk(const Parameters& p, Layer* layers, Action action) {
+  template <class Parameters, class Action>
+  static INLINE void each_chunk(const Parameters& p, Layer* layers, Action action) {
     for (int row = 0; row < Cell::rows(p); ++row) {
       for (int direction = 0; direction < DIRECTIONS; ++direction) {
         Layer& layer = layers[row * DIRECTIONS + direction];
@@ -63,13 +64,16 @@ template <class Config, class Cell> class Recurrence {
     }
   }
 
-  template <int STAGE, class Parameters> static INLINE void give_operand(const Parameters& p, const Place& at, int time, int turn) {
+  template <int STAGE, class Parameters>
+  static INLINE void give_operand(const Parameters& p, const Place& at, int time, int turn) {
     const Chunk& own = at.layer.chunks[at.chunk];
-    at.layer.operands[turn % 2][at.chunk] = Cell::template operand<STAGE>(p, time, at.row, at.direction, at.chunk, own.states, own.sums);
+    at.layer.operands[turn % 2][at.chunk] =
+        Cell::template operand<STAGE>(p, time, at.row, at.direction, at.chunk, own.states, own.sums);
   }
 
   // The step's products from STAGE on.
-  template <int STAGE, class Parameters> static void multiply(const Parameters& p, Team& team, Layer* layers, int step, int steps) {
+  template <int STAGE, class Parameters>
+  static void multiply(const Parameters& p, Team& team, Layer* layers, int step, int steps) {
     constexpr int FIRST_GATE = Config::STAGE_GATES[STAGE], END_GATE = Config::STAGE_GATES[STAGE + 1];
     const int tiles = ceil_divide(Cell::rows(p), ROWS), turn = step % 2 * Config::STAGES + STAGE;
     const float cycles = (END_GATE - FIRST_GATE) * VECTORS * (UNITS * max(ROWS, 3) / 2.f + 30 * ROWS);
@@ -78,20 +82,26 @@ template <class Config, class Cell> class Recurrence {
       for (; item < last; ++item) {
         const int first_row = item % tiles * ROWS, panel = item / tiles % PANELS, direction = item / tiles / PANELS;
         const int rows = min(ROWS, Cell::rows(p) - first_row), vectors = min(VECTORS, CHUNKS - panel * VECTORS);
-        auto layer_of = [&](int row) -> Layer& { return layers[(first_row + min(row, rows - 1)) * DIRECTIONS + direction]; };
+        auto layer_of = [&](int row) -> Layer& {
+          return layers[(first_row + min(row, rows - 1)) * DIRECTIONS + direction];
+        };
 
         const Value* lines[ROWS];
-        UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = reinterpret_cast<Value*>(layer_of(row).operands[turn % 2]);
-        const Value* weights = Cell::weights(p) + ((int64_t(direction) * PANELS + panel) * GATES + FIRST_GATE) * UNITS * WIDTH;
+        UNROLL_ALL for (int row = 0; row < ROWS; ++row)
+          lines[row] = reinterpret_cast<Value*>(layer_of(row).operands[turn % 2]);
+        const Value* weights =
+            Cell::weights(p) + ((int64_t(direction) * PANELS + panel) * GATES + FIRST_GATE) * UNITS * WIDTH;
         for (int gate = FIRST_GATE; gate < END_GATE; ++gate) {
           Tile<ROWS, VECTORS, Value> tile;
           tile.multiply(lines, 1, UNITS, weights, NoLookahead());
-          EACH_SUM if (vector < vectors) layer_of(row).chunks[panel * VECTORS + vector].sums[gate] = tile.sums[row][vector];
+          EACH_SUM if (vector < vectors)
+            layer_of(row).chunks[panel * VECTORS + vector].sums[gate] = tile.sums[row][vector];
         }
 
         for (int row = 0; row < rows; ++row) {
           for (int vector = 0; vector < vectors; ++vector)
-            advance<STAGE>(p, {layer_of(row), first_row + row, direction, panel * VECTORS + vector}, step, steps, turn + 1);
+            advance<STAGE>(p, {layer_of(row), first_row + row, direction, panel * VECTORS + vector}, step, steps,
+                           turn + 1);
         }
       }
     });
@@ -99,7 +109,8 @@ template <class Config, class Cell> class Recurrence {
   }
 
   // What follows a product: the next one's operand and, after the step's last, the new states.
-  template <int STAGE, class Parameters> static INLINE void advance(const Parameters& p, const Place& at, int step, int steps, int turn) {
+  template <int STAGE, class Parameters>
+  static INLINE void advance(const Parameters& p, const Place& at, int step, int steps, int turn) {
     const int time = time_of(step, steps, at.direction);
     if constexpr (STAGE + 1 < Config::STAGES) {
       give_operand<STAGE + 1>(p, at, time, turn);

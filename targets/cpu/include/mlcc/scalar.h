@@ -6,18 +6,20 @@ namespace mlcc {
 
 // ---- Indices, in the type that their bounds need. Divisors are positive; unsigned division is the cheaper one. ----
 
-#define MLCC_INDEX_FUNCTIONS(Int, Unsigned)                                                                       \
-  INLINE constexpr Int min(Int a, Int b) { return b < a ? b : a; }                                                \
-  INLINE constexpr Int max(Int a, Int b) { return a < b ? b : a; }                                                \
-  INLINE constexpr Int quotient(Int top, Int bottom) { return Unsigned(top) / Unsigned(bottom); }                 \
-  INLINE constexpr Int remainder_of(Int top, Int bottom) { return Unsigned(top) % Unsigned(bottom); }             \
-  INLINE constexpr Int ceil_divide(Int top, Int bottom) { return (Unsigned(top) + bottom - 1) / bottom; }         \
-  INLINE constexpr Int signed_quotient(Int top, Int bottom) { return top / bottom - (top % bottom < 0); }         \
-  INLINE constexpr Int signed_remainder_of(Int top, Int bottom) { return top - signed_quotient(top, bottom) * bottom; } \
-  /* An index from data: whatever it holds, the access stays inside its tensor. */                                \
-  INLINE Int wrap_and_clamp(int64_t index, Int extent) {                                                          \
-    const int64_t position = index < 0 ? index + extent : index;                                                  \
-    return position < 0 ? 0 : position < extent ? position : max(extent - 1, 0);                                  \
+#define MLCC_INDEX_FUNCTIONS(Int, Unsigned)                                                               \
+  INLINE constexpr Int min(Int a, Int b) { return b < a ? b : a; }                                        \
+  INLINE constexpr Int max(Int a, Int b) { return a < b ? b : a; }                                        \
+  INLINE constexpr Int quotient(Int top, Int bottom) { return Unsigned(top) / Unsigned(bottom); }         \
+  INLINE constexpr Int remainder_of(Int top, Int bottom) { return Unsigned(top) % Unsigned(bottom); }     \
+  INLINE constexpr Int ceil_divide(Int top, Int bottom) { return (Unsigned(top) + bottom - 1) / bottom; } \
+  INLINE constexpr Int signed_quotient(Int top, Int bottom) { return top / bottom - (top % bottom < 0); } \
+  INLINE constexpr Int signed_remainder_of(Int top, Int bottom) {                                         \
+    return top - signed_quotient(top, bottom) * bottom;                                                   \
+  }                                                                                                       \
+  /* An index from data: whatever it holds, the access stays inside its tensor. */                        \
+  INLINE Int wrap_and_clamp(int64_t index, Int extent) {                                                  \
+    const int64_t position = index < 0 ? index + extent : index;                                          \
+    return position < 0 ? 0 : position < extent ? position : max(extent - 1, 0);                          \
   }
 
 MLCC_INDEX_FUNCTIONS(int, unsigned)
@@ -66,7 +68,8 @@ template <class T> INLINE T remainder(T a, T b) { return b == 0 || is_minus_one(
 template <class T> INLINE T power(T base, T exponent) {
   if (exponent < 0 && abs(base) != 1) return 0;
   T result = 1;
-  for (; exponent != 0; exponent /= 2, base = multiply(base, base)) result = exponent % 2 ? multiply(result, base) : result;
+  for (; exponent != 0; exponent /= 2, base = multiply(base, base))
+    result = exponent % 2 ? multiply(result, base) : result;
   return result;
 }
 

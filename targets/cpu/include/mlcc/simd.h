@@ -21,7 +21,9 @@ template <class V> INLINE Mask equal(V a, V b) { return convert<bool>(a == b); }
 template <class V> INLINE Mask less(V a, V b) { return convert<bool>(a < b); }
 template <class V> INLINE Mask less_equal(V a, V b) { return convert<bool>(a <= b); }
 template <class V> INLINE Mask is_nan(V x) { return convert<bool>(x != x); }
-template <class V> INLINE V where(Mask mask, V a, V b) { return __builtin_convertvector(mask, decltype(a == b)) ? a : b; }
+template <class V> INLINE V where(Mask mask, V a, V b) {
+  return __builtin_convertvector(mask, decltype(a == b)) ? a : b;
+}
 
 // NaN wins. The first two are one instruction on x86, and need a limit that is a number.
 template <class V> INLINE V at_least(V x, V limit) { return x < limit ? limit : x; }
@@ -80,8 +82,10 @@ INLINE Floats tanh(Floats x) {
 }
 
 INLINE Floats erf(Floats x) {
-  const Floats top = polynomial(x * x, 1.12837915f, 0.190405059f, 0.0527485561f, 0.00376556318f, 0.000284882597f, 2.050111e-6f);
-  const Floats bottom = polynomial(x * x, 1.f, 0.502074831f, 0.114108548f, 0.0149691063f, 0.00116252461f, 3.80919574e-5f);
+  const Floats top =
+      polynomial(x * x, 1.12837915f, 0.190405059f, 0.0527485561f, 0.00376556318f, 0.000284882597f, 2.050111e-6f);
+  const Floats bottom =
+      polynomial(x * x, 1.f, 0.502074831f, 0.114108548f, 0.0149691063f, 0.00116252461f, 3.80919574e-5f);
   return saturating(x, 3.92f, x * top / bottom);
 }
 

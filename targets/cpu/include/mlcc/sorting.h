@@ -18,7 +18,8 @@ template <class Row> struct Entry {
 
   // Puts the first `count` in order.
   static void sort(Entry* first, Entry* last, int count) {
-    if (count < (last - first) / 64) return std::partial_sort(first, first + count, last);  // Most never enter its heap.
+    if (count < (last - first) / 64)
+      return std::partial_sort(first, first + count, last);  // Most never enter its heap.
     std::nth_element(first, first + count, last);
     std::sort(first, first + count);
   }
@@ -57,7 +58,8 @@ template <class Row> struct Suppress : Row {
       Entry<Row>::sort(next, end, sorted_end - next);
       for (; kept < limit && next < sorted_end; ++next) {
         const Box box = Row::box(p, row, next->source);
-        if (std::any_of(boxes, boxes + kept, [&](const Box& other) { return Row::overlaps(other, box, threshold); })) continue;
+        if (std::any_of(boxes, boxes + kept, [&](const Box& other) { return Row::overlaps(other, box, threshold); }))
+          continue;
         boxes[kept] = box;
         Row::store(p, row, kept++, next->source);
       }

@@ -149,9 +149,11 @@ INLINE uint16_t lanes_below(int end) { return __builtin_ia32_cmpd512_mask(LANE_N
 
 INLINE Floats load_some(const float* address, int first, int end) {
 #ifdef __AVX512F__
-  return __builtin_ia32_loadups512_mask(address, Floats{}, first > 0 ? lanes_below(end) & ~lanes_below(first) : lanes_below(end));
+  return __builtin_ia32_loadups512_mask(address, Floats{},
+                                        first > 0 ? lanes_below(end) & ~lanes_below(first) : lanes_below(end));
 #else
-  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(address), (LANE_NUMBERS >= first) & (LANE_NUMBERS < end));
+  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(address),
+                                      (LANE_NUMBERS >= first) & (LANE_NUMBERS < end));
 #endif
 }
 
@@ -176,7 +178,8 @@ template <class T, class Values> INLINE void store_first(T* address, Values valu
 // ---- Across lanes. ----
 
 // The combination of all lanes, in lane 0 and in every other.
-template <int DISTANCE = LANES / 2, class Values, class Combine> INLINE Values across_lanes(Values values, Combine combine) {
+template <int DISTANCE = LANES / 2, class Values, class Combine>
+INLINE Values across_lanes(Values values, Combine combine) {
   Values partners;
   if constexpr (sizeof(Values) == sizeof(Ints)) partners = __builtin_shuffle(values, LANE_NUMBERS ^ DISTANCE);
   else EACH_LANE(LANES) partners[lane] = values[lane ^ DISTANCE];

@@ -1,4 +1,5 @@
-// A 3x3 convolution of stride 1 by Winograd's F(2,3) or F(4,3), which take 16 multiplications for 4 outputs, or 36 for 16.
+// A 3x3 convolution of stride 1 by Winograd's F(2,3) or F(4,3), which take 16 multiplications for 4 outputs, or 36
+// for 16.
 //
 // Each tile of the input is transformed, each position in the tiles is then one matrix product over the channels, and
 // each tile of sums is transformed back. A dilated convolution is several plain ones whose pixels interleave.
@@ -56,7 +57,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
   // tile's vectors in different sets of the cache.
   static constexpr int64_t BLOCK = Config::BLOCK, SPREAD = LINE_BYTES / sizeof(float);
   static constexpr int64_t INPUT_PITCH = CHUNKS * LANES, INPUT_PLANE = BLOCK * INPUT_PITCH + SPREAD;
-  static constexpr int64_t SUM_PITCH = Config::SHARES_BLOCKS ? PANELS * WIDTH : WIDTH, SUM_PLANE = BLOCK * SUM_PITCH + SPREAD;
+  static constexpr int64_t SUM_PITCH = Config::SHARES_BLOCKS ? PANELS * WIDTH : WIDTH;
+  static constexpr int64_t SUM_PLANE = BLOCK * SUM_PITCH + SPREAD;
   static_assert(BLOCK % ROWS == 0 && POSITIONS * (INPUT_PLANE + SUM_PLANE) * sizeof(float) == Config::SCRATCH_BYTES);
 
   template <class Parameters> static void run(const Parameters& p, Team& team) {
@@ -96,7 +98,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
     for (int tile = 0; tile < count; ++tile) transform_input(p, first + tile, inputs + tile * INPUT_PITCH);
     for (int panel = 0; panel < PANELS; ++panel) {
       for (int position = 0; position < POSITIONS; ++position) multiply(p, position, panel, count, inputs, sums);
-      for (int tile = 0; tile < count; ++tile) finish(p, first + tile, panel * VECTORS, VECTORS, sums + tile * SUM_PITCH);
+      for (int tile = 0; tile < count; ++tile)
+        finish(p, first + tile, panel * VECTORS, VECTORS, sums + tile * SUM_PITCH);
     }
   }
 
@@ -106,7 +109,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
       for (; tile < last; ++tile) transform_input(p, first + tile, inputs + tile * INPUT_PITCH);
     });
     team.divide(POSITIONS * PANELS, count * VECTORS / 2.f * CHANNELS, [&](int64_t item, int64_t last, char*) {
-      for (; item < last; ++item) multiply(p, item / PANELS, item % PANELS, count, inputs, sums + item % PANELS * WIDTH);
+      for (; item < last; ++item)
+        multiply(p, item / PANELS, item % PANELS, count, inputs, sums + item % PANELS * WIDTH);
     });
     team.divide(count, 4.f * POSITIONS * PANELS * VECTORS, [&](int64_t tile, int64_t last, char*) {
       for (; tile < last; ++tile) finish(p, first + tile, 0, PANELS * VECTORS, sums + tile * SUM_PITCH);
@@ -118,7 +122,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       Floats halfway[INPUTS][INPUTS], line[INPUTS], transformed[INPUTS];
       for (int y = 0; y < INPUTS; ++y) {
-        UNROLL_ALL for (int x = 0; x < INPUTS; ++x) line[x] = Input::load(p, at.image, at.y + y * DOWN, at.x + x * ACROSS, chunk);
+        UNROLL_ALL for (int x = 0; x < INPUTS; ++x)
+          line[x] = Input::load(p, at.image, at.y + y * DOWN, at.x + x * ACROSS, chunk);
         Transform<OUTPUTS>::input(line, transformed);
         UNROLL_ALL for (int x = 0; x < INPUTS; ++x) halfway[x][y] = transformed[x];
       }
@@ -131,7 +136,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
   }
 
   template <class Parameters>
-  static OUT_OF_LINE void multiply(const Parameters& p, int position, int panel, int count, const float* inputs, float* sums) {
+  static OUT_OF_LINE void multiply(const Parameters& p, int position, int panel, int count, const float* inputs,
+                                   float* sums) {
     constexpr int64_t PANEL = int64_t(CHANNELS) * WIDTH;
     const auto* present = Weights::transformed(p) + (position * PANELS + panel) * PANEL;
     const auto* next = present + (Config::SHARES_BLOCKS ? PANEL : PANELS * PANEL);
@@ -146,7 +152,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
   }
 
   // Transforms a tile's sums for `count` chunks of filters, and takes them through the epilogue.
-  template <class Parameters> static void finish(const Parameters p, int tile, int first_chunk, int count, const float* sums) {
+  template <class Parameters>
+  static void finish(const Parameters p, int tile, int first_chunk, int count, const float* sums) {
     const Corner at(p, tile);
     const int rows = min(OUTPUTS, ceil_divide(Input::height(p) - at.y, DOWN));
     const int columns = min(OUTPUTS, ceil_divide(Input::width(p) - at.x, ACROSS));
@@ -181,7 +188,8 @@ template <class Config, class Input, class Weights, class Epilogue> struct Winog
         const auto* weights = Weights::direct(p) + int64_t(tap) * CHANNELS * PANELS * WIDTH + chunk * LANES;
         for (int first = 0; first < CHANNELS; first += LANES) {
           const Floats met = Input::load(p, at.image, y, x, first / LANES);
-          EACH_LANE(min(LANES, CHANNELS - first)) sum += met[lane] * load_vector(weights + int64_t(first + lane) * PANELS * WIDTH);
+          EACH_LANE(min(LANES, CHANNELS - first))
+            sum += met[lane] * load_vector(weights + int64_t(first + lane) * PANELS * WIDTH);
         }
       }
       results[pixel / OUTPUTS][pixel % OUTPUTS] = sum;
