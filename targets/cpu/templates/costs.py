@@ -26,6 +26,7 @@ MULTIPLY_ADD_LATENCY = 4
 L2_BYTES = 1 << 20  # Of a core.
 L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 4  # For a core, from beyond L2.
+TRADED_BYTES_PER_CYCLE = 5  # From one core's cache to another's.
 CALL_US, HAND_OVER_US = 0.1, 0.8
 
 _VECTOR_CYCLES = {

@@ -30,6 +30,7 @@ STAGED = Prologue(most_cost=24)  # It is evaluated once, but other readers would
 _MOST_ROWS = 12
 _LONGEST_IN_REGISTERS = 7  # Cycles of an epilogue.
 _BLOCK_BYTES = (64 << 10, 256 << 10, 512 << 10, 1 << 20)
+_BLOCK_COUNTS = (costs.CORES, 8 * costs.CORES)
 _LARGEST_CACHED_PANEL = 24 << 10  # Bytes. It stays in L1, and if many rows pass it, fetching it first costs little.
 _LEAST_PREFETCHED_BYTES = 512 << 10
 
@@ -80,6 +81,11 @@ class GemmTiling:
         results = costs.traffic_cycles(batches * rows * columns * 4)
         self.memory = batches * (costs.weight_cycles(weights, readings) + again) + results
 
+        # The kernels before and after give each core its own rows. Cores that share a block trade those between them.
+        sharers = costs.CORES / (batches * blocks)
+        traded = min(sharers, 1) * 4 * columns + sharers * row_bytes(problem, sizes)
+        self.memory += batches * rows * traded / costs.TRADED_BYTES_PER_CYCLE
+
         staged = ix.concrete(ix.product(lines.staged or (0,)), sizes) + (
             0 if is_packed else batches * columns * self.depth
         )
@@ -117,7 +123,8 @@ class GemmTemplate(CpuTemplate[Gemm]):
         tiles = {*register_tiles(self.level, rows, columns)}
         most_rows = max(ix.upper(extent_of(problem.row)), 1)
         for tile_m, vectors in sorted(tiles):
-            counts = (min(max(budget // row_bytes(problem, sizes), 1), most_rows) for budget in _BLOCK_BYTES)
+            counts = [min(max(budget // row_bytes(problem, sizes), 1), most_rows) for budget in _BLOCK_BYTES]
+            counts += [min(-(-rows // blocks), counts[-1]) for blocks in _BLOCK_COUNTS]
             for block in sorted({-(-count // tile_m) * tile_m for count in counts}):
                 yield {"tile_m": tile_m, "tile_n": vectors * self.lanes, "block_m": block}
 
