@@ -289,7 +289,7 @@ def test_the_commands_take_a_model_that_waits(tmp_path):
         ("loop", "loop"),
         ("loop", "then"),
     }
-    assert "the host waits" in mlcc("inspect", folder).stdout
+    assert "Read from the data during a run" in mlcc("inspect", folder).stdout
     assert "while " in mlcc("inspect", folder, "--ir").stdout
 
     assert "Every kernel agrees" in mlcc("verify", path, folder, "--per-kernel").stdout

@@ -17,9 +17,9 @@ from mlcc.cli.command import Command
 @click.option("--profile", is_flag=True, help="Also time each kernel, and store that in DIR for `mlcc inspect`.")
 @parameters.as_json
 def command(folder: Path, inputs: Path | None, iterations: int, profile: bool, as_json: bool) -> None:
-    """Measure latency and throughput on the GPU.
+    """Measure latency and throughput.
 
-    With no GPU it refuses, since the emulator is never a source of timings.
+    With a GPU's build and no GPU it refuses, since the emulator is never a source of timings.
     """
     from mlcc.report.benchmark import measure, print_benchmark
 

@@ -19,7 +19,7 @@ from mlcc.cli.command import Command
 def command(folder: Path, inputs: Path | None, outputs: Path | None, emulate: bool, as_json: bool) -> None:
     """Run a build once.
 
-    With no GPU it runs on the emulator, and says so.
+    With no GPU, a GPU's build runs on the emulator, and says so.
     """
     from mlcc.files import check_distinct, write_arrays
     from mlcc.report.runs import print_run

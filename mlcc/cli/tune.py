@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Find each kernel's fastest schedule, for compile --records.
 
-    With no GPU it ranks the schedules by its cost model, and marks its records as predicted.
+    Without the target's device it ranks the schedules by its cost model, and marks its records as predicted.
     """
     from mlcc.flags import Flags, parse_options
     from mlcc.targets.backend import find_backend

@@ -1,6 +1,6 @@
 """The scalar functions that all arithmetic is made of, each defined by its NumPy reference.
 
-`mlcc/scalar.cuh` has a device function of the same name for each.
+Each backend's `mlcc/scalar` header has a function of the same name for each.
 """
 
 from __future__ import annotations

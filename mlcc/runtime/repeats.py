@@ -47,7 +47,7 @@ class RepeatedRun:
                 array = feeds[name]
                 if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
                     return None
-                address = sources[position] = _address_of(_first_byte(array))
+                address = sources[position] = _address_of(_first_byte(array))  # type: ignore[arg-type]
                 if address % dtype.itemsize:
                     return None
             for position, shape, dtype in self._outputs:
