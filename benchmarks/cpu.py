@@ -16,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ import numpy as np
 
 import mlcc
 from mlcc.runtime.cpu import find_cpu
+from mlcc.targets.cpu.levels import find_level
 
 Feeds = Mapping[str, Any]
 Engine = Callable[[], Any]  # Runs once, and returns the first output.
@@ -181,7 +183,9 @@ def main() -> None:
     if ratios := [row["speed_up"] for row in rows if row["model"] in SCOREBOARD]:
         print(f"geometric mean of {len(ratios)} scoreboard models: {statistics.geometric_mean(ratios):.2f}x")
     if options.json:
-        results = {"format": 1, "processor": find_cpu().name, "threads": options.threads, "rows": rows}
+        machine = {"processor": find_cpu().name, "target": find_level(options.target).name, "threads": options.threads}
+        versions = {peer: version(peer) for peer in ENGINES if peer != "mlcc"}
+        results = {"format": 1, **machine, "versions": versions, "rows": rows}
         options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import tables
+from benchmarks import cpu_tables, tables
 from benchmarks.cases import GROUPS
 from benchmarks.jobs import ROOT
 from benchmarks.runs import Run, load_runs
@@ -20,7 +20,12 @@ from mlcc.files import write_text
 def generated_files(runs: Sequence[Run]) -> dict[Path, str]:
     """Each file, with the text that it should have."""
     pages = {
-        "README.md": {"headline": tables.headline(runs)},
+        "README.md": {"headline": tables.headline(runs), "CPU headline": cpu_tables.headline("all-threads")},
+        "docs/cpu.md": {
+            "all threads": cpu_tables.speed("all-threads"),
+            "one thread": cpu_tables.speed("one-thread"),
+            "start-up": cpu_tables.start_up("all-threads"),
+        },
         "docs/performance.md": {
             "fp16": tables.scoreboard(runs, GROUPS["fp16"] + GROUPS["decoder"]),
             "tf32": tables.scoreboard(runs, GROUPS["tf32"]),

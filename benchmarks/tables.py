@@ -62,7 +62,7 @@ class Notes:
         return str(len(self.marks) + 1).translate(_SUPERSCRIPTS)
 
     def paragraphs(self) -> list[str]:
-        return [_paragraph(f"{mark} {text}") for text, mark in self.marks.items()]
+        return [paragraph(f"{mark} {text}") for text, mark in self.marks.items()]
 
 
 # ---- The tables ----
@@ -81,10 +81,10 @@ def headline(runs: Sequence[Run]) -> list[str]:
     newest = _newest(runs, results)
     source = f"Microseconds per run at fp16 on an {newest['card']}, against {_pytorch(newest)} with CUDA graphs."
     return [
-        _paragraph(source),
-        _table(["Model", "mlcc", "torch.compile", "Speed-up"], rows),
+        paragraph(source),
+        table(["Model", "mlcc", "torch.compile", "Speed-up"], rows),
         *notes.paragraphs(),
-        _paragraph(
+        paragraph(
             "**The schedules of these models, all but the decoder, were tuned on an H100 and ship with mlcc.** "
             f"Yours starts from estimates until you run `mlcc tune`. {_untuned_range(runs)}"
         ),
@@ -109,7 +109,7 @@ def scoreboard(runs: Sequence[Run], cases: Sequence[Case]) -> list[str]:
 
     headings = ["Model", "mlcc, µs", "torch.compile, µs", "Speed-up"]
     headings += ["Floor, µs", "mlcc over the floor", "Launches", "Error"]
-    return [_paragraph(_source(newest)), _table(headings, rows), *_means(results), *notes.paragraphs()]
+    return [paragraph(_source(newest)), table(headings, rows), *_means(results), *notes.paragraphs()]
 
 
 def variable_shapes(runs: Sequence[Run]) -> list[str]:
@@ -137,7 +137,7 @@ def tests(runs: Sequence[Run]) -> list[str]:
 
         if failed := troubles(own[0]):
             line += f" Its latest run, at {_commit(own[0])}, failed on {', '.join(f'`{name}`' for name in failed)}."
-        lines.append(_paragraph(f"{card}: {line}"))
+        lines.append(paragraph(f"{card}: {line}"))
     return lines
 
 
@@ -167,13 +167,13 @@ def _latest_pairs(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]]) -> li
     """The two results of a pair are always from one run."""
     tables = []
     for card in {run["card"] for run in runs}:
-        table: list[CheckedRow] = []
+        rows: list[CheckedRow] = []
         for first, second in pairs:
             partners = {result.run["file"]: result for result in _results(runs, card, second)}
             if result := next((found for found in _results(runs, card, first) if found.run["file"] in partners), None):
-                table += [result, partners[result.run["file"]]]
-        if len(table) == 2 * len(pairs):
-            tables.append(table)
+                rows += [result, partners[result.run["file"]]]
+        if len(rows) == 2 * len(pairs):
+            tables.append(rows)
 
     chosen = _most_recent(runs, tables)
     return list(zip(chosen[::2], chosen[1::2], strict=True))
@@ -203,7 +203,7 @@ def _comparison(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]], heading
         rows.append([title, _time(first), _time(second)])
 
     source = f"Measured on an {newest['card']}, at {_commit(newest)}. {newest.get('note', '')}"
-    return [_paragraph(source), _table(headings, rows), *notes.paragraphs()]
+    return [paragraph(source), table(headings, rows), *notes.paragraphs()]
 
 
 def _untuned_range(runs: Sequence[Run]) -> str:
@@ -228,7 +228,7 @@ def _means(results: Sequence[CheckedRow]) -> list[str]:
     large = [result.speed_up for result in tuned if result.case.model.endswith("_b32")]
     small = [result.speed_up for result in tuned if not result.case.model.endswith("_b32")]
     text = f"The geometric mean is {statistics.geometric_mean(small):.2f} over the first {len(small)} models, and "
-    return [_paragraph(text + f"{statistics.geometric_mean(large):.2f} over the {len(large)} at batch 32.")]
+    return [paragraph(text + f"{statistics.geometric_mean(large):.2f} over the {len(large)} at batch 32.")]
 
 
 def _source(run: Run) -> str:
@@ -276,11 +276,11 @@ def _pytorch(run: Run) -> str:
     return f"PyTorch {'.'.join(run['torch'].split('.')[:2])}" if "torch" in run else "PyTorch"
 
 
-def _paragraph(text: str) -> str:
+def paragraph(text: str) -> str:
     return textwrap.fill(text, 120, break_long_words=False, break_on_hyphens=False)
 
 
-def _table(headings: Sequence[str], rows: Iterable[list[str]]) -> str:
+def table(headings: Sequence[str], rows: Iterable[list[str]]) -> str:
     lines = [f"| {' | '.join([*cells, *[''] * (len(headings) - len(cells))])} |" for cells in (headings, *rows)]
     lines.insert(1, "|---|" + "--:|" * (len(headings) - 1))
     return "\n".join(lines)
