@@ -72,7 +72,7 @@ def lower(
     check_patterns(graph, options.keep_fp32)
     backend, passes = database.backend, PassManager(graph, observe)
     parts = partition(graph)
-    graphs = [prepare(block.graph, options, passes) for block in parts.blocks]
+    graphs = [prepare(block.graph, options, backend, passes) for block in parts.blocks]
 
     outcomes = [*map(Outcome, graphs)] if choose else improve(graphs, options, Costing(options, database), backend)
     fusions = {

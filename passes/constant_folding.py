@@ -6,6 +6,7 @@ Kernels evaluate a formula for less than a load costs, and can reason about it, 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from mlcc.ir.interpreter import evaluate_node
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import as_index, calls_in, is_cheap, simplify_scalar
 from mlcc.passes.common.constants import as_literal, index_formula, without_repeats
+from mlcc.passes.common.packed import joined_columns
 
 # A result may be this many times larger than the constants that it replaces, or else have so many elements.
 _GROWTH = 2
@@ -28,18 +30,22 @@ _LONGEST_FORMULA = 96
 _LONGEST_DEFERRAL = 16
 
 
-def fold_constants(graph: Graph) -> Graph:
-    """Afterwards, a node computes from known values only if its result would be far larger than they are."""
-    return rewrite(graph, _Folder().fold)
+def fold_constants(graph: Graph, spared: Callable[[Node], object] = lambda _: False) -> Graph:
+    """Afterwards, a node computes from known values only if its result would be far larger than they are.
+
+    Packed weights stay packed, and the `spared` nodes stay too.
+    """
+    return rewrite(graph, _Folder(spared).fold)
 
 
 class _Folder:
-    def __init__(self) -> None:
+    def __init__(self, spared: Callable[[Node], object]) -> None:
+        self._spared = spared
         # Nodes that could be folded but were left, with the length of the chain of them. A reader may yet fold.
         self._deferred: dict[Node, int] = {}
 
     def fold(self, rewriter: Rewriter, node: Node) -> Node | None:
-        if isinstance(node.op, ops.Stored):
+        if isinstance(node.op, ops.Stored | ops.Unpack) or self._spared(node):
             return None
         if 0 in node.shape and node.type.is_static:
             return rewriter.constant(np.zeros([ix.concrete(extent) for extent in node.shape], node.dtype.numpy))
@@ -48,6 +54,8 @@ class _Folder:
             node = views.fold_view(rewriter, node.op, node.inputs[0]) or node
         else:
             node = _as_formula(rewriter, node) or _gather_as_view(rewriter, node) or node
+        if isinstance(node.op, ops.Concat) and (packed := joined_columns(rewriter, node)):
+            return packed
 
         if node.array is not None or not self._is_known(node):
             return _with_stored_weights(rewriter, node)

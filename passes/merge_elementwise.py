@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.passes.common import views
-from mlcc.passes.common.algebra import calls_in, is_cheap
+from mlcc.passes.common.algebra import calls_in, is_cheap, quantises
 from mlcc.passes.common.formulas import OperandTable, elementwise
 from mlcc.passes.common.products import PRODUCTS
 
@@ -41,7 +41,8 @@ class _MergeSet:
 def merge_elementwise(graph: Graph) -> Graph:
     """Afterwards, an elementwise result that only one elementwise node needs is part of that node's formula.
 
-    The exceptions are formulas that would grow too long, and a small operand that is dear to compute.
+    The exceptions are formulas that would grow too long, a small operand that is dear to compute, and codes that a
+    later layer's kernel reads, which are less to store than what they are made from.
     """
     groups = _find_groups(graph)
 
@@ -63,6 +64,10 @@ def merge_elementwise(graph: Graph) -> Graph:
 
 def _find_groups(graph: Graph) -> dict[Node, _MergeSet]:
     """From the outputs back, a node joins the group that all of its readers are in."""
+    depths: dict[Node, int] = {}  # The most products on any path to each node.
+    for node in graph.nodes:
+        depths[node] = max((depths[operand] for operand in node.inputs), default=0) + isinstance(node.op, PRODUCTS)
+
     groups: dict[Node, _MergeSet] = {}
     for node in reversed(graph.nodes):
         if not isinstance(node.op, ops.Elementwise):
@@ -73,6 +78,7 @@ def _find_groups(graph: Graph) -> dict[Node, _MergeSet]:
             group is None
             or any(groups.get(reader) is not group for reader in readers)
             or not group.has_room_for(node, expression)
+            or (quantises(expression) and depths[node] < depths[group.last])
             or (node.shape != group.last.shape and not _may_repeat(node, expression))
         ):
             group = _MergeSet()

@@ -17,11 +17,11 @@ from mlcc.ir import Array, DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.ir.residency import keep
 from mlcc.passes.common import views
-from mlcc.passes.common.products import PRODUCTS, matrix_operands
+from mlcc.passes.common.algebra import quantises
+from mlcc.passes.common.products import PRODUCTS, matrix_operands, multiplies_codes
 from mlcc.passes.common.ranges import huge_nodes, largest_constant, largest_finite
 from mlcc.passes.common.sensitivity import find_sensitivity
 
-_LARGEST = {DType.FLOAT16: (2 - 2**-10) * 2.0**15, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
 _LARGE_TABLE = 1 << 20
 _MOVERS = (ops.View, ops.Concat, ops.Gather)
 
@@ -97,17 +97,26 @@ def _find_activations(graph: Graph, seeds: set[Node]) -> set[Node]:
     """What descends from the seeds or from an embedding, other than through statistics alone."""
     gathers = (node for node in graph.nodes if isinstance(node.op, ops.Gather))
     activations = seeds | {node for node in gathers if _is_narrowed_table(node.inputs[0])}
+    codes: set[Node] = set()  # Integers that stand for activations.
     for node in graph.nodes:
         sources = _moved(node) or node.inputs
-        follows = any(source in activations and source.dtype.is_float for source in sources)
-        if follows and not isinstance(node.op, ops.Reduce):
+        follows = any(source in activations and (source.dtype.is_float or source in codes) for source in sources)
+        if multiplies_codes(node) or (follows and not isinstance(node.op, ops.Reduce)):
             activations.add(node)
+        if multiplies_codes(node) or _quantises(node) or (node.dtype.is_integer and not codes.isdisjoint(sources)):
+            codes.add(node)
     return activations
 
 
+def _quantises(node: Node) -> bool:
+    return isinstance(node.op, ops.Elementwise) and quantises(node.op.expression)
+
+
 def _is_narrowed_table(table: Node) -> bool:
+    if isinstance(table.op, ops.Unpack):
+        return True
     is_large = table.array is not None and table.array.size >= _LARGE_TABLE
-    return is_large and table.dtype is DType.FLOAT32 and largest_constant(table) <= _LARGEST[DType.FLOAT16]
+    return is_large and table.dtype is DType.FLOAT32 and largest_constant(table) <= DType.FLOAT16.largest
 
 
 def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node], excerpt: Excerpt) -> set[Node]:
@@ -142,7 +151,8 @@ def _find_narrow(graph: Graph, products: set[Node], pinned: set[Node], excerpt: 
 
 
 def _is_sum(node: Node) -> bool:
-    return isinstance(node.op, ops.Reduce | ops.Scan) or (isinstance(node.op, ops.Pool) and node.op.combine == "add")
+    is_pooled = isinstance(node.op, ops.Pool) and node.op.combine == "add"
+    return isinstance(node.op, ops.Reduce | ops.Scan) or is_pooled or multiplies_codes(node)
 
 
 def _fits(graph: Graph, node: Node, huge: set[Node]) -> bool:
@@ -153,13 +163,14 @@ def _fits(graph: Graph, node: Node, huge: set[Node]) -> bool:
 
 class _Narrower:
     def __init__(self, graph: Graph, half: DType, keep_fp32: Sequence[str], excerpt: Excerpt | None) -> None:
-        self._half, self._largest = half, _LARGEST[half]
+        self._half, self._largest = half, half.largest
         self._keeps_values = excerpt is None
         self._excerpt = excerpt or Excerpt()
 
         kept = {node for node in graph.nodes if node.inputs and _matches(node.origins, keep_fp32)}
         sensitivity = find_sensitivity(graph)
-        wide_products = kept | sensitivity.wide_products
+        self._of_codes = set(filter(multiplies_codes, graph.nodes))
+        wide_products = kept | sensitivity.wide_products | self._of_codes
         self._products = {
             node
             for node in graph.nodes
@@ -175,7 +186,11 @@ class _Narrower:
         original, inputs = rewriter.original, list(node.inputs)
         if original in self._excerpt.inputs and original in self._narrow and isinstance(node.op, ops.Input):
             return rewriter.input(node.op.label, self._half, node.shape)
-        if original.dtype is not DType.FLOAT32 or not inputs or not (self._products or self._excerpt.inputs):
+        if (
+            original.dtype is not DType.FLOAT32
+            or not inputs
+            or not (self._products or self._of_codes or self._excerpt.inputs)
+        ):
             return None
 
         dtype = self._half if original in self._narrow else original.dtype
@@ -216,10 +231,13 @@ class _Narrower:
 
     def _stored_as(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
         if x.dtype is not dtype and (x, dtype) not in self._converted:
-            array = x.array
-            converted = rewriter.cast(x, dtype) if array is None else rewriter.constant(self._narrowed(array))
-            self._converted[x, dtype] = converted
+            self._converted[x, dtype] = self._convert(rewriter, x, dtype)
         return self._converted.get((x, dtype), x)
+
+    def _convert(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
+        if isinstance(x.op, ops.Unpack):
+            return rewriter.add(x.op, *x.inputs, dtype=dtype)
+        return rewriter.cast(x, dtype) if x.array is None else rewriter.constant(self._narrowed(x.array))
 
     def _narrowed(self, array: Array) -> Array:
         """Finite values stay finite. A matrix and its transpose go on sharing their memory."""

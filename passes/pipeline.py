@@ -20,6 +20,10 @@ from mlcc.passes.layout import sink_views
 from mlcc.passes.manager import Pass, PassManager
 from mlcc.passes.merge_elementwise import merge_elementwise
 from mlcc.passes.mixed_precision import Excerpt, kept_from_the_start, mix_precision
+from mlcc.passes.quantised.motion import move_conversions, of_codes
+from mlcc.passes.quantised.products import multiply_codes
+from mlcc.passes.quantised.requantising import shorten_requantising
+from mlcc.passes.quantised.weights import pack_weights
 from mlcc.passes.reproducible_rounding import round_reproducibly
 from mlcc.passes.simplify import simplify
 from mlcc.passes.substitution.greedy import substitute_greedily
@@ -36,7 +40,7 @@ LOCAL = (
 SHAPING = (Pass("merge-elementwise", merge_elementwise), Pass("layout", sink_views))
 ATTENTION = (Pass("attention", fuse_attention),)
 FOLD_SCALES = Pass("fold-scales", fold_scales)
-WEIGHTS = (FOLD_SCALES, Pass("substitution", substitute_greedily))
+WEIGHTS = (FOLD_SCALES, Pass("substitution", substitute_greedily), Pass("requantising", shorten_requantising))
 
 # Each stage joins those before it, and together they run until none changes the graph. So a pass sees a graph that
 # the earlier stages are done with: attention sees one spelling, and takes its scales before the weights can.
@@ -66,9 +70,28 @@ def apply_precision(
     return (passes or PassManager(graph)).run(step, graph)
 
 
-def prepare(graph: Graph, options: Options, passes: PassManager) -> Graph:
+def keep_quantised(graph: Graph, passes: PassManager, *, float8: bool) -> Graph:
+    """The graph with products of codes, and packed weights. It comes first: other passes would hide the conversions."""
+    if not any(map(of_codes, graph.nodes)):
+        return graph
+    steps = (
+        Pass("fold-codes", partial(fold_constants, spared=of_codes)),
+        Pass("move-conversions", move_conversions),
+        Pass("multiply-codes", partial(multiply_codes, float8=float8)),
+        Pass("pack-weights", pack_weights),
+    )
+    for step in steps:
+        graph = passes.run(step, graph)
+    return graph
+
+
+def prepare(graph: Graph, options: Options, backend: Backend, passes: PassManager) -> Graph:
     """Everything that comes before the search."""
-    return canonicalise(graph, passes) if options.level > 0 else passes.run(DCE, graph)
+    graph = passes.run(DCE, graph)
+    if options.level == 0:
+        return graph
+    float8 = backend.multiplies_float8 and options.precision is not Precision.FP32  # Such sums are not strict.
+    return canonicalise(keep_quantised(graph, passes, float8=float8), passes)
 
 
 def group_kernels(graph: Graph, options: Options, backend: Backend) -> Fusion:

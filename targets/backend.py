@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias
 
-from mlcc.ir import DType, Node, ops
+from mlcc.ir import Node, ops
 from mlcc.options import Precision
 from mlcc.plan.absorption import Absorption
 from mlcc.plan.kernels import Kernel, Plan
@@ -76,6 +76,10 @@ class Backend(ABC, Generic[Code]):
     # ---- Templates ----
 
     @property
+    def multiplies_float8(self) -> bool:
+        return False
+
+    @property
     @abstractmethod
     def templates(self) -> Mapping[str, Template[Any, Code]]:
         """By name."""
@@ -85,12 +89,12 @@ class Backend(ABC, Generic[Code]):
 
     def absorption(self, node: Node, *, exact: bool) -> Absorption | None:
         """The best offer of a matrix kernel for the node. A node with none is computed by its element formula."""
-        if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Attention) or node.dtype.arithmetic is not DType.FLOAT32:
+        if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Attention):
             return None
-        if any(0 in tensor.shape for tensor in (node, *node.inputs)):
+        format = Format.of(node.inputs[0].dtype, node.inputs[1].dtype, exact=exact)
+        if node.dtype.arithmetic is not format.sum_dtype or any(0 in tensor.shape for tensor in (node, *node.inputs)):
             return None
 
-        format = Format.of(node.inputs[0].dtype, node.inputs[1].dtype, exact=exact)
         offers = (template.absorbs(node, format) for template in self.templates.values())
         return max(filter(None, offers), key=lambda offer: offer.reach, default=None)
 

@@ -5,18 +5,27 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeAlias
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, runtime_checkable
 
 from typing_extensions import TypeVar
 
 from mlcc.ir import Array, Node
 from mlcc.ir.evaluate import Sizes
-from mlcc.ir.index import Dim
+from mlcc.ir.index import Dim, Index
 from mlcc.plan.absorption import Absorption
 from mlcc.problems import Format, Problem
 
 Knobs: TypeAlias = Mapping[str, int | str]
 Packing: TypeAlias = Callable[[Array], Array]  # Rearranges weights. Equal packings must compare equal.
+
+
+@runtime_checkable
+class LocatablePacking(Protocol):
+    """One that can also say where it puts each weight of a single matrix."""
+
+    def __call__(self, weights: Array) -> Array: ...
+
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index: ...
 
 
 @dataclass(frozen=True)

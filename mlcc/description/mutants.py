@@ -16,7 +16,7 @@ def describe_mutants(imported: Graph, costing: Costing) -> Json:
     """Each mutant with its corrected regions, and the time of the kernels that it changes, before and after."""
     options, backend = costing.options, costing.database.backend
     check_patterns(imported, options.keep_fp32)
-    graphs = (prepare(block.graph, options, PassManager(block.graph)) for block in partition(imported).blocks)
+    graphs = (prepare(block.graph, options, backend, PassManager(block.graph)) for block in partition(imported).blocks)
     mutants = [
         {
             "name": mutant.move.name,

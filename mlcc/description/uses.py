@@ -17,7 +17,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.control import Assign, Loop, Procedure, Read, sizes_in, walk
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.interpreter import evaluate_node
-from mlcc.ir.primitives import REFERENCES
+from mlcc.ir.primitives import QUANTISING, REFERENCES
 
 Range = tuple[float, float]
 
@@ -25,7 +25,9 @@ _HIDING_SCORE = -1000  # A softmax gives no weight to a score that is this much 
 _MOST_EVALUATED_ELEMENTS = 1 << 20
 _LARGEST_SEEDED_SIZE = 64
 _MOST_EVALUATED_DEPTH = 8
-_CONVERSIONS = frozenset({"cast", "floor", "ceil", "round", "abs", "round_to_float16", "round_to_bfloat16"})
+_CONVERSIONS = (
+    frozenset({"cast", "floor", "ceil", "round", "abs", "round_to_float16", "round_to_bfloat16"}) | QUANTISING
+)
 _EXPONENT_RANGE = (-10.0, 10.0)
 
 

@@ -15,17 +15,17 @@ from mlcc.importer.limits import MAX_BUILT_ELEMENTS, MAX_ELEMENTS, check_size
 from mlcc.ir import Array, DType, TensorType
 from mlcc.ir.residency import map_file
 
-_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
-# Types that only quantised weights may have: their bits, and the type that holds them exactly.
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType if not dtype.is_float8}
+# Types that only quantised tensors may have: their bits, and the type that holds them exactly.
 NARROW_TYPES = {
     "int2": (2, DType.INT8),
     "uint2": (2, DType.UINT8),
     "int4": (4, DType.INT8),
     "uint4": (4, DType.UINT8),
     "float4e2m1": (4, DType.FLOAT16),
-    "float8e4m3fn": (8, DType.FLOAT16),
+    "float8e4m3fn": (8, DType.FLOAT8_E4M3),
     "float8e4m3fnuz": (8, DType.FLOAT16),
-    "float8e5m2": (8, DType.FLOAT16),
+    "float8e5m2": (8, DType.FLOAT8_E5M2),
     "float8e5m2fnuz": (8, DType.FLOAT16),
 }
 

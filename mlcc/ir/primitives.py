@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ def _power(base: Array, exponent: Array) -> Any:
         return np.power(base, exponent)
     magnitude = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
+
+
+def _saturated(dtype: DType, x: Array) -> Any:
+    return np.clip(x, -dtype.largest, dtype.largest).astype(dtype.numpy)
 
 
 def _random(stream: Array, position: Array) -> Any:
@@ -91,12 +96,17 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,  # The call's own type does the work, as in C.
     "round_to_float16": lambda x: x.astype(DType.FLOAT16.numpy),
     "round_to_bfloat16": lambda x: x.astype(DType.BFLOAT16.numpy),
+    "round_to_float8_e4m3fn": partial(_saturated, DType.FLOAT8_E4M3),
+    "round_to_float8_e5m2": partial(_saturated, DType.FLOAT8_E5M2),
+    "nearest_integer": np.rint,  # As an int32, of a float32 below 2^22.
     "to_bits": lambda x: x.view(REINTERPRETED[DType.of(x.dtype)].numpy),
     "from_bits": lambda x: x.view(REINTERPRETED[DType.of(x.dtype)].numpy),
     "random": _random,
 }
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})
+FIXED_RESULTS = {"random": DType.FLOAT32, "nearest_integer": DType.INT32}  # Others have the type of their operands.
 APPROXIMATED = frozenset({"divide", "exp", "rsqrt", "sigmoid", "tanh", "erf"})  # Unless a kernel is exact.
+QUANTISING = frozenset({"nearest_integer", "round_to_float8_e4m3fn", "round_to_float8_e5m2"})
 COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "bit_and", "bit_or", "bit_xor"})
 
 

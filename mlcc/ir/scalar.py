@@ -19,7 +19,7 @@ import numpy as np
 from mlcc.errors import ShapeError
 from mlcc.ir import index as ix
 from mlcc.ir.index import Atom, Bindings, Dim, Index
-from mlcc.ir.primitives import PREDICATES, REFERENCES, REINTERPRETED, identity_of
+from mlcc.ir.primitives import FIXED_RESULTS, PREDICATES, REFERENCES, REINTERPRETED, identity_of
 from mlcc.ir.types import DType
 
 Number: TypeAlias = bool | int | float
@@ -324,7 +324,7 @@ def call(name: str, *operands: Operand) -> Scalar:
     if len(dtypes) != 1:
         raise ShapeError(f"{name} needs operands of one type", found=" and ".join(map(str, dtypes)))
     arguments = tuple(operand if isinstance(operand, Scalar) else literal(operand, dtypes[0]) for operand in operands)
-    dtype = DType.BOOL if name in PREDICATES else DType.FLOAT32 if name == "random" else dtypes[0]
+    dtype = DType.BOOL if name in PREDICATES else FIXED_RESULTS.get(name, dtypes[0])
     if name in ("to_bits", "from_bits"):
         dtype = REINTERPRETED[dtype]
     if name == "where" and isinstance(arguments[0], Literal):
@@ -343,7 +343,7 @@ def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
 
 
 def cast(value: Scalar, dtype: DType) -> Scalar:
-    """Converts to the arithmetic type of `dtype`. Only `round_to_float16` and its sibling round to a half type."""
+    """Converts to the arithmetic type of `dtype`. Only `round_to_float16` and its siblings round to a narrow type."""
     dtype = dtype.arithmetic
     if value.dtype is dtype:
         return value

@@ -21,7 +21,7 @@ MAX_STORED_BYTES = 2**38  # Of one tensor in a GPU's memory.
 class DType(Enum):
     """An element type, named as NumPy names it.
 
-    The two half types only store. Arithmetic on them is done in float32, and a value that never leaves its
+    The half and float8 types only store. Arithmetic on them is done in float32, and a value that never leaves its
     kernel is never rounded. So narrowing a tensor costs no casts, and sums and squares cannot overflow on the way.
     """
 
@@ -34,6 +34,8 @@ class DType(Enum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    FLOAT8_E4M3 = "float8_e4m3fn"
+    FLOAT8_E5M2 = "float8_e5m2"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -45,12 +47,17 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.value, self.value))
         return dtype
 
     @property
     def bytes(self) -> int:
         return self.numpy.itemsize
+
+    @cached_property
+    def largest(self) -> float:
+        """The greatest finite value of a float type."""
+        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call]
 
     @property
     def is_float(self) -> bool:
@@ -65,9 +72,13 @@ class DType(Enum):
         return self in (DType.FLOAT16, DType.BFLOAT16)
 
     @property
+    def is_float8(self) -> bool:
+        return self in (DType.FLOAT8_E4M3, DType.FLOAT8_E5M2)
+
+    @property
     def arithmetic(self) -> DType:
         """The type that values of this one are computed in."""
-        return DType.FLOAT32 if self.is_half else self
+        return DType.FLOAT32 if self.is_half or self.is_float8 else self
 
     def __repr__(self) -> str:
         return self.value

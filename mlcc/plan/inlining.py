@@ -62,10 +62,14 @@ class Inliner:
 
         self.computed[node] = None
         inputs = [self.tensor(operand) for operand in node.inputs]
-        if node in self.group.products:
+        if self.group.absorption and node in self.group.products:
+            # Small integers may have been multiplied as floats.
+            total = sc.cast(
+                accumulator(self.group.products.index(node), self.group.absorption.format.sum_dtype), node.dtype
+            )
             if not isinstance(node.op, ops.Conv):
-                return accumulator(self.group.products.index(node))
-            total = self._sparse_sum(node.op, index) if node.op.sparse else ACCUMULATOR
+                return total
+            total = self._sparse_sum(node.op, index) if node.op.sparse and node.dtype.is_float else total
             return total + inputs[2][index[-1:]] if inputs[2:] else total
         if isinstance(node.op, ops.Conv):
             inputs[1] = self._filters(node.inputs[1])

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
 
 from mlcc.errors import InternalError
-from mlcc.ir import Array, Node, ops
+from mlcc.ir import Array, DType, Node, TensorType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
 from mlcc.ir.ops.windows import read_window
 from mlcc.ir.strided import stride_along
+from mlcc.ir.types import widen
 from mlcc.plan.absorption import Absorption, InMemory
+from mlcc.plan.constants import unpacking_of
 from mlcc.plan.inlining import Inliner
-from mlcc.plan.storage import weight_storage
-from mlcc.problems import ACCUMULATOR, AttentionProblem, Gemm, Image, Operand, Patches, Problem, Strided, Weights
+from mlcc.plan.storage import Storage, weight_storage
+from mlcc.problems import (
+    ACCUMULATOR,
+    AttentionProblem,
+    Codes,
+    Gemm,
+    Image,
+    Operand,
+    Patches,
+    Problem,
+    Strided,
+    Weights,
+    extent_of,
+)
 
 
 class MatrixLowering:
@@ -36,14 +53,16 @@ class MatrixLowering:
         batch, row, column, depth = axes
         leading = ix.unflatten(batch, batches)
 
-        def right_operand(node: Node) -> Operand:
+        def right_operand(product: Node) -> Operand:
+            node = first_right if product is self.anchor else product.inputs[1]
+            if unpacking := unpacking_of(product):
+                return self._codes(node, unpacking, batch, column, depth)
             if node.array is None or node.shape[:-2] not in (tuple(batches), (1,) * len(batches)):
-                return self._operand(self.inliner.tensor(node)[(*leading, depth, column)], column, depth)
+                return self._operand(self.inliner.tensor(node)[(*leading, depth, column)], column, depth, is_right=True)
             return self._weights(node.array.reshape(-1, *node.array.shape[-2:]).swapaxes(1, 2), batch, column, depth)
 
         left = self._operand(self.inliner.tensor(x)[(*leading, row, depth)], row, depth)
-        rights = [first_right, *(sibling.inputs[1] for sibling in self.inliner.group.products[1:])]
-        return self._gemm(axes, left, tuple(map(right_operand, rights)), (*leading, row, column))
+        return self._gemm(axes, left, tuple(map(right_operand, self.inliner.group.products)), (*leading, row, column))
 
     def _convolution(self, op: ops.Conv) -> Gemm:
         x, weights = self.operands[:2]
@@ -55,9 +74,10 @@ class MatrixLowering:
         pixel = ix.unflatten(row, pixels)
 
         source = self.inliner.element(x, ix.axes_of(x.shape))
-        image = Image.of(source, x.shape, op, self.vector) if self._is_in_format(source) else None
+        image = Image.of(source, x.shape, op, self.vector) if self._is_in(source, self.format.dtype) else None
         # The depth follows the input's memory, which for an image from outside is channels first.
-        channels_first = image is None and not _has_adjacent_channels(source, x.shape)
+        unpacking = unpacking_of(self.anchor)
+        channels_first = image is None and not unpacking and not _has_adjacent_channels(source, x.shape)
         order = [len(window) - 1, *range(len(window) - 1)] if channels_first else list(range(len(window)))
         digits = ix.unflatten(depth, [window[axis] for axis in order])
         *taps, channel = (digits[order.index(axis)] for axis in range(len(window)))
@@ -69,8 +89,12 @@ class MatrixLowering:
             left = Operand(element, image, patches)
 
         channel_out = group * filters + column
-        if weights.array is None:
-            right = self._operand(self.inliner.tensor(weights)[(channel_out, *taps, channel)], column, depth)
+        if unpacking:
+            right = self._codes(weights, unpacking, group, column, depth)
+        elif weights.array is None:
+            right = self._operand(
+                self.inliner.tensor(weights)[(channel_out, *taps, channel)], column, depth, is_right=True
+            )
         else:
             ordered = weights.array.transpose(0, *(1 + axis for axis in order))
             right = self._weights(ordered.reshape(op.groups, ix.concrete(filters), -1), group, column, depth)
@@ -113,17 +137,46 @@ class MatrixLowering:
     # ---- Operands ----
 
     def _weights(self, array: Array, batch: Index, column: Index, depth: Index) -> Operand:
-        storage = weight_storage(array.astype(self.format.dtype.numpy, copy=False))
+        storage = weight_storage(array.astype(self.format.right_dtype.numpy, copy=False))
         is_batched = len(array) > 1
         element = self.inliner.load(storage, (batch if is_batched else 0, column, depth))
         return Operand(element, Weights(self.inliner.slot(storage.buffer), is_batched))
 
-    def _operand(self, element: sc.Scalar, outer: Index, depth: Index) -> Operand:
-        return Operand(element, Strided.of(element, outer, depth, self.vector) if self._is_in_format(element) else None)
+    def _codes(self, weights: Node, unpacking: Node, batch: Index, column: Index, depth: Index) -> Operand:
+        inliner, op, columns = self.inliner, cast(ops.Unpack, unpacking.op), ix.upper(extent_of(column))
+        codes, parameters, *codebook = (np.asarray(operand.array) for operand in unpacking.inputs)
+        arrays = [x.reshape(-1, columns, *x.shape[1:]) for x in (codes, _narrowed(parameters, self.format.dtype))]
+        storages = [weight_storage(array) for array in (*arrays, *codebook)]
+        is_batched = len(codes) > columns
 
-    def _is_in_format(self, element: sc.Scalar) -> bool:
+        def tensor(storage: Storage, *leading: Index) -> ops.Tensor:
+            stored = TensorType(storage.buffer.dtype, storage.shape[len(leading) :])
+            return ops.Tensor(stored, lambda at: inliner.load(storage, (*leading, *at)))
+
+        matrices = [tensor(storage, batch if is_batched else 0) for storage in storages[:2]]
+        element = op.element([*matrices, *map(tensor, storages[2:])], (column, depth))
+        inliner.computed.update(dict.fromkeys((unpacking, weights)))
+        slots = [inliner.slot(storage.buffer) for storage in storages]
+        has_zero = parameters.shape[-1] == 2
+        return Operand(element, Codes(slots[0], is_batched, op, slots[1], has_zero, slots[2] if codebook else None))
+
+    def _operand(self, element: sc.Scalar, outer: Index, depth: Index, *, is_right: bool = False) -> Operand:
+        is_in_format = self._is_in(element, self.format.right_dtype if is_right else self.format.dtype)
+        return Operand(element, Strided.of(element, outer, depth, self.vector) if is_in_format else None)
+
+    def _is_in(self, element: sc.Scalar, dtype: DType) -> bool:
         """Whether it is a load that needs no converting."""
-        return isinstance(element, sc.Load) and self.inliner.slots[element.buffer].dtype is self.format.dtype
+        return isinstance(element, sc.Load) and self.inliner.slots[element.buffer].dtype is dtype
+
+
+def _narrowed(parameters: Array, dtype: DType) -> Array:
+    """Scales and zero points in the type of their weights, if that leaves the error of a rounded weight."""
+    with np.errstate(over="ignore"):
+        narrow = parameters.astype(dtype.numpy)
+    scales, zeros = widen(parameters[..., 0]), widen(parameters[..., 1:])
+    allowed = 2.0 ** (-8 if dtype is DType.BFLOAT16 else -11) * np.maximum(np.abs(scales), np.abs(scales).mean())
+    is_close = (np.abs(widen(narrow[..., 0]) - scales) <= allowed).all() and (narrow[..., 1:] == zeros).all()
+    return narrow if is_close else widen(parameters)
 
 
 def _has_adjacent_channels(element: sc.Scalar, shape: ix.Shape) -> bool:

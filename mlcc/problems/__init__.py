@@ -10,7 +10,7 @@ from mlcc.problems.base import ACCUMULATOR, Access, Problem, Slot, Store, Work, 
 from mlcc.problems.formats import Format
 from mlcc.problems.gemm import Gemm
 from mlcc.problems.nests import LoopNest, RowNest
-from mlcc.problems.operands import Image, Operand, Patches, Strided, Weights
+from mlcc.problems.operands import Codes, Image, Operand, Patches, Strided, Weights
 from mlcc.problems.recurrence import RecurrenceProblem
 from mlcc.problems.sequences import (
     ScanProblem,
@@ -25,6 +25,7 @@ __all__ = [
     "ACCUMULATOR",
     "Access",
     "AttentionProblem",
+    "Codes",
     "Format",
     "Gemm",
     "Image",

@@ -22,9 +22,9 @@ from mlcc.problems.formats import Format
 from mlcc.problems.keys import Part, tagged
 
 
-def accumulator(number: int) -> sc.Scalar:
+def accumulator(number: int, dtype: DType = DType.FLOAT32) -> sc.Scalar:
     """Stands for one of a matrix kernel's own sums, in the epilogue."""
-    return sc.argument(number, DType.FLOAT32)
+    return sc.argument(number, dtype)
 
 
 ACCUMULATOR = accumulator(0)

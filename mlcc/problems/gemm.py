@@ -15,7 +15,7 @@ from mlcc.ir.types import Array
 from mlcc.problems.base import Problem, count_points
 from mlcc.problems.formats import Format
 from mlcc.problems.keys import Part
-from mlcc.problems.operands import Image, Operand, Strided, Weights
+from mlcc.problems.operands import Codes, Image, Operand, Strided, Weights
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Gemm(Problem):
     """`accumulator(i)` is the sum over `depth` of `left * rights[i]`. A convolution is an implicit GEMM.
 
     `left` is in terms of batch, row and depth, the rights of batch, column and depth, and the stores of batch, row,
-    column and the accumulators. Only a right operand is ever `Weights`, and only `left` an `Image`.
+    column and the accumulators. Only a right operand is ever `Weights` or `Codes`, and only `left` an `Image`.
     """
 
     format: Format
@@ -73,14 +73,16 @@ class Gemm(Problem):
 
     @property
     def weight_slots(self) -> tuple[int, ...]:
-        return tuple(right.layout.buffer for right in self.rights if isinstance(right.layout, Weights))
+        return tuple(right.layout.buffer for right in self.rights if isinstance(right.layout, Weights | Codes))
 
     def accumulators(self, evaluator: Evaluator) -> Sequence[Array]:
         left = self.left.matrices(evaluator, self.row, self.depth)
         return [left @ right.matrices(evaluator, self.column, self.depth).mT for right in self.rights]
 
     def typical_magnitudes(self, sizes: Sizes) -> Mapping[int, float]:
-        return dict.fromkeys(self.weight_slots, 1 / math.sqrt(max(count_points([self.depth], sizes), 1)))
+        typical = 1 / math.sqrt(max(count_points([self.depth], sizes), 1))
+        codes = [right.layout for right in self.rights if isinstance(right.layout, Codes)]
+        return dict.fromkeys(self.weight_slots, typical) | {x.parameters: typical / x.op.middle for x in codes}
 
     def multiply_adds(self, sizes: Sizes | None = None) -> int:
         return count_points((*self.variables(), self.depth), sizes) * len(self.rights)

@@ -15,7 +15,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator
 from mlcc.ir.index import Dim, Index
-from mlcc.ir.ops import Conv, Window
+from mlcc.ir.ops import Conv, Unpack, Window
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
 from mlcc.problems.base import count_points, extent_of
@@ -119,6 +119,28 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Codes:
+    """Quantised weights, as the inputs of `op` in buffers of their own, which a template may repack.
+
+    The codes and the parameters both start with the axes `[1 or batches, outer]`.
+    """
+
+    buffer: int
+    batched: bool
+    op: Unpack
+    parameters: int
+    has_zero: bool  # Whether a zero point follows each scale.
+    codebook: int | None
+
+    tag = "Codes"
+
+    @property
+    def key(self) -> str:
+        packing = self.op.bits, self.op.group, self.parameters, self.has_zero, self.codebook
+        return tagged(self.tag, self.buffer, self.batched, *packing)
+
+
+@dataclass(frozen=True)
 class Patches:
     """The input of a convolution that is no `Image`, for a template that evaluates each of its elements just once.
 
@@ -140,7 +162,7 @@ class Operand:
     """A matrix. `element` always says what it holds; `layout`, if there is one, allows copying it in bulk."""
 
     element: sc.Scalar
-    layout: Strided | Image | Weights | None = None
+    layout: Strided | Image | Weights | Codes | None = None
     patches: Patches | None = None
 
     @property
@@ -152,7 +174,8 @@ class Operand:
         outers = evaluator.index(outer).reshape(1, -1, 1)
         depths = np.arange(count_points([depth], evaluator.sizes))
         values = evaluator.over({outer: outers, depth: depths}).scalar(self.element)
-        return np.broadcast_to(values, np.broadcast_shapes(values.shape, outers.shape, depths.shape)).astype(np.float32)
+        exact = np.float32 if self.element.dtype.is_float else np.float64  # Sums of bytes can pass 2^24.
+        return np.broadcast_to(values, np.broadcast_shapes(values.shape, outers.shape, depths.shape)).astype(exact)
 
 
 def _linear_load(element: sc.Scalar, variables: Sequence[Index]) -> tuple[int, Index, list[Dim]] | None:

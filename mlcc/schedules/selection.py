@@ -16,6 +16,7 @@ from mlcc.schedules.buckets import bucket_variants, work_dimension, worth_varian
 from mlcc.schedules.database import Database
 from mlcc.schedules.ranking import bad_schedules, ranked
 from mlcc.schedules.tasks import Task, plan_key, tasks_of
+from mlcc.schedules.tying import tie_tables
 from mlcc.targets.executable import Candidate, Chooser, Executable, Launch, Variant
 from mlcc.targets.template import KernelCode
 
@@ -53,7 +54,7 @@ def schedule_plan(
     if vet is not Vetting.NONE:
         chosen = _without_spills(plan, chosen, database, vet)
     launches = (Launch(kernel, work_dimension(kernel.problem), chosen[kernel.problem]) for kernel in plan.kernels)
-    return Executable(plan, tuple(launches))
+    return Executable(plan, tie_tables(list(launches), database.backend))
 
 
 def _usable(database: Database, problem: Problem) -> list[Candidate]:

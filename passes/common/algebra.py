@@ -13,7 +13,7 @@ import numpy as np
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
-from mlcc.ir.primitives import COMMUTATIVE, PREDICATES
+from mlcc.ir.primitives import COMMUTATIVE, PREDICATES, QUANTISING
 from mlcc.ir.scalar import Call, Holds, IndexValue, Literal, Scalar
 from mlcc.ir.types import DType
 
@@ -21,6 +21,7 @@ from mlcc.ir.types import DType
 CHEAP = PREDICATES | {
     "add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "where", "cast",
     "bit_and", "bit_or", "bit_xor", "bit_not", "round_to_float16", "round_to_bfloat16", "to_bits", "from_bits",
+    "nearest_integer",
 }  # fmt: skip
 
 COMPARISONS = ("equal", "less", "less_equal")
@@ -53,6 +54,10 @@ def is_cheap(expression: Scalar) -> bool:
     return all(call.name in CHEAP for call in calls_in(expression))
 
 
+def quantises(expression: Scalar) -> bool:
+    return any(call.name in QUANTISING for call in calls_in(expression))
+
+
 def is_moderate(factor: sc.Number) -> bool:
     """Whether a factor is so far from overflow and underflow that it does not matter when it is applied."""
     return 2.0**-24 <= abs(factor) <= 2.0**24
@@ -60,7 +65,7 @@ def is_moderate(factor: sc.Number) -> bool:
 
 def is_rounding(call: Call) -> bool:
     """Whether it takes a float to a whole number, or finds what that leaves over."""
-    gives_integer = call.name in ("cast", "to_bits") and call.dtype.is_integer
+    gives_integer = call.name in ("cast", "to_bits", "nearest_integer") and call.dtype.is_integer
     rounds = gives_integer or call.name in ("floor", "ceil", "round", "remainder")
     return rounds and call.arguments[0].dtype.is_float
 

@@ -16,6 +16,7 @@ import numpy as np
 from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.primitives import QUANTISING
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common.algebra import calls_in
 from mlcc.passes.common.handover import Handover
@@ -30,7 +31,7 @@ _SAMPLED_ELEMENTS = 1 << 12
 
 _KEEPS_SIZE = frozenset({
     "add", "subtract", "maximum", "minimum", "where", "negate", "abs", "floor", "ceil", "round", "cast",
-    "round_to_float16", "round_to_bfloat16", "bit_or", "bit_xor", "shift_left", "shift_right",
+    "round_to_float16", "round_to_bfloat16", "bit_or", "bit_xor", "shift_left", "shift_right", *QUANTISING,
 })  # fmt: skip
 
 
@@ -123,6 +124,9 @@ def _of_node(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
             return magnitudes_within(node, formula, inputs)[formula]
         case ops.MatMul() | ops.Conv():
             return _of_product(node, inputs)
+        case ops.Unpack() as op:
+            first_rows = op.reference([np.asarray(operand.array)[:16] for operand in node.inputs], {})
+            return _of_constant(_root_mean_square(ops.Constant(first_rows)), node.dtype)
         case ops.Attention():
             return _of_layer(1, inputs[2].counted)
         case ops.Recurrence():
@@ -209,6 +213,8 @@ def _of_call(call: Call, operands: Sequence[Magnitude]) -> Magnitude:
     match call.name, call.arguments[-1]:
         case _ if call.dtype is DType.BOOL:
             pass
+        case "add" | "subtract", _ if call.dtype is DType.INT32 and first.learned:
+            return first  # What is taken from a layer's integer sums is large, but no count.
         case "multiply" | "unfused_multiply", _:
             return _times(first, last)
         case "divide", _:

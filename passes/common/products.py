@@ -19,6 +19,11 @@ from mlcc.passes.common.scaling import may_fold
 PRODUCTS = (ops.MatMul, ops.Conv, ops.Attention, ops.Recurrence)
 
 
+def multiplies_codes(node: Node) -> bool:
+    """Whether it is a product of bytes or of float8, whose sums are far larger than the values that they stand for."""
+    return isinstance(node.op, ops.MatMul | ops.Conv) and node.dtype.bytes > 1 == node.inputs[0].dtype.bytes
+
+
 def matrix_operands(node: Node) -> tuple[Node, ...]:
     """The inputs that are multiplied in the precision's format. A node that is not a product has none."""
     if isinstance(node.op, ops.Recurrence):
@@ -38,7 +43,7 @@ class Layer:
 
     @staticmethod
     def of(node: Node) -> Layer | None:
-        if not isinstance(node.op, ops.MatMul | ops.Conv) or not node.dtype.is_float:
+        if not isinstance(node.op, ops.MatMul | ops.Conv) or not node.dtype.is_float or multiplies_codes(node):
             return None
         arrays = [operand.array for operand in node.inputs[1:] if operand.array is not None and operand.array.size]
         if len(arrays) != len(node.inputs) - 1:

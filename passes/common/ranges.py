@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from mlcc.ir import Array, Graph, Node, ops
+from mlcc.ir import Array, DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.ir.types import widen
 from mlcc.passes.common.handover import Handover
-from mlcc.passes.common.products import PRODUCTS
+from mlcc.passes.common.products import PRODUCTS, multiplies_codes
 
 # float16 ends at 65504, and a sum with a number of this size has already lost its fraction.
 HUGE = 2.0**12
@@ -52,7 +52,8 @@ def huge_nodes(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         match node.op:
             case ops.Elementwise(expression=expression) | ops.Generate(expression=expression):
-                found = _may_be_huge(expression, [is_huge(operand) for operand in node.inputs])
+                sums = [position for position, operand in enumerate(node.inputs) if _is_sums(operand)]
+                found = _may_be_huge(expression, [is_huge(operand) for operand in node.inputs], sums)
             case ops.Input(label=Handover(is_huge=found)):
                 pass
             case ops.View(fill=Scalar() as fill) if _may_be_huge(fill, []):
@@ -64,10 +65,26 @@ def huge_nodes(graph: Graph) -> set[Node]:
     return huge
 
 
-def _may_be_huge(expression: Scalar, arguments: Sequence[bool]) -> bool:
+def _is_sums(node: Node) -> bool:
+    """Whether it is a product of codes, or one that has yet to be rescaled."""
+    is_raw = node.dtype is DType.INT32 and isinstance(node.op, ops.View | ops.Elementwise)
+    return multiplies_codes(node) or (is_raw and multiplies_codes(node.inputs[0]))
+
+
+def _may_be_huge(expression: Scalar, arguments: Sequence[bool], sums: Container[int] = ()) -> bool:
+    """The arguments at the positions `sums` are huge until they meet their scale."""
     huge: dict[Scalar, bool] = {}
+    unscaled: set[Scalar] = set()
     for node in sc.walk(expression):
+        keeps_size = isinstance(node, Call) and node.name in ("add", "subtract", "cast")
+        if (isinstance(node, sc.Argument) and node.position in sums) or (keeps_size and node.operands[0] in unscaled):
+            unscaled.add(node)
+
         match node:
+            case _ if node in unscaled:
+                found = True
+            case Call(name="multiply", arguments=(x, y)) if x in unscaled:
+                found = huge[y]
             case Literal(value=value):
                 found = HUGE < abs(value) < math.inf
             case sc.Argument(position=position):

@@ -14,7 +14,7 @@ from enum import IntEnum
 
 from mlcc.ir import DType, Graph, Node, ops
 from mlcc.ir import scalar as sc
-from mlcc.ir.primitives import APPROXIMATED
+from mlcc.ir.primitives import APPROXIMATED, QUANTISING
 from mlcc.ir.scalar import Call, Literal, Scalar
 from mlcc.passes.common.algebra import COMPARISONS, calls_in, is_rounding, is_threshold
 from mlcc.passes.common.handover import Handover
@@ -168,7 +168,7 @@ def _needs_within(formula: Scalar, need: Need, within: Mapping[Scalar, Magnitude
 
 def _is_sensitive(call: Call) -> bool:
     is_test = call.name in (*COMPARISONS, "sign") or (call.name == "cast" and call.dtype is DType.BOOL)
-    is_steep = is_rounding(call) or _is_phase(call) or call.name in (*_PERIODIC, "exp")
+    is_steep = is_rounding(call) or _is_phase(call) or call.name in (*_PERIODIC, *QUANTISING, "exp")
     return call.arguments[0].dtype.is_float and (is_test or is_steep)
 
 
@@ -187,8 +187,11 @@ def _own_need(call: Call, formula: Scalar, operands: list[Magnitude]) -> Need:
         return _need_of_angle(operands[0])
     if _is_phase(call):
         return Need.STRICT_PRODUCTS
+    if (
+        call.name in QUANTISING
+    ):  # It is noise by design. Only where no layer is in front can its steps match the file's.
+        return Need.NOTHING if operands[0].learned else Need.WIDE_LAYERS
     if is_rounding(call):
-        # Quantising is noise by design, and follows every layer of a quantised network.
         return Need.WIDE_LAYERS if _quantises(call, formula) else Need.STRICT_PRODUCTS
 
     variables = {operand for operand in call.arguments if not isinstance(operand, Literal)}
@@ -211,7 +214,7 @@ def _need_of_angle(angle: Magnitude) -> Need:
 
 
 def _quantises(call: Call, formula: Scalar) -> bool:
-    """Whether the call is part of rounding to the nearest byte."""
+    """Whether the call is part of rounding to the nearest byte, as an image's pixels are."""
     casts = (cast for cast in calls_in(formula) if cast.name == "cast" and cast.dtype.is_integer)
     chains = (calls_in(cast) for cast in casts if cast.dtype.bytes == 1)
     return any(call in chain and any(step.name == "round" for step in chain) for chain in chains)

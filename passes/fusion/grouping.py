@@ -22,6 +22,7 @@ from mlcc.passes.fusion import prologues
 from mlcc.passes.fusion.pieces import pieces_of
 from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
 from mlcc.plan.absorption import Absorption, InMemory, Prologue
+from mlcc.plan.constants import weights_form
 from mlcc.plan.groups import Fusion, Group, Kind
 from mlcc.targets.backend import Backend
 
@@ -33,7 +34,7 @@ _MOST_LAZY_COST = 96  # Scalar operations, past which a formula is worth a kerne
 _MOST_REPEATED_COST = 12  # The same, if its reader evaluates each element many times.
 
 _POINTWISE = ops.Elementwise | ops.BatchNorm
-_LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate
+_LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate | ops.Unpack
 
 
 def fuse(graph: Graph, backend: Backend, sensitivity: Sensitivity, *, enabled: bool = True) -> Fusion:
@@ -226,11 +227,11 @@ class _Grouping:
     # ---- Matrix operators, and their prologues ----
 
     def _place_matrix(self, node: Node, offer: Absorption) -> None:
-        first, *others = node.inputs
-        likeness = node.op, offer.format, first, *(operand.type for operand in others)
+        form = weights_form(node)
+        likeness = node.op, offer.format, node.inputs[0], form
         group = self.matrix_groups.get(likeness)
         # A sibling joins a kernel that is already placed, so all that it adds must be there from the start.
-        can_join = isinstance(node.op, ops.MatMul) and all(operand.array is not None for operand in others)
+        can_join = isinstance(node.op, ops.MatMul) and form is not None
         if group and can_join and len(group.products) < offer.most_products and self._has_room(group):
             self._join(group, node, ix.axes_of(node.shape))
         else:

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from mlcc.ir import Graph, Node, ops
 from mlcc.ir import index as ix
+from mlcc.passes.common.packed import is_packed
 from mlcc.plan.absorption import Absorption, Prologue
 from mlcc.plan.groups import Group, Kind
 
@@ -26,7 +27,7 @@ def widely_shared(graph: Graph, operands: Iterable[Node], lazy: Container[Node])
     found: dict[Node, None] = {}
     pending = list(operands)
     while pending:
-        if (node := pending.pop()) not in lazy:
+        if (node := pending.pop()) not in lazy or is_packed(node):
             continue
         if len(graph.users.get(node, ())) >= _MANY_READERS:
             found[node] = None

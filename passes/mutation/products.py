@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 from mlcc.ir import Builder, DType, Graph, Node, TensorType, ops
 from mlcc.ir import index as ix
+from mlcc.passes.common.packed import is_packed
+from mlcc.passes.common.products import multiplies_codes
 
 Extents: TypeAlias = tuple[int, ...]
 
@@ -69,9 +71,11 @@ class Product:
 
 
 def cut(graph: Graph) -> Iterator[tuple[Node, Product]]:
-    """Each product that has mutants: its sizes are static, neither 0 nor huge, and it sums in float32."""
+    """Each product that has mutants: its sizes are static, neither 0 nor huge, and it multiplies plain floats."""
     for node in graph.nodes:
         if not isinstance(node.op, ops.Conv | ops.MatMul) or node.dtype.arithmetic is not DType.FLOAT32:
+            continue
+        if multiplies_codes(node) or is_packed(node.inputs[1]):
             continue
 
         windows = node.op.windows if isinstance(node.op, ops.Conv) else ()

@@ -10,6 +10,7 @@ from mlcc.errors import InternalError
 from mlcc.ir import Array, Builder, Graph, Node, ops
 from mlcc.ir.interpreter import evaluate_node
 from mlcc.passes.common.aliases import with_aliases
+from mlcc.passes.common.packed import encoding_of
 from mlcc.passes.substitution.bridge import Bridge, Reading
 from mlcc.passes.substitution.matching import Match, checked, shipped_rules
 from mlcc.passes.substitution.operators import SeamedType, attribute_of, lower
@@ -87,7 +88,9 @@ class Edit:
         for rule in merging_rules():
             for bindings in unify(rule.source, [first, second], self.read, {}):
                 joined = variables(*(term for term in subterms(*rule.target) if term.operator == "concat"))
-                if all(self._is_weight(bindings[term]) for term in joined) and (match := checked(rule, bindings)):
+                parts = [bindings[term] for term in joined]
+                are_weights = all(map(self._is_weight, parts)) or _are_packed_alike(parts)
+                if are_weights and (match := checked(rule, bindings)):
                     return rule, self.apply(match)[0].inputs[0]
         return None
 
@@ -126,6 +129,12 @@ class Edit:
         if not weight.op.only_moves_data and all(array.any() for array in arrays):
             self.computed_weights.append(value)
         return value
+
+
+def _are_packed_alike(weights: Sequence[Node]) -> bool:
+    """Constant folding joins such weights."""
+    encodings = set(map(encoding_of, weights))
+    return len(encodings) == 1 and None not in encodings
 
 
 def _is_sparse(op: ops.Op) -> bool:

@@ -13,10 +13,12 @@ import numpy as np
 
 from mlcc.ir import Builder, Graph, Node, ops
 from mlcc.ir import scalar as sc
+from mlcc.ir.evaluate import concrete_shape
 from mlcc.ir.graph import merged_origins
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in, with_replaced
 from mlcc.passes.common.formulas import compact
+from mlcc.passes.common.packed import encoding_of
 from mlcc.passes.common.products import Layer, affine_steps
 from mlcc.passes.search.moves import Rewrite
 from mlcc.passes.substitution.bridge import Bridge
@@ -60,7 +62,8 @@ def _merge_key(branch: _Branch) -> Hashable:
     product, weights = branch.layer.product, branch.layer.weights
     batch = weights.shape[:-2] if isinstance(product.op, ops.MatMul) else ()
     is_aligned = branch.layer.filters % _ALIGNMENT == 0
-    return product.inputs[0], product.op, weights.dtype, batch, branch.activation, branch.result.dtype, is_aligned
+    storage = weights.dtype, encoding_of(product.inputs[1])
+    return product.inputs[0], product.op, storage, batch, branch.activation, branch.result.dtype, is_aligned
 
 
 def _merge(edit: Edit, layers: Sequence[list[Node]], rewrites: list[Rewrite]) -> list[Node]:
@@ -99,13 +102,20 @@ def _steps(edit: Edit, branch: _Branch, biased: bool) -> list[Node]:
 
 
 def _branch_of(graph: Graph, product: Node) -> _Branch | None:
-    layer = Layer.of(product)
+    layer = Layer.of(product) or _packed_layer(product)
     if layer is None or (isinstance(product.op, ops.Conv) and product.op.groups != 1):
         return None
     if any(operand.dtype is not product.dtype or 0 in operand.shape for operand in product.inputs[:2]):
         return None
     branch = _with_epilogue(layer, graph.only_user(product)) or _Branch(layer, sc.argument(0, product.dtype), product)
     return None if _has_epilogue(graph, branch.result) or _is_output(graph, branch.result) else branch
+
+
+def _packed_layer(product: Node) -> Layer | None:
+    """Merging changes no weight, so zeros of the same shape stand in for them."""
+    if not isinstance(product.op, ops.MatMul) or encoding_of(weights := product.inputs[1]) is None:
+        return None
+    return Layer(product, np.broadcast_to(np.zeros((), weights.dtype.numpy), concrete_shape(weights.shape, {})), None)
 
 
 def _with_epilogue(layer: Layer, reader: Node | None) -> _Branch | None:

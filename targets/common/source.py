@@ -9,6 +9,8 @@ from mlcc.ir.types import DType
 
 C_TYPES = {
     DType.BOOL: "bool",
+    DType.FLOAT8_E4M3: "Float8E4M3",
+    DType.FLOAT8_E5M2: "Float8E5M2",
     DType.FLOAT16: "Half",
     DType.BFLOAT16: "BFloat16",
     DType.FLOAT32: "float",

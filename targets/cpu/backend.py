@@ -28,14 +28,16 @@ from mlcc.targets.cpu.templates.long_rows import LongRowsTemplate
 from mlcc.targets.cpu.templates.loop_nest import LoopNestTemplate
 from mlcc.targets.cpu.templates.recurrence import Recurrence
 from mlcc.targets.cpu.templates.row_nest import RowNestTemplate
+from mlcc.targets.cpu.templates.unpacking import UnpackingGemm
 from mlcc.targets.cpu.templates.winograd import WinogradTemplate
 from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
 from mlcc.targets.measuring import Build
 from mlcc.targets.spelling import c_identifier
 
 TEMPLATES: tuple[type[CpuTemplate[Any]], ...] = (
-    GemmTemplate, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence, LoopNestTemplate, RowNestTemplate,
-    LongRowsTemplate, sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
+    GemmTemplate, UnpackingGemm, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence, LoopNestTemplate,
+    RowNestTemplate, LongRowsTemplate,
+    sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
 )  # fmt: skip
 
 
@@ -62,7 +64,8 @@ class CpuBackend(Backend[CpuKernel]):
         return f"{costs.CORES} cores at {costs.CLOCK_GHZ} GHz"
 
     def peak_tflops(self, format: Format) -> float:
-        return round(2 * costs.MULTIPLY_ADDS_PER_CYCLE * self.level.lanes * costs.CORES * costs.CLOCK_GHZ / 1e3, 3)
+        terms = self.level.lanes * (4 if format is Format.INT8 else 1)
+        return round(2 * costs.MULTIPLY_ADDS_PER_CYCLE * terms * costs.CORES * costs.CLOCK_GHZ / 1e3, 3)
 
     @property
     def cache_bytes(self) -> int:

@@ -54,7 +54,11 @@ class CudaBackend(Backend[CudaKernel]):
         card = self.architecture
         if format is Format.FLOAT32:
             return round(2 * card.float32_lanes * card.multiprocessors * card.clock_ghz / 1e3, 1)
-        return card.tensor_tflops / (2 if format is Format.TFLOAT32 else 1)
+        return card.tensor_tflops * 2 / format.dtype.bytes
+
+    @property
+    def multiplies_float8(self) -> bool:
+        return self.architecture.capability >= 89
 
     @property
     def cache_bytes(self) -> int:

@@ -50,6 +50,7 @@ def test_the_records_add_up(b):
         "attention",
         "fold-scales",
         "substitution",
+        "requantising",
         "mixed-precision",
     ]
     assert (records[0].nodes_before, records[-1].nodes_after) == (graph.operation_count, result.operation_count)

@@ -44,10 +44,10 @@ class Bench(Builder):
         for node in nodes:
             self.outputs[f"{name}_{len(self.outputs)}"] = node
 
-    def check(self, choose=None, sizes=({},), precision=Precision.FP32, compare=None):
+    def check(self, choose=None, sizes=({},), precision=Precision.FP32, compare=None, **settings):
         """Runs at each of the sizes, and compares every output with the interpreter's."""
         graph = self.finish(self.outputs)
-        model, _ = load_graph(graph, precision=precision, choose=choose)
+        model, _ = load_graph(graph, precision=precision, choose=choose, **settings)
         with model:
             for given in sizes:
                 self._compare(graph, model, given, compare or assert_close)

@@ -12,7 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from mlcc.ir import DType
 
-CORE_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+CORE_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType if not dtype.is_float8}
 _NOT_NUMBERS = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128}
 
 # Cases whose expected values a correct compiler need not reproduce, by a pattern for their names.

@@ -20,7 +20,7 @@ def optimise(graph, options, observe=None):
     """The graph after the passes, without the search, and what each pass did."""
     check_patterns(graph, options.keep_fp32)
     passes = PassManager(graph, observe)
-    return apply_precision(prepare(graph, options, passes), options, passes), passes.records
+    return apply_precision(prepare(graph, options, BACKEND, passes), options, passes), passes.records
 
 
 def plan_of(graph, precision=Precision.TF32, level=1, backend=BACKEND):

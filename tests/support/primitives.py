@@ -10,12 +10,13 @@ from tests.support.nests import Bench, pairs_of
 
 FUNCTIONS = "floor ceil round sqrt rsqrt exp expm1 log log1p sigmoid erf sin cos tan asin acos atan sinh cosh tanh"
 FLOAT_UNARY = [*FUNCTIONS.split(), "asinh", "acosh", "atanh", "is_nan"]
-ROUNDINGS = ["round_to_float16", "round_to_bfloat16"]
+ROUNDINGS = ["round_to_float16", "round_to_bfloat16", "round_to_float8_e4m3fn", "round_to_float8_e5m2"]
 UNARY = ["negate", "abs", "sign"]
 COMPARISONS = ["equal", "less", "less_equal", "maximum", "minimum"]
 ARITHMETIC = ["add", "subtract", "multiply", "divide", "remainder", "power"]
 BITWISE = ["bit_and", "bit_or", "bit_xor"]
 SHIFTS = ["shift_left", "shift_right"]
+INTERFACE_TYPES = [dtype for dtype in DType if not dtype.is_float8]
 INTEGERS = [dtype for dtype in DType if dtype.is_integer]
 
 
@@ -62,11 +63,26 @@ def every_function(stacked=True):
     return b
 
 
+def every_quantising():
+    """Each float8 goes through memory, with the values halfway between them. So do ties between integers."""
+    b = Bench()
+    for dtype in (DType.FLOAT8_E4M3, DType.FLOAT8_E5M2):
+        levels = np.sort(np.arange(256, dtype=np.uint8).view(dtype.numpy).astype(np.float32))
+        values = np.concatenate([levels, levels[1:] / 2 + levels[:-1] / 2, levels * 1.01, [1e9, -1e9]])
+        codes = b.map(
+            partial(sc.call, f"round_to_{dtype}"), b.tensor(DType.FLOAT32, 769, make=values.reshape), dtype=dtype
+        )
+        b.keep(str(dtype), b.cast(codes, DType.FLOAT32))
+    halves = np.concatenate([np.arange(-40, 40) / 2, [4e6, -4e6]])
+    b.keep("integers", b.call("nearest_integer", b.tensor(DType.FLOAT32, 82, make=halves.reshape)))
+    return b
+
+
 def every_cast(stacked=True):
     b = Bench()
-    for target in DType:
+    for target in INTERFACE_TYPES:
         parts = []
-        for source in DType:
+        for source in INTERFACE_TYPES:
             values = awkward(source)
             if source.is_float and target.is_integer:  # Outside the target's range, the result is undefined.
                 values = np.array([0, -0.9, 0.5, 1.5, 2.5, 100.7, *([-3.7] if target.value[0] == "i" else [])])

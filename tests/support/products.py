@@ -131,17 +131,31 @@ def sampler(template, seed):
     return choose
 
 
+def sampler_or_best(seed, **wanted):
+    """Chooses a random schedule among those with this `template` and these knobs, wherever there is one."""
+    generator = random.Random(seed)
+
+    def choose(problem, schedules):
+        own = [x for x in schedules if wanted.items() <= {"template": x.template, **x.knobs}.items()]
+        return generator.choice(own or schedules[:1])
+
+    return choose
+
+
 def best_of(template):
     """Chooses the template's best schedule wherever it has one."""
     return lambda problem, schedules: min(schedules, key=lambda schedule: schedule.template != template)
 
 
 def feeds_for(graph, sizes):
+    """Bytes take their whole range."""
     generator = np.random.default_rng(1)
-    return {
-        name: generator.integers(-1, 2, [ix.concrete(dim, sizes) for dim in node.shape]).astype(node.dtype.numpy)
-        for name, node in graph.inputs.items()
-    }
+
+    def draw(node):
+        limits = (0, 256) if node.dtype.bytes == 1 else (-1, 2)
+        return generator.integers(*limits, [ix.concrete(dim, sizes) for dim in node.shape]).astype(node.dtype.numpy)
+
+    return {name: draw(node) for name, node in graph.inputs.items()}
 
 
 def check_exactly(graph, choose, **settings):
@@ -152,7 +166,7 @@ def check_exactly(graph, choose, **settings):
             feeds = feeds_for(graph, sizes)
             outputs = run_model(model, feeds)
             for name, expected in interpret(graph, feeds).items():
-                np.testing.assert_array_equal(outputs[name].astype(np.float32), expected.astype(np.float32), name)
+                np.testing.assert_array_equal(outputs[name].astype(np.float64), expected.astype(np.float64), name)
     return program
 
 

@@ -304,10 +304,17 @@ class _Generator:
     def has_channels(self, x, least_rank=1):
         return x.rank >= least_rank and isinstance(x.shape[-1], int) and x.shape[-1] <= 64
 
+    def packed_linear(self, x, columns):
+        depth = x.shape[-1]
+        codes = self.b.constant(self.rng.integers(256, size=(columns, -(-depth // 2))), DType.UINT8)
+        scales = self.weight((columns, -(-depth // 8), 1), 20 * depth)
+        return self.b.matmul(x, self.b.move_axis(self.b.add(ops.Unpack(depth, 4, 8), codes, scales), 0, 1))
+
     def step_linear(self, x):
         if not self.has_channels(x):
             return None
-        result = self.linear(x, self.random.choice(EXTENTS))
+        columns = self.random.choice(EXTENTS)
+        result = self.packed_linear(x, columns) if columns % 3 == 0 else self.linear(x, columns)
         return self.batch_norm(result) if self.chance(0.2) else result
 
     def step_matmul(self, x):

@@ -133,10 +133,11 @@ def convert(b: Lowering, x: Node, dtype: DType) -> Node:
     return b.cast(x, dtype)
 
 
-@operator("Cast")
+@operator("Cast", narrow=True)
 def cast(b: Lowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    """`saturate` and `round_mode` concern only 8-bit floats."""
-    return convert(b, x, dtype_of(to))
+    """`saturate` and `round_mode` concern only casts to 8-bit floats."""
+    result = convert(b, x, dtype_of(to))
+    return b.map(lambda value: value, x, dtype=x.dtype) if result in b.narrow else result
 
 
 @operator("CastLike")

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from mlcc.importer.lowering import Lowering, one_of, require
 from mlcc.importer.operators import pooling
 from mlcc.importer.operators.activations import leaky_relu
 from mlcc.importer.operators.microsoft_fused import microsoft, plus
 from mlcc.importer.operators.quantisation import (
-    centred,
     dequantise,
     integer_matmul,
     quantise,
@@ -24,6 +25,14 @@ from mlcc.ir import DType, Node
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Dim
+
+_FP4 = [sign * magnitude / 12 for sign in (1, -1) for magnitude in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+]  # fmt: skip
+_BNB_CODEBOOKS = _FP4, _NF4
 
 microsoft("QuantizeLinear", narrow=True)(quantise)
 microsoft("DequantizeLinear", narrow=True)(dequantise)
@@ -82,6 +91,10 @@ def _unpacked(b: Lowering, packed: Node, bits: int, count: Dim) -> Node:
     one_of(bits, "bits", 2, 4, 8)
     each = 8 // bits
     require(packed.dtype is DType.UINT8 and ix.never_negative(packed.shape[-1] * each - count), "too few packed bytes")
+    if b.is_constant(packed):  # Folding the formula would take an index for each field.
+        fields = [b.array(packed) >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+        return b.constant(np.stack(fields, -1).reshape(*fields[0].shape[:-1], -1)[..., : ix.upper(count)])
+
     repeated = b.view(packed, (*packed.shape[:-1], count), lambda *index: (*index[:-1], index[-1] // each))
     shifts = b.generate([count], lambda place: sc.index_value(place % each * bits, DType.UINT8))
     return b.map(lambda byte, shift: sc.call("shift_right", byte, shift) & (2**bits - 1), repeated, shifts)
@@ -111,15 +124,48 @@ def packed_matmul(
         return b.reshape(parameter, (N, parameter.type.elements // N))
 
     def per_weight(parameter: Node) -> Node:
-        return b.take(parameter, b.slice(groups, 0, 0, K), 1) if groups else spread(b, parameter, steps, 1, block_size)
+        if parameter.type.elements == 1:
+            return parameter
+        table = by_column(parameter)
+        return b.take(table, b.slice(groups, 0, 0, K), 1) if groups else spread(b, table, steps, 1, block_size)
 
     steps, scales = _unpacked(b, by_column(packed), bits, K), by_column(scales)
     if zeros is None:
-        zeros = b.full(scales.shape, 2 ** (bits - 1), DType.UINT8)
+        zeros = b.constant(2 ** (bits - 1), DType.UINT8)
     elif not zeros.dtype.is_float:
         zeros = _unpacked(b, by_column(zeros), bits, scales.shape[1])
-    weights = rescaled(b, centred(b, b.cast(steps, x.dtype), per_weight(by_column(zeros))), per_weight(scales), x.dtype)
+    weights = rescaled(b, steps, per_weight(scales), per_weight(zeros), x.dtype)
     return plus(b, b.matmul(x, b.swap_last(weights)), bias)
+
+
+@microsoft("MatMulBnb4")
+def codebook_matmul(
+    b: Lowering,
+    x: Node,
+    packed: Node,
+    largest: Node,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Node:
+    """bitsandbytes' format. Its blocks run through the flattened weights, and a byte has its high bits first."""
+    one_of(quant_type, "quant_type", *range(len(_BNB_CODEBOOKS)))
+    require(block_size > 0 and largest.type.elements == -(-N * K // block_size), "the scales do not fit the blocks")
+    require(
+        packed.dtype is DType.UINT8 and packed.type.elements == -(-N * K // 2), "the packed bytes do not fit K and N"
+    )
+
+    pairs = b.array(packed).reshape(-1)
+    codes = np.stack([pairs >> 4, pairs & 15], -1).reshape(-1)[: N * K].reshape(N, K)
+    levels = b.constant(np.array(_BNB_CODEBOOKS[quant_type], np.float32)[codes])
+    flat = b.reshape(largest, [largest.type.elements])
+    scales = b.view(flat, (N, K), lambda row, column: [(row * K + column) // block_size])
+    weights = rescaled(b, levels, scales, dtype=x.dtype)
+    return b.matmul(x, b.swap_last(weights) if transB else weights)
 
 
 @microsoft("GatherBlockQuantized", narrow=True)

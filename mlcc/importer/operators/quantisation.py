@@ -1,14 +1,11 @@
-"""Quantised operators. Their products are exact, in int32."""
+"""Quantised operators, spelled with the IR's two conversions. Their products are exact, in int32."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from mlcc.errors import ModelError
 from mlcc.importer.lowering import Lowering, require
-from mlcc.importer.operators.activations import clamp
 from mlcc.importer.operators.convolution import conv
 from mlcc.importer.registry import operator
 from mlcc.importer.tensors import NARROW_TYPES, dtype_of, type_name
@@ -17,6 +14,10 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
 from mlcc.ir.ops.base import replaced
+from mlcc.ir.quantisation import Dequantised, Quantised
+
+# The least magnitude that rounds past each type's largest number, and what it gives if it does not saturate.
+_OVERFLOWS = {DType.FLOAT8_E4M3: (464.00003, float("nan")), DType.FLOAT8_E5M2: (61440.0, float("inf"))}
 
 
 def spread(b: Lowering, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -35,28 +36,12 @@ def spread(b: Lowering, parameter: Node, x: Node, axis: int, block_size: int = 0
 def centred(b: Lowering, x: Node, zero: Node | None) -> Node:
     """`x - zero`, in int32 unless `x` is a float."""
     dtype = x.dtype.arithmetic if x.dtype.is_float else DType.INT32
-    if zero is None:
-        return b.cast(x, dtype)
-    return b.wide(lambda value, origin: sc.cast(value, dtype) - sc.cast(origin, dtype), x, zero)
+    return rescaled(b, x, b.constant(1, dtype), zero)
 
 
-def rescaled(b: Lowering, x: Node, scale: Node, dtype: DType | None = None) -> Node:
-    """Integers times their scale."""
-    result = dtype or scale.dtype
-    return b.map(lambda value, step: sc.cast(value, result) * sc.cast(step, result), x, scale, dtype=result)
-
-
-def rounded(b: Lowering, steps: Node, zero: Node | None, dtype: DType, bits: int = 0) -> Node:
-    """Rounds a number of steps, adds the zero point and saturates. `bits` narrows the range of `dtype`."""
-    signed, bits = np.iinfo(dtype.numpy).min < 0, bits or 8 * dtype.bytes
-    low = -(2 ** (bits - 1)) if signed else 0
-
-    def formula(value: sc.Scalar, origin: sc.Scalar | None = None) -> sc.Scalar:
-        whole = sc.call("round", value)
-        shifted = whole if origin is None else whole + sc.cast(origin, value.dtype)
-        return sc.cast(clamp(shifted, low, low + 2**bits - 1), dtype)
-
-    return b.map(formula, steps, *([zero] if zero else []))
+def rescaled(b: Lowering, x: Node, scale: Node, zero: Node | None = None, dtype: DType | None = None) -> Node:
+    """Codes less their zero point, times their scale."""
+    return Dequantised(x, scale, zero or b.constant(0, x.dtype), dtype or scale.dtype).build(b)
 
 
 @operator("QuantizeLinear", narrow=True)
@@ -74,14 +59,26 @@ def quantise(
 ) -> Node:
     narrow = b.narrow.get(zero, "") if zero else type_name(output_dtype)
     bits, dtype = NARROW_TYPES.get(narrow) or (0, zero.dtype if zero else dtype_of(output_dtype or 2))
-    if not dtype.is_integer:
-        raise ModelError(f"quantising to {narrow or dtype} is not supported", needed="an integer type")
-    scale = spread(b, scale, x, axis, block_size)
-    steps = b.wide(lambda value, step: sc.cast(value, DType.FLOAT32) / sc.cast(step, DType.FLOAT32), x, scale)
-    result = rounded(b, steps, zero and spread(b, zero, x, axis, block_size), dtype, bits)
+    if not dtype.is_float8 and not (dtype.is_integer and dtype.bytes <= 2):
+        needed = "an integer of at most 16 bits, float8e4m3fn or float8e5m2"
+        raise ModelError(f"quantising to {narrow or dtype} is not supported", needed=needed)
+
+    zero = spread(b, zero, x, axis, block_size) if zero else b.constant(0, dtype)
+    conversion = Quantised(x, spread(b, scale, x, axis, block_size), zero)
+    result = _overflowing(b, conversion) if dtype.is_float8 and not saturate else conversion.build(b, bits)
     if bits:
         b.narrow[result] = narrow
     return result
+
+
+def _overflowing(b: Lowering, conversion: Quantised) -> Node:
+    """It is held in float16, since storing a float8 saturates."""
+    limit, beyond = _OVERFLOWS[conversion.zero.dtype]
+
+    def formula(code: sc.Scalar, value: sc.Scalar, scale: sc.Scalar) -> sc.Scalar:
+        return sc.where(sc.call("abs", value / scale) >= limit, code * beyond, code)
+
+    return b.map(formula, conversion.build(b), conversion.values, conversion.scale, dtype=DType.FLOAT16)
 
 
 @operator("DequantizeLinear", narrow=True)
@@ -95,18 +92,20 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    steps = centred(b, x, zero and spread(b, zero, x, axis, block_size))
-    return rescaled(b, steps, spread(b, scale, x, axis, block_size), dtype_of(output_dtype) if output_dtype else None)
+    scale, zero = spread(b, scale, x, axis, block_size), zero and spread(b, zero, x, axis, block_size)
+    return rescaled(b, x, scale, zero, dtype_of(output_dtype) if output_dtype else None)
 
 
 @operator("DynamicQuantizeLinear")
 def quantise_dynamically(b: Lowering, x: Node) -> list[Node]:
-    low, high = (
-        b.reshape(b.call(combine, b.reduce(combine, x, range(x.rank)), b.constant(0, x.dtype)), ())
-        for combine in ("minimum", "maximum")
-    )
+    def extreme(combine: str) -> Node:
+        """Each row's comes first, which all threads can share in, and which joins a norm's kernel."""
+        of_rows = b.reduce(combine, x, range(x.rank)[-1:])
+        return b.reshape(b.call(combine, b.reduce(combine, of_rows, range(x.rank)), b.constant(0, x.dtype)), ())
+
+    low, high = extreme("minimum"), extreme("maximum")
     scale = b.map(lambda least, most: sc.where(least < most, (most - least) / 255, 1), low, high)
-    zero = rounded(b, b.map(lambda least, step: -least / step, low, scale), None, DType.UINT8)
+    zero = quantise(b, b.call("negate", low), scale)
     return [quantise(b, x, scale, zero), scale, zero]
 
 
@@ -127,7 +126,7 @@ def integer_matmul(
 def requantised(b: Lowering, sums: Node, first_scale: Node, second_scale: Node, scale: Node, zero: Node) -> Node:
     """Sums of products of two quantised operands, quantised again."""
     ratio = b.wide(lambda first, second, step: first * second / step, first_scale, second_scale, scale)
-    return rounded(b, rescaled(b, sums, ratio), zero, zero.dtype)
+    return Quantised(rescaled(b, sums, ratio), b.constant(1, DType.FLOAT32), zero).build(b)
 
 
 @operator("QLinearMatMul")

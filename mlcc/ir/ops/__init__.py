@@ -10,10 +10,11 @@ from mlcc.ir.ops.recurrence import Recurrence
 from mlcc.ir.ops.reductions import Reduce, Scan, Search, Sort
 from mlcc.ir.ops.sources import Constant, Generate, Input, Stored
 from mlcc.ir.ops.suppression import Suppress
+from mlcc.ir.ops.unpacking import Unpack
 from mlcc.ir.ops.windows import Conv, Pool, Window
 
 __all__ = [
     "Attention", "BatchNorm", "Concat", "Constant", "Conv", "Elementwise", "Fetch", "Gather", "Generate", "Input",
     "Local", "MatMul", "Op", "Pool", "Recurrence", "Reduce", "Scan", "Scatter", "Search", "Sort", "Stored", "Suppress",
-    "Tensor", "View", "Window",
+    "Tensor", "Unpack", "View", "Window",
 ]  # fmt: skip

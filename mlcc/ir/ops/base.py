@@ -10,7 +10,7 @@ from typing import ClassVar
 from mlcc.errors import ShapeError
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index, Shape
-from mlcc.ir.scalar import Scalar
+from mlcc.ir.scalar import Scalar, cast
 from mlcc.ir.types import Array, DType, TensorType
 
 
@@ -73,6 +73,25 @@ def common_dtype(inputs: Sequence[TensorType]) -> DType:
         if len(dtypes) == 1:
             return dtypes.pop()
     raise ShapeError("operands must have one element type", found=" and ".join(map(str, inputs)))
+
+
+def product_dtype(operands: Sequence[TensorType]) -> DType:
+    """That of the sums of two operands' products. Unsigned bytes times signed ones sum to int32."""
+    if [operand.dtype for operand in operands] == [DType.UINT8, DType.INT8]:
+        return DType.INT32
+    dtype = common_dtype(operands)
+    return dtype.arithmetic if dtype.is_float8 else dtype
+
+
+def factors(*operands: Array) -> list[Array]:
+    """The two operands of a product, in the type of its sums."""
+    dtype = product_dtype([TensorType(DType.of(operand.dtype), ()) for operand in operands]).arithmetic
+    return [operand.astype(dtype.numpy, copy=False) for operand in operands]
+
+
+def times(left: Scalar, right: Scalar) -> Scalar:
+    """One term of a product."""
+    return left * right if left.dtype is right.dtype else cast(left, DType.INT32) * cast(right, DType.INT32)
 
 
 def check_axis(axis: int, operand: TensorType) -> None:

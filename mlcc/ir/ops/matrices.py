@@ -11,7 +11,7 @@ from mlcc.errors import ShapeError
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, Sizes
 from mlcc.ir.index import Index
-from mlcc.ir.ops.base import Op, Tensor, broadcast_shapes, common_dtype
+from mlcc.ir.ops.base import Op, Tensor, broadcast_shapes, common_dtype, factors, product_dtype, times
 from mlcc.ir.ops.elementwise import check_arguments
 from mlcc.ir.types import Array, TensorType, widen
 
@@ -25,15 +25,19 @@ class MatMul(Op):
         if left.rank < 2 or left.rank != right.rank or left.shape[-1] != right.shape[-2]:
             raise ShapeError("the inner dimensions of a matrix product do not match", found=f"{left} times {right}")
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        return TensorType(common_dtype(inputs), (*batch, left.shape[-2], right.shape[-1]))
+        return TensorType(product_dtype(inputs), (*batch, left.shape[-2], right.shape[-1]))
 
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
-        return np.asarray(widen(inputs[0]) @ widen(inputs[1]))
+        return np.asarray(np.matmul(*factors(*inputs)))
 
     def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
         left, right = inputs
         *batch, row, column = index
-        return sc.reduction("add", left.shape[-1:], lambda k: left[(*batch, row, *k)] * right[(*batch, *k, column)])
+
+        def term(depth: tuple[Index, ...]) -> sc.Scalar:
+            return times(left[(*batch, row, *depth)], right[(*batch, *depth, column)])
+
+        return sc.reduction("add", left.shape[-1:], term)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
-from mlcc.ir.ops.base import Op, Tensor, common_dtype
+from mlcc.ir.ops.base import Op, Tensor, common_dtype, factors, product_dtype, times
 from mlcc.ir.primitives import REFERENCES, identity_of
 from mlcc.ir.types import Array, DType, TensorType, widen
 
@@ -106,11 +106,12 @@ class Conv(Op):
         ):
             found = f"{list(inputs)}, channels last, in {self.groups} group(s)"
             raise ShapeError("the shapes of a convolution's input, weights and bias do not match", found=found)
-        common_dtype(inputs)
-        return TensorType(common_dtype(inputs[:2]), shape)
+        result = TensorType(product_dtype(inputs[:2]), shape)
+        common_dtype([result, *bias])
+        return result
 
     def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
-        x, weights, *bias = map(widen, inputs)
+        (x, weights), bias = factors(*inputs[:2]), [*map(widen, inputs[2:])]
         filters, channels = weights.shape[0], weights.shape[-1]
         result = bias[0] if bias else np.zeros((), x.dtype)
         for taps, met in _slide(x, self.windows, 0, sizes):
@@ -130,7 +131,7 @@ class Conv(Op):
         def term(inner: tuple[Index, ...]) -> sc.Scalar:
             met = read_window(x, self.windows, index[:-1], inner[:-1], first_channel + inner[-1], 0)
             weight = weights[(index[-1], *inner)]
-            return (sc.where(sc.call("equal", weight, 0), 0, met) if self.sparse else met) * weight
+            return times(sc.where(sc.call("equal", weight, 0), 0, met) if self.sparse else met, weight)
 
         total = sc.reduction("add", weights.shape[1:], term)
         return total + bias[0][index[-1:]] if bias else total

@@ -15,7 +15,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.fallbacks import split_fallback
 from mlcc.ir.index import Index
-from mlcc.ir.primitives import identity_of
+from mlcc.ir.primitives import QUANTISING, identity_of
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import DType
 from mlcc.problems import Problem, Store, extent_of
@@ -37,7 +37,7 @@ _ON_NUMBERS = _ON_MASKS | {
 }
 _ON_FLOATS = _ON_NUMBERS | {
     "divide", "unfused_multiply", "abs", "sqrt", "rsqrt", "floor", "ceil", "round", "exp", "sigmoid", "tanh", "erf",
-    "log", "sin", "cos", "round_to_float16", "round_to_bfloat16",
+    "log", "sin", "cos", "round_to_float16", "round_to_bfloat16", *QUANTISING,
 }  # fmt: skip
 _CLAMPS = {"maximum": "at_least", "minimum": "at_most"}
 _COMBINING_MASKS = {"add": "bit_or", "maximum": "bit_or", "multiply": "bit_and", "minimum": "bit_and"}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
-from mlcc.problems import ACCUMULATOR, Problem, Store, extent_of
+from mlcc.problems import Problem, Store, accumulator, extent_of
 from mlcc.targets.common.emitter import split_into_lanes
-from mlcc.targets.common.source import struct
+from mlcc.targets.common.source import C_TYPES, struct
 from mlcc.targets.cpu.codegen.emitter import Emitter, count_of, index_method, method
 
 
@@ -32,7 +32,8 @@ class Epilogue:
     def definition(self, *, prefetches: bool = False) -> str:
         """With `prefetches`, the lines that a tile will read and write are fetched while it is multiplied."""
         emitter = Emitter(self.problem, self.lane)
-        emitter.bind(ACCUMULATOR, "sums", vector=True)
+        dtype = self.problem.operand_format.sum_dtype
+        emitter.bind(accumulator(0, dtype), "sums", vector=True)
         emitter.stores(self.stores)
 
         extents = {"batches": self.batch, "rows": self.row, "chunks": self.chunk}
@@ -40,7 +41,7 @@ class Epilogue:
         members = [
             *(index_method(self.problem, name, count_of(variable)) for name, variable in extents.items()),
             method("void", "prefetch", place, self._prefetches() if prefetches else []),
-            method("void", "store", (*place, "Floats sums"), emitter.lines),
+            method("void", "store", (*place, f"Vector<{C_TYPES[dtype]}> sums"), emitter.lines),
         ]
         return struct("Epilogue", members)
 

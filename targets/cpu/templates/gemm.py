@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from mlcc.ir import Node, ops
@@ -12,7 +13,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.strided import stride_along
 from mlcc.plan.absorption import Absorption, InMemory, Prologue
-from mlcc.problems import Format, Gemm, Image, Weights, extent_of
+from mlcc.problems import Codes, Format, Gemm, Image, Weights, extent_of
 from mlcc.problems.base import count_points
 from mlcc.targets.common.source import constants, struct
 from mlcc.targets.cpu.codegen.epilogue import Epilogue
@@ -21,7 +22,14 @@ from mlcc.targets.cpu.kernel import CpuKernel
 from mlcc.targets.cpu.levels import Level
 from mlcc.targets.cpu.templates import costs, staging
 from mlcc.targets.cpu.templates.base import CpuTemplate
-from mlcc.targets.cpu.templates.operands import FEW_CHANNELS, Panels, left_definition, plan_lines, right_definition
+from mlcc.targets.cpu.templates.operands import (
+    FEW_CHANNELS,
+    left_definition,
+    plan_lines,
+    right_definition,
+    terms_in_step,
+    weight_packing,
+)
 from mlcc.targets.template import Knobs
 
 ALIGNMENT = 4  # Bytes. Vectors may lie anywhere.
@@ -57,15 +65,14 @@ class GemmTiling:
 
     def __init__(self, problem: Gemm, knobs: Knobs, lanes: int, sizes: Sizes) -> None:
         self.rows, self.vectors, self.block = int(knobs["tile_m"]), int(knobs["tile_n"]) // lanes, int(knobs["block_m"])
-        batches, rows, columns, self.depth = (
-            max(count_points([x], sizes), 1) for x in (*problem.variables(), problem.depth)
-        )
+        batches, rows, columns = (max(count_points([x], sizes), 1) for x in problem.variables())
         lines = plan_lines(problem)
+        self.depth = max(ix.concrete(lines.steps, sizes), 1)
         self.passes, panels = math.ceil(rows / self.rows), math.ceil(columns / (self.vectors * lanes))
         self.items = batches * self.passes * panels
 
-        is_packed = isinstance(problem.right.layout, Weights)
-        weight_bytes = problem.format.dtype.bytes if is_packed else 4
+        is_packed = isinstance(problem.right.layout, Weights | Codes)
+        weight_bytes = 2 if isinstance(problem.right.layout, Weights) and problem.format.dtype.is_half else 4
         self.step_cycles = costs.multiply_cycles(self.rows, self.vectors, lanes, weight_bytes)
         finding = ix.concrete(ix.product(lines.segments), sizes) * (8 + 1.5 * self.rows)
         finishing = 20 + self.rows * self.vectors * epilogue_cycles(problem, lanes)
@@ -74,16 +81,17 @@ class GemmTiling:
         # What does not stay in L2 comes again for each block, or for each panel.
         self.panel_bytes = self.depth * self.vectors * lanes * weight_bytes
         self.block_bytes = min(self.block, rows) * row_bytes(problem, sizes)
-        blocks, weights = math.ceil(rows / self.block), panels * self.panel_bytes
+        stored_share = problem.right.layout.op.bits / 32 if isinstance(problem.right.layout, Codes) else 1
+        blocks, weights = math.ceil(rows / self.block), panels * self.panel_bytes * stored_share
         readings = min(blocks, costs.CORES) if weights + self.block_bytes <= costs.L2_BYTES else blocks
         spilled = min(max((self.block_bytes + 2 * self.panel_bytes) / costs.L2_BYTES - 1.5, 0), 1)
         again = spilled * panels * blocks * self.block_bytes / (2 * costs.MEMORY_BYTES_PER_CYCLE)
-        results = costs.traffic_cycles(batches * rows * columns * 4)
+        results = costs.traffic_cycles(batches * rows * columns * _element_bytes(problem))
         self.memory = batches * (costs.weight_cycles(weights, readings) + again) + results
 
         # The kernels before and after give each core its own rows. Cores that share a block trade those between them.
         sharers = costs.CORES / (batches * blocks)
-        traded = min(sharers, 1) * 4 * columns + sharers * row_bytes(problem, sizes)
+        traded = min(sharers, 1) * _element_bytes(problem) * columns + sharers * row_bytes(problem, sizes)
         self.memory += batches * rows * traded / costs.TRADED_BYTES_PER_CYCLE
 
         staged = ix.concrete(ix.product(lines.staged or (0,)), sizes) + (
@@ -95,7 +103,48 @@ class GemmTiling:
 def row_bytes(problem: Gemm, sizes: Sizes) -> int:
     """What each further row adds to the left operand. A convolution's windows overlap."""
     shared = math.prod(max(window.taps // window.stride, 1) for window in problem.windows)
-    return 4 * max(count_points([problem.depth], sizes) // shared, 1)
+    return _element_bytes(problem) * max(count_points([problem.depth], sizes) // shared, 1)
+
+
+def _element_bytes(problem: Gemm) -> int:
+    return 4 // terms_in_step(problem)
+
+
+def tilings(problem: Gemm, level: Level, sizes: Sizes) -> Iterator[Knobs]:
+    rows, columns = max(count_points([problem.row], sizes), 1), max(ix.upper(extent_of(problem.column)), 1)
+    most_rows = max(ix.upper(extent_of(problem.row)), 1)
+    counts = [min(max(budget // row_bytes(problem, sizes), 1), most_rows) for budget in _BLOCK_BYTES]
+    counts += [min(-(-rows // blocks), counts[-1]) for blocks in _BLOCK_COUNTS]
+
+    spare = 1 if problem.format is Format.INT8 else 0  # For a product that cannot be added as it is made.
+    for tile_m, vectors in sorted({*register_tiles(replace(level, registers=level.registers - spare), rows, columns)}):
+        for block in sorted({-(-count // tile_m) * tile_m for count in counts}):
+            yield {"tile_m": tile_m, "tile_n": vectors * level.lanes, "block_m": block}
+
+
+def tile_definitions(
+    writer: KernelWriter, problem: Gemm, knobs: Knobs, lanes: int, tile: str, more: Mapping[str, bool] = {}
+) -> tuple[str, str, str]:
+    """The Config, Left and Epilogue of a `TileProduct`, whose sums are a `tile`."""
+    rows, width = int(knobs["tile_m"]), int(knobs["tile_n"])
+    epilogue, cycles = Epilogue(problem, lanes), epilogue_cycles(problem, lanes)
+    has_loop = any(isinstance(node, sc.Reduction) for node in sc.walk(*(store.value for store in problem.stores)))
+    panel_bytes = ix.upper(plan_lines(problem).steps) * width * 4
+    config = {
+        "ROWS": rows,
+        "VECTORS": width // lanes,
+        "BLOCK_TILES": int(knobs["block_m"]) // rows,
+        "WHOLE_ROWS": ix.divides(rows, extent_of(problem.row)),
+        "HAS_WHOLE_TILE": ix.never_negative(extent_of(problem.row) - rows),
+        "WHOLE_PANELS": ix.divides(width // lanes, extent_of(epilogue.chunk)),
+        "LOOKS_AHEAD": panel_bytes > _LARGEST_CACHED_PANEL or count_points([problem.row]) < 32 * rows,
+        "EPILOGUE_CYCLES": round(cycles),
+        "SHORT_EPILOGUE": cycles <= _LONGEST_IN_REGISTERS and not has_loop,
+        **more,
+    }
+    is_large = _element_bytes(problem) * count_points(problem.variables()) >= _LEAST_PREFETCHED_BYTES
+    members = [*constants(config), f"using Sums = {tile}<ROWS, VECTORS>;"]
+    return struct("Config", members), left_definition(writer, problem, lanes), epilogue.definition(prefetches=is_large)
 
 
 class GemmTemplate(CpuTemplate[Gemm]):
@@ -119,14 +168,8 @@ class GemmTemplate(CpuTemplate[Gemm]):
         return Absorption(own_format(format), (image, STAGED, *[STAGED] * len(bias)), ALIGNMENT, tile_depth=self.lanes)
 
     def candidates(self, problem: Gemm, sizes: Sizes) -> Iterator[Knobs]:
-        rows, columns = max(count_points([problem.row], sizes), 1), max(ix.upper(extent_of(problem.column)), 1)
-        tiles = {*register_tiles(self.level, rows, columns)}
-        most_rows = max(ix.upper(extent_of(problem.row)), 1)
-        for tile_m, vectors in sorted(tiles):
-            counts = [min(max(budget // row_bytes(problem, sizes), 1), most_rows) for budget in _BLOCK_BYTES]
-            counts += [min(-(-rows // blocks), counts[-1]) for blocks in _BLOCK_COUNTS]
-            for block in sorted({-(-count // tile_m) * tile_m for count in counts}):
-                yield {"tile_m": tile_m, "tile_n": vectors * self.lanes, "block_m": block}
+        if not isinstance(problem.right.layout, Codes):
+            yield from tilings(problem, self.level, sizes)
 
     def estimate(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> float:
         tiling = GemmTiling(problem, knobs, self.lanes, sizes)
@@ -146,27 +189,14 @@ class GemmTemplate(CpuTemplate[Gemm]):
 
     def generate(self, problem: Gemm, knobs: Knobs) -> CpuKernel:
         writer, rows, width = KernelWriter(problem), int(knobs["tile_m"]), int(knobs["tile_n"])
-        epilogue, cycles = Epilogue(problem, self.lanes), epilogue_cycles(problem, self.lanes)
-        has_loop = any(isinstance(node, sc.Reduction) for node in sc.walk(*(store.value for store in problem.stores)))
-        config = {
-            "ROWS": rows,
-            "VECTORS": width // self.lanes,
-            "BLOCK_TILES": int(knobs["block_m"]) // rows,
-            "WHOLE_ROWS": ix.divides(rows, extent_of(problem.row)),
-            "HAS_WHOLE_TILE": ix.never_negative(extent_of(problem.row) - rows),
-            "WHOLE_PANELS": ix.divides(width // self.lanes, extent_of(epilogue.chunk)),
-            "LOOKS_AHEAD": ix.upper(extent_of(problem.depth)) * width * 4 > _LARGEST_CACHED_PANEL
-            or count_points([problem.row]) < 32 * rows,
-            "EPILOGUE_CYCLES": round(cycles),
-            "SHORT_EPILOGUE": cycles <= _LONGEST_IN_REGISTERS and not has_loop,
-        }
-        operands = left_definition(writer, problem, self.lanes), right_definition(writer, problem, self.lanes, width)
-        is_large = 4 * count_points(problem.variables()) >= _LEAST_PREFETCHED_BYTES
-        definitions = struct("Config", constants(config)), *operands, epilogue.definition(prefetches=is_large)
-        writer.add_phase("Gemm<Config, Left, Right, Epilogue>", *definitions)
+        definitions = tile_definitions(
+            writer, problem, knobs, self.lanes, "ByteTile" if problem.format is Format.INT8 else "Tile"
+        )
+        right = right_definition(writer, problem, self.lanes, width)
+        writer.add_phase("Gemm<Config, Left, Right, Epilogue>", *definitions, right)
 
         tiles = ix.ceil_divide(extent_of(problem.row), rows) * ix.ceil_divide(extent_of(problem.column), width)
-        packing = dict.fromkeys(problem.weight_slots, Panels(width))
+        packing = dict.fromkeys(problem.weight_slots, weight_packing(problem, width))
         return writer.finish("gemm.h", extent_of(problem.batch) * tiles, packing=packing)
 
 

@@ -14,7 +14,7 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.ir.ops import Window
 from mlcc.ir.ops.windows import read_window
 from mlcc.ir.types import Array, DType
-from mlcc.problems import Gemm, Patches, Weights, extent_of
+from mlcc.problems import Format, Gemm, Patches, Weights, extent_of
 from mlcc.problems.base import count_points
 from mlcc.targets.common.source import constants, struct
 from mlcc.targets.cpu.codegen.emitter import Emitter, index_method, method, value_method
@@ -53,7 +53,13 @@ class TransformedWeights:
 
 def _source_of(problem: Gemm) -> Patches | None:
     source = convolved(problem)
-    if not source or source.channels_first or problem.batch != 0 or not isinstance(problem.right.layout, Weights):
+    if (
+        not source
+        or problem.format is Format.INT8
+        or source.channels_first
+        or problem.batch != 0
+        or not isinstance(problem.right.layout, Weights)
+    ):
         return None
     is_3x3 = [(window.taps, window.stride) for window in source.windows] == [(3, 1), (3, 1)]
     return source if is_3x3 and ix.concrete(source.shape[-1]) >= _FEWEST_CHANNELS else None

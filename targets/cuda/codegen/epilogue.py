@@ -78,13 +78,14 @@ class EpilogueCode:
     def _store_method(self) -> str:
         emitter = Emitter(self.problem, self.lane)
         sums = [f"sums{number or ''}" for number in range(self.accumulators)]
+        dtype = self.problem.operand_format.sum_dtype
         for number, name in enumerate(sums):
-            emitter.bind(accumulator(number), name if self.width > 1 else f"{name}[0]", vector=self.width > 1)
+            emitter.bind(accumulator(number, dtype), name if self.width > 1 else f"{name}[0]", vector=self.width > 1)
         emitter.bind_members("constants", self.constants)
         emitter.bind_members("inputs", self.inputs)
         emitter.stores(self.stores)
 
-        vectors = " ".join(f"const Vector<float, WIDTH>& {name}," for name in sums)
+        vectors = " ".join(f"const Vector<{source.C_TYPES[dtype]}, WIDTH>& {name}," for name in sums)
         signature = (
             f"void store(const Parameters& p, int batch, int row, int chunk, {vectors}\n"
             "                         const Constants& constants, const Inputs& inputs)"

@@ -131,10 +131,9 @@ EXPORT measure_call(const NamedKernel* named, size_t blocks, size_t overlaps_pre
 EXPORT measure_add_map(KernelCall* call, size_t buffer, size_t start, const char* format, const int64_t* shape,
                        const int64_t* strides, const int64_t* box, const int64_t* lower, const int64_t* upper,
                        const int64_t* steps) {
-  static const std::map<std::string, MapFormat> formats = {{"Float16", MapFormat::Float16},
-                                                           {"BFloat16", MapFormat::BFloat16},
-                                                           {"TFloat32", MapFormat::TFloat32},
-                                                           {"Float32", MapFormat::Float32}};
+  static const std::map<std::string, MapFormat> formats = {
+      {"Float16", MapFormat::Float16}, {"BFloat16", MapFormat::BFloat16}, {"TFloat32", MapFormat::TFloat32},
+      {"Float32", MapFormat::Float32}, {"Int8", MapFormat::Int8},         {"Float8", MapFormat::Float8}};
   return attempt([&] {
     const MapLayout layout = tensor_map({}, start, formats.at(format), numbers(shape), numbers(strides), numbers(box),
                                         numbers(lower), numbers(upper), numbers(steps));

@@ -9,7 +9,7 @@ inline Place queues(QueueMemory which) { return {Home::Queues, int(which)}; }
 
 // ---- Tensor maps. Axes go innermost first, and lengths are in elements. ----
 
-enum class MapFormat { Float16, BFloat16, TFloat32, Float32 };
+enum class MapFormat { Float16, BFloat16, TFloat32, Float32, Int8, Float8 };
 
 struct MapLayout {
   static constexpr int MOST_AXES = 5;

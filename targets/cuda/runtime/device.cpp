@@ -88,8 +88,16 @@ CUtensorMapDataType data_type(MapFormat format) {
     case MapFormat::Float16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
     case MapFormat::BFloat16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
     case MapFormat::TFloat32: return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;  // Rounds to nearest as it loads.
-    default: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case MapFormat::Float32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case MapFormat::Int8:
+    case MapFormat::Float8: break;
   }
+  return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+}
+
+int bytes_of(MapFormat format) {
+  if (format == MapFormat::Int8 || format == MapFormat::Float8) return 1;
+  return format == MapFormat::Float16 || format == MapFormat::BFloat16 ? 2 : 4;
 }
 
 }  // namespace
@@ -128,7 +136,7 @@ ContextScope::~ContextScope() {
 }
 
 void Device::encode(const MapLayout& layout, char* base, CUtensorMap* map) const {
-  const int element_bytes = layout.format == MapFormat::Float16 || layout.format == MapFormat::BFloat16 ? 2 : 4;
+  const int element_bytes = bytes_of(layout.format);
   cuuint64_t byte_strides[MapLayout::MOST_AXES];
   for (int i = 0; i < MapLayout::MOST_AXES; ++i) byte_strides[i] = layout.strides[i] * element_bytes;
   void* address = base + layout.start * element_bytes;

@@ -54,19 +54,33 @@ template <ptx::Format F> void run_mma(Warp& warp, uint32_t lanes) {
     const MmaOperands* quad[4];
     for (int q = 0; q < 4; ++q) quad[q] = &warp.operands<MmaOperands>(4 * g + q);
     for (int i = 0; i < 4; ++i)
-      widen_fragment<F>([&](int q) { return quad[q]->a[i]; }, &a[g + i % 2 * 8][i / 2 * CHUNK]);
-    for (int i = 0; i < 2; ++i) widen_fragment<F>([&](int q) { return quad[q]->b[i]; }, &b_columns[g][i * CHUNK]);
+      widen_fragment<F, LEFT>([&](int q) { return quad[q]->a[i]; }, &a[g + i % 2 * 8][i / 2 * CHUNK]);
+    for (int i = 0; i < 2; ++i)
+      widen_fragment<F, RIGHT>([&](int q) { return quad[q]->b[i]; }, &b_columns[g][i * CHUNK]);
   }
-  Floats8 product[16] = {};
-  for (int k = 0; k < K; ++k) {
-    Floats8 b;
-    for (int n = 0; n < 8; ++n) b[n] = b_columns[n][k];
-    for (int m = 0; m < 16; ++m) product[m] += a[m][k] * b;
+  Floats8 b[K], sums[16];
+  for (int k = 0; k < K; ++k)
+    for (int n = 0; n < 8; ++n) b[k][n] = b_columns[n][k];
+  auto pair = [&](int lane, int half) { return reinterpret_cast<char*>(&sums[lane / 4 + half * 8]) + lane % 4 * 8; };
+  for (int lane = 0; lane < 32; ++lane)
+    for (int half = 0; half < 2; ++half) std::memcpy(pair(lane, half), warp.operands<MmaOperands>(lane).d + 2 * half, 8);
+
+  if constexpr (F == ptx::Format::Float8) {  // As sm_89 does, which keeps the fewest bits: 16 products at a time.
+    for (int m = 0; m < 16; ++m)
+      for (int first = 0; first < K; first += 16)
+        add_truncating<16>(sums[m], [&](int k) -> const Floats8& { return b[first + k]; }, a[m] + first);
+  } else {
+    Floats8 product[16] = {};
+    for (int k = 0; k < K; ++k)
+      for (int m = 0; m < 16; ++m) product[m] += a[m][k] * b[k];
+    for (int m = 0; m < 16; ++m) {
+      if constexpr (F == ptx::Format::Int8) add_integers(sums[m], product[m]);
+      else sums[m] += product[m];
+    }
   }
-  for (int lane = 0; lane < 32; ++lane) {
-    float* d = warp.operands<MmaOperands>(lane).d;
-    for (int i = 0; i < 4; ++i) d[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-  }
+
+  for (int lane = 0; lane < 32; ++lane)
+    for (int half = 0; half < 2; ++half) std::memcpy(warp.operands<MmaOperands>(lane).d + 2 * half, pair(lane, half), 8);
   warp.threads->worker->multiply_adds += 16 * 8 * K;
   wake(warp, lanes);
 }
@@ -83,11 +97,11 @@ void store_matrices(void* row, const uint32_t* registers) {
   join(self(), ALL_LANES, "stmatrix", run_stmatrix, &operands);
 }
 
-void mma(ptx::Format format, float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
+void mma(ptx::Format format, void* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
   using ptx::Format;
   static constexpr Collective BY_FORMAT[] = {run_mma<Format::Float16>, run_mma<Format::BFloat16>,
-                                             run_mma<Format::TFloat32>};
-  MmaOperands operands{d, a, {b0, b1}};
+                                             run_mma<Format::TFloat32>, run_mma<Format::Int8>, run_mma<Format::Float8>};
+  MmaOperands operands{static_cast<float*>(d), a, {b0, b1}};
   join(self(), ALL_LANES, "mma", BY_FORMAT[int(format)], &operands);
 }
 

@@ -57,20 +57,30 @@ template <ptx::Format F> void widen_a(Thread* threads, size_t index, float (*a)[
       float values[CHUNK];
       const Thread* quad = threads + row / 16 * 32 + row % 8 * 4;
       auto held = [&](int q) { return quad[q].multiplies.operations[index].a_registers[2 * chunk + row / 8 % 2]; };
-      if (multiply.a_in_registers) widen_fragment<F>(held, values);
-      else widen_chunk<F>(operand.k_contiguous(row, chunk), values);
+      if (multiply.a_in_registers) widen_fragment<F, LEFT>(held, values);
+      else widen_chunk<F, LEFT>(operand.k_contiguous(row, chunk), values);
       for (int k = 0; k < CHUNK; ++k) a[chunk * CHUNK + k][row] = values[k];
     }
 }
 
 // column += A b, where b's elements lie `b_stride` apart.
-template <int K> inline void add_column(float* column, const float (*a)[ROWS], const float* b, int b_stride) {
+template <ptx::Format F, int K> inline void add_column(float* column, const float (*a)[ROWS], const float* b, int b_stride) {
+  Floats8* totals = reinterpret_cast<Floats8*>(column);
+  auto rows = [&](int k, int i) -> const Floats8& { return reinterpret_cast<const Floats8*>(a[k])[i]; };
+  if constexpr (F == ptx::Format::Float8) {
+    for (int i = 0; i < ROWS / 8; ++i) add_truncating<K>(totals[i], [&](int k) -> const Floats8& { return rows(k, i); }, b);
+    return;
+  }
+
   Floats8 sums[ROWS / 8];
-  for (int i = 0; i < ROWS / 8; ++i) sums[i] = reinterpret_cast<Floats8*>(column)[i];
+  for (int i = 0; i < ROWS / 8; ++i) sums[i] = F == ptx::Format::Int8 ? Floats8{} : totals[i];
 #pragma GCC unroll 1
   for (int k = 0; k < K; ++k)
-    for (int i = 0; i < ROWS / 8; ++i) sums[i] += reinterpret_cast<const Floats8*>(a[k])[i] * b[k * b_stride];
-  for (int i = 0; i < ROWS / 8; ++i) reinterpret_cast<Floats8*>(column)[i] = sums[i];
+    for (int i = 0; i < ROWS / 8; ++i) sums[i] += rows(k, i) * b[k * b_stride];
+  for (int i = 0; i < ROWS / 8; ++i) {
+    if constexpr (F == ptx::Format::Int8) add_integers(totals[i], sums[i]);
+    else totals[i] = sums[i];
+  }
 }
 
 template <ptx::Format F> void add_product(Thread* threads, size_t index, Sums& sums) {
@@ -83,9 +93,10 @@ template <ptx::Format F> void add_product(Thread* threads, size_t index, Sums& s
     float b[8 * K];
     const bool transposed = multiply.shape.transposed_b;
     for (int i = 0; i < 16; ++i)
-      widen_chunk<F>(transposed ? operand.n_contiguous(i, first / 8) : operand.k_contiguous(first + i / 2, i % 2),
-                     b + i * CHUNK);
-    for (int n = 0; n < 8; ++n) add_column<K>(sums[first + n], a, transposed ? b + n : b + n * K, transposed ? 8 : 1);
+      widen_chunk<F, RIGHT>(transposed ? operand.n_contiguous(i, first / 8) : operand.k_contiguous(first + i / 2, i % 2),
+                            b + i * CHUNK);
+    for (int n = 0; n < 8; ++n)
+      add_column<F, K>(sums[first + n], a, transposed ? b + n : b + n * K, transposed ? 8 : 1);
   }
   const int multiply_adds = ROWS * multiply.shape.columns * K;
   threads->worker->multiply_adds += multiply_adds, threads->worker->wgmma_multiply_adds += multiply_adds;
@@ -117,7 +128,8 @@ void check_agreement(Thread* threads, size_t count, int pending) {
 void run_multiplies(Thread* threads, int pending) {
   using ptx::Format;
   static constexpr void (*ADD_PRODUCT[])(Thread*, size_t, Sums&) = {
-      add_product<Format::Float16>, add_product<Format::BFloat16>, add_product<Format::TFloat32>};
+      add_product<Format::Float16>, add_product<Format::BFloat16>, add_product<Format::TFloat32>,
+      add_product<Format::Int8>, add_product<Format::Float8>};
   const size_t count = threads->multiplies.due(pending);
   check_agreement(threads, count, pending);
   const std::vector<Multiply>& multiplies = threads->multiplies.operations;

@@ -10,7 +10,7 @@ from mlcc.ir import index as ix
 from tests.support import loop_cases, row_cases, sequence_cases
 from tests.support.cpus import NARROW, WIDE, on_cpus
 from tests.support.nests import Bench, above, preferring, sampling
-from tests.support.primitives import every_cast, every_function, within
+from tests.support.primitives import every_cast, every_function, every_quantising, within
 from tests.support.recurrences import Layers, one_stage, two_stages
 
 VECTORS, SCALARS = preferring(width=above(1), items=above(1)), preferring(width=1)
@@ -90,6 +90,7 @@ def test_recurrences():
 @pytest.mark.parametrize("choose", [VECTORS, pytest.param(SCALARS, marks=pytest.mark.slow)])
 def test_every_primitive_and_cast(choose):
     every_function(stacked=False).check(choose, compare=partial(within, 5e-7, 1e-37))
+    every_quantising().check(choose, compare=partial(within, 0, 0), level=0)
     every_cast(stacked=False).check(choose, compare=partial(within, 0, 0))
 
 

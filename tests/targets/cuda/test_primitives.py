@@ -20,6 +20,7 @@ from tests.support.primitives import (
     awkward,
     every_cast,
     every_function,
+    every_quantising,
     within,
 )
 
@@ -28,7 +29,12 @@ SCALAR = preferring(width=1, tile=1)
 
 def test_no_primitive_is_left_out():
     listed = {*FLOAT_UNARY, *ROUNDINGS, *UNARY, *COMPARISONS, *ARITHMETIC, *BITWISE, *SHIFTS, "to_bits", "from_bits"}
-    assert set(REFERENCES) - listed == {"bit_not", "where", "cast", "random", "unfused_multiply"}
+    assert set(REFERENCES) - listed == {"bit_not", "where", "cast", "random", "unfused_multiply", "nearest_integer"}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])  # Only the second has instructions for e4m3.
+def test_quantising_rounds_ties_to_even_and_saturates(target):
+    every_quantising().check(compare=partial(within, 0, 0), level=0, target=target)
 
 
 def test_exact_functions():

@@ -46,6 +46,11 @@ DEVICE void on_any_target(const Parameters& p) {
   ldmatrix_x4(a, shared), ldmatrix_x2(b, shared), mma<Format::Float16>(d, a, b[0], b[1]);
   ldmatrix_x4_trans(a, shared), ldmatrix_x2_trans(b, shared), mma<Format::BFloat16>(d, a, b[0], b[1]);
   mma<Format::TFloat32>(d, a, b[0], b[1]);
+  int exact[4] = {};
+  mma<Format::Int8>(exact, a, b[0], fma_half2(b[1], a[0], a[1])), d[0] += exact[0];
+#if __CUDA_ARCH__ >= 890
+  mma<Format::Float8>(d, a, b[0], e4m3x2_to_half2(pack_e4m3x2(d[1], d[2])));
+#endif
   p.data[0] = d[0];
 }
 

@@ -137,3 +137,25 @@ extern "C" __global__ void grid_barrier(const __grid_constant__ Arguments p) {
 extern "C" __global__ void count_threads(const __grid_constant__ Arguments p) {
   atomicAdd(p.out + (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, p.values[0]);
 }
+
+// Registers go in and out as they are, so that the test alone knows their layout. `in` has 6 words for each thread of
+// mma, or else the image of shared memory for wgmma: A's 64 rows and B's 8 columns, of 128 bytes each.
+template <Format F> DEVICE void multiply_registers(const Arguments& p) {
+  const auto* in = reinterpret_cast<const uint32_t*>(p.in);
+  auto& out = reinterpret_cast<ptx::Sum<F>(*)[4]>(p.out)[threadIdx.x];
+  ptx::Sum<F> d[4] = {out[0], out[1], out[2], out[3]};
+  if (blockDim.x == 32) {
+    const uint32_t* own = in + 6 * threadIdx.x;
+    ptx::mma<F>(d, {own[0], own[1], own[2], own[3]}, own[4], own[5]);
+  } else {
+    for (int i = threadIdx.x; i < 72 * 32; i += 128) shared_at<uint32_t>(0)[i] = in[i];
+    ptx::fence_proxy_async(), __syncthreads(), ptx::wgmma_fence();
+    ptx::wgmma<F>(d, ptx::wgmma_descriptor(ptx::shared_base()), ptx::wgmma_descriptor(ptx::shared_base() + 8192), true);
+    ptx::wgmma_commit(), ptx::wgmma_wait<0>();
+  }
+  for (int i = 0; i < 4; ++i) out[i] = d[i];
+}
+
+extern "C" __global__ void multiply_bytes(const __grid_constant__ Arguments p) {
+  p.values[0] ? multiply_registers<Format::Float8>(p) : multiply_registers<Format::Int8>(p);
+}

@@ -39,6 +39,8 @@ struct NoLookahead {
 };
 
 template <int ROWS, int VECTORS, class Value = float> struct Tile {
+  using Element = Value;  // Of a line.
+  using Sum = Value;
   static constexpr int WIDTH = VECTORS * LANES;
   Vector<Value> sums[ROWS][VECTORS];
 
@@ -61,7 +63,7 @@ template <int ROWS, int VECTORS, class Value = float> struct Tile {
     UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = first + min(row, count - 1) * pitch;
   }
 
-  INLINE void store(float* corner, int64_t pitch) const {
+  INLINE void store(Value* corner, int64_t pitch) const {
     EACH_SUM store_vector(corner + row * pitch + vector * LANES, sums[row][vector]);
   }
 };

@@ -103,6 +103,9 @@ template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 INLINE float round_to_float16(float x) { return widen(narrow(splat(x), Half()), Half())[0]; }
 INLINE float round_to_bfloat16(float x) { return widen(narrow(splat(x), BFloat16()), BFloat16())[0]; }
+INLINE float round_to_float8_e4m3fn(float x) { return round_to(splat(x), Float8E4M3())[0]; }
+INLINE float round_to_float8_e5m2(float x) { return round_to(splat(x), Float8E5M2())[0]; }
+INLINE int32_t nearest_integer(float x) { return bit_cast<int32_t>(x + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f); }
 INLINE int32_t to_bits(float x) { return bit_cast<int32_t>(x); }
 INLINE int64_t to_bits(double x) { return bit_cast<int64_t>(x); }
 INLINE float from_bits(int32_t x) { return bit_cast<float>(x); }

@@ -39,6 +39,18 @@ INLINE Floats abs(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 INLINE Floats with_sign_of(Floats x, Floats magnitude) { return Floats(Ints(magnitude) | (Ints(x) & INT32_MIN)); }
 INLINE Floats round_to_float16(Floats x) { return widen(narrow(x, Half()), Half()); }
 INLINE Floats round_to_bfloat16(Floats x) { return widen(narrow(x, BFloat16()), BFloat16()); }
+INLINE Floats round_to_float8_e4m3fn(Floats x) { return round_to(x, Float8E4M3()); }
+INLINE Floats round_to_float8_e5m2(Floats x) { return round_to(x, Float8E5M2()); }
+
+INLINE Ints nearest_integer(Floats x) {
+#if defined(__AVX512F__)
+  return __builtin_ia32_cvtps2dq512_mask(x, Ints{}, -1, 4);
+#elif defined(__AVX2__)
+  return __builtin_ia32_cvtps2dq256(x);
+#else
+  return Ints(x + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f);
+#endif
+}
 
 // The compiler turns these loops into one instruction.
 #define BY_LANES(name)                                    \

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA_INLINE __attribute__((always_inline))
 // For the loops that need every register. Inlined, they would lose some to constants that are hoisted past them.
 #define OUT_OF_LINE __attribute__((noinline))
 #define MLCC_PRAGMA(text) _Pragma(#text)
@@ -24,7 +25,9 @@ constexpr int LANES = 4;
 #endif
 constexpr int LINE_BYTES = 64;
 
-// The half types only store: reading one gives a float.
+// These types only store: reading one gives a float.
+enum class Float8E4M3 : uint8_t {};
+enum class Float8E5M2 : uint8_t {};
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
@@ -40,7 +43,28 @@ using Ints = Vector<int32_t>;
 using Mask = Vector<bool>;
 
 template <class To, class From> INLINE To bit_cast(const From& from) { return __builtin_bit_cast(To, from); }
-template <class T, class From> INLINE Vector<T> convert(From from) { return __builtin_convertvector(from, Vector<T>); }
+
+// GCC would take bytes to words, and words to bytes, a half at a time.
+template <class T, class From> INLINE Vector<T> convert(From from) {
+  [[maybe_unused]] constexpr bool WIDENS = __is_same(T, int32_t), NARROWS = sizeof(Vector<T>) == LANES && __is_same(From, Ints);
+  [[maybe_unused]] constexpr bool UNSIGNED = __is_same(From, Vector<uint8_t>), SIGNED = __is_same(From, Vector<int8_t>);
+#if defined(__AVX512F__)
+  if constexpr (WIDENS && UNSIGNED) return __builtin_ia32_pmovzxbd512_mask(Vector<char>(from), Ints{}, -1);
+  if constexpr (WIDENS && SIGNED) return __builtin_ia32_pmovsxbd512_mask(Vector<char>(from), Ints{}, -1);
+  if constexpr (NARROWS) return Vector<T>(__builtin_ia32_pmovdb512_mask(from, Vector<char>{}, -1));
+#elif defined(__AVX2__)
+  using Chars = VectorOf<char, 16>::Type;
+  using Longs = VectorOf<int64_t, 2>::Type;
+  if constexpr (WIDENS && UNSIGNED) return __builtin_ia32_pmovzxbd256(Chars(Longs{bit_cast<int64_t>(from), 0}));
+  if constexpr (WIDENS && SIGNED) return __builtin_ia32_pmovsxbd256(Chars(Longs{bit_cast<int64_t>(from), 0}));
+  if constexpr (NARROWS) {
+    const VectorOf<char, 32>::Type lowest = {0, 4, 8, 12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 8, 12};
+    const Ints gathered = __builtin_shuffle(Ints(__builtin_ia32_pshufb256(decltype(lowest)(from), lowest)), Ints{0, 4});
+    return bit_cast<Vector<T>>(VectorOf<int64_t, 4>::Type(gathered)[0]);
+  }
+#endif
+  return __builtin_convertvector(from, Vector<T>);
+}
 
 // Subtracting 0 changes no number, not even -0.
 template <class T> INLINE Vector<T> splat(T value) { return value - Vector<T>{}; }
@@ -53,7 +77,7 @@ template <class Formula, int... LANE> constexpr Ints ints_from(Formula formula) 
 }
 constexpr Ints LANE_NUMBERS = ints_from([](int lane) { return lane; });
 
-// ---- Conversions of the half types. They round to the nearest, and ties to even. ----
+// ---- Conversions of the types that only store. They round to the nearest, and ties to even. ----
 
 using HalfBits = Vector<uint16_t>;
 
@@ -84,26 +108,54 @@ INLINE HalfBits narrow(Floats values, BFloat16) {
   return convert<uint16_t>((values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
 }
 
-template <class T> constexpr bool IS_HALF = __is_same(T, Half) || __is_same(T, BFloat16);
+// A float8 is the top of a half: e5m2 as it is, and e4m3 with one bit less of exponent.
+using ByteBits = Vector<uint8_t>;
+
+INLINE Floats widen(ByteBits bits, Float8E5M2) { return widen(convert<uint16_t>(bits) << 8, Half()); }
+
+INLINE Floats widen(ByteBits bits, Float8E4M3) {
+  const HalfBits half = HalfBits(convert<int16_t>(Vector<int8_t>(bits)) << 7) & 0xbf80;
+  return widen((half & 0x3f80) == 0x3f80 ? half | 0x7e00 : half, Half()) * 256;
+}
+
+// It saturates. Adding a large power of two makes the processor round off all but MANTISSA bits.
+template <int MANTISSA> INLINE Floats round_to_float8(Floats x, float least_normal, float largest) {
+  x = x > largest ? largest : x < -largest ? -largest : x;
+  const Floats power = Floats(Ints(x) & 0x7f800000);
+  const Floats large = (power < least_normal ? least_normal : power) * float(3 << (22 - MANTISSA));
+  return x + large - large;
+}
+INLINE Floats round_to(Floats x, Float8E4M3) { return round_to_float8<3>(x, 0x1p-6f, 448); }
+INLINE Floats round_to(Floats x, Float8E5M2) { return round_to_float8<2>(x, 0x1p-14f, 57344); }
+
+INLINE ByteBits narrow(Floats values, Float8E5M2 type) { return convert<uint8_t>(narrow(round_to(values, type), Half()) >> 8); }
+
+INLINE ByteBits narrow(Floats values, Float8E4M3 type) {
+  const HalfBits half = narrow(round_to(values, type) / 256, Half());
+  return convert<uint8_t>((half >> 8 & 0x80) | ((half & 0x4000) != 0 ? 0x7f : half >> 7 & 0x7f));
+}
+
+template <class T> constexpr bool ONLY_STORES = __is_enum(T);
+template <class T> using Bits = __underlying_type(T);
 
 // ---- One element. A load that is not `wanted` touches no memory and gives zero. ----
 
 template <class T> INLINE auto load(const T* address, bool wanted = true) {
   const T stored = wanted ? *address : T();
-  if constexpr (IS_HALF<T>) return widen(splat(uint16_t(stored)), T())[0];
+  if constexpr (ONLY_STORES<T>) return widen(splat(Bits<T>(stored)), T())[0];
   else return stored;
 }
 
 template <class T, class Value> INLINE void store(T* address, Value value) {
-  if constexpr (IS_HALF<T>) *address = T(narrow(splat(value), T())[0]);
+  if constexpr (ONLY_STORES<T>) *address = T(narrow(splat(value), T())[0]);
   else *address = value;
 }
 
 // ---- A vector of adjacent elements, at any address. ----
 
 template <class T> INLINE auto load_vector(const T* address) {
-  if constexpr (IS_HALF<T>) {
-    HalfBits bits;
+  if constexpr (ONLY_STORES<T>) {
+    Vector<Bits<T>> bits;
     __builtin_memcpy(&bits, address, sizeof bits);
     return widen(bits, T());
   } else if constexpr (__is_same(T, bool)) {
@@ -114,8 +166,8 @@ template <class T> INLINE auto load_vector(const T* address) {
 }
 
 template <class T, class Values> INLINE void store_vector(T* address, Values values) {
-  if constexpr (IS_HALF<T>) {
-    const HalfBits bits = narrow(values, T());
+  if constexpr (ONLY_STORES<T>) {
+    const auto bits = narrow(values, T());
     __builtin_memcpy(address, &bits, sizeof bits);
   } else if constexpr (__is_same(T, bool)) {
     store_vector(reinterpret_cast<int8_t*>(address), convert<int8_t>(-values));
@@ -156,6 +208,17 @@ INLINE Floats load_some(const float* address, int first, int end) {
                                       (LANE_NUMBERS >= first) & (LANE_NUMBERS < end));
 #endif
 }
+
+#ifdef __AVX512F__
+INLINE Vector<uint8_t> load_some(const uint8_t* address, int first, int end) {
+  const uint16_t lanes = lanes_below(end) & ~lanes_below(first);
+  return Vector<uint8_t>(__builtin_ia32_loaddquqi128_mask(reinterpret_cast<const char*>(address), Vector<char>{}, lanes));
+}
+
+INLINE void store_some(uint8_t* address, Vector<uint8_t> values, int end) {
+  __builtin_ia32_storedquqi128_mask(reinterpret_cast<char*>(address), Vector<char>(values), lanes_below(end));
+}
+#endif
 
 INLINE void store_some(float* address, Floats values, int end) {
 #ifdef __AVX512F__

@@ -30,7 +30,7 @@ template <int THREADS> DEVICE bool sync_threads_or(bool vote) { return __syncthr
 
 // For accumulators that their first wgmma overwrites. To ptxas that reads them, so in a megakernel they would stay
 // live all around the loop over tasks.
-template <int COUNT> DEVICE void start_lifetime([[maybe_unused]] float (&registers)[COUNT]) {
+template <class Sum, int COUNT> DEVICE void start_lifetime([[maybe_unused]] Sum (&registers)[COUNT]) {
 #ifdef MLCC_MEGAKERNEL
   EACH_LANE(COUNT) registers[lane] = 0;
 #endif

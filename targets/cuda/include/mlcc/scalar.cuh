@@ -141,6 +141,10 @@ struct ExactMath {
   template <class T> static DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
   static DEVICE float round_to_float16(float x) { return widen(ptx::to_half(x)); }
   static DEVICE float round_to_bfloat16(float x) { return widen(ptx::to_bfloat16(x)); }
+  static DEVICE float round_to_float8_e4m3fn(float x) { return rounded_to<Float8E4M3>(x); }
+  static DEVICE float round_to_float8_e5m2(float x) { return rounded_to<Float8E5M2>(x); }
+  // Conversion instructions run at an eighth of the rate of this addition.
+  static DEVICE int nearest_integer(float x) { return __float_as_int(x + 0x1.8p23f) - 0x4b400000; }
   static DEVICE int to_bits(float x) { return __float_as_int(x); }
   static DEVICE int64_t to_bits(double x) { return __double_as_longlong(x); }
   static DEVICE float from_bits(int x) { return __int_as_float(x); }

@@ -15,9 +15,11 @@
 namespace mlcc {
 
 using ptx::BFloat16;
+using ptx::Float8E4M3;
+using ptx::Float8E5M2;
 using ptx::Half;
 
-// The half types only store: reading one gives a float.
+// The half and float8 types only store: reading one gives a float.
 template <class T> DEVICE T widen(T value) { return value; }
 DEVICE float widen(Half value) { return ptx::to_float(value); }
 DEVICE float widen(BFloat16 value) { return ptx::to_float(value); }
@@ -25,6 +27,39 @@ DEVICE float widen(BFloat16 value) { return ptx::to_float(value); }
 template <class T> DEVICE void narrow(T& place, T value) { place = value; }
 DEVICE void narrow(Half& place, float value) { place = ptx::to_half(value); }
 DEVICE void narrow(BFloat16& place, float value) { place = ptx::to_bfloat16(value); }
+
+// A float8 is the top of a half: e5m2 as it is, and e4m3 with one bit less of exponent. Narrowing saturates.
+// Adding a large power of two rounds off all but MANTISSA bits.
+template <int MANTISSA> DEVICE float round_to_float8(float x, float least_normal, float largest) {
+  x = ptx::min_nan(ptx::max_nan(x, -largest), largest);
+  const float large = fmaxf(__uint_as_float(__float_as_uint(x) & 0x7f800000), least_normal) * (3 << (22 - MANTISSA));
+  return x + large - large;
+}
+
+DEVICE float widen(Float8E5M2 value) { return widen(Half{uint16_t(value.bits << 8)}); }
+DEVICE void narrow(Float8E5M2& place, float value) {
+  place.bits = ptx::to_half(round_to_float8<2>(value, 0x1p-14f, 57344)).bits >> 8;
+}
+
+#if __CUDA_ARCH__ >= 890
+DEVICE float widen(Float8E4M3 value) { return ptx::unpack_half2(ptx::e4m3x2_to_half2(value.bits)).x; }
+DEVICE void narrow(Float8E4M3& place, float value) { place.bits = ptx::pack_e4m3x2(value, 0); }
+#else
+DEVICE float widen(Float8E4M3 value) {
+  const int half = (value.bits & 0x7f) == 0x7f ? 0x7fff : (value.bits & 0x80) << 8 | (value.bits & 0x7f) << 7;
+  return widen(Half{uint16_t(half)}) * 256;
+}
+DEVICE void narrow(Float8E4M3& place, float value) {
+  const int half = ptx::to_half(round_to_float8<3>(value, 0x1p-6f, 448) / 256).bits;
+  place.bits = value != value ? 0x7f : half >> 8 & 0x80 | half >> 7 & 0x7f;
+}
+#endif
+
+template <class T> DEVICE float rounded_to(float value) {
+  T stored;
+  narrow(stored, value);
+  return widen(stored);
+}
 
 template <class T, int WIDTH> struct Vector {
   T lanes[WIDTH];

@@ -6,19 +6,27 @@ from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.plan.absorption import Absorption, InMemory, Prologue
+from mlcc.plan.constants import weights_form
 from mlcc.problems import Format, Image, Strided
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES
 
 PER_TILE = Prologue(most_cost=12)  # Every tile that needs an element evaluates it again.
 PER_RESULT = Prologue(most_cost=24)  # A bias or a mask.
 
+_MOST_EXACT_DEPTH = 2**24 // (255 * 128)  # Float32 holds every sum of so many products of bytes.
+
 
 def gemm_absorption(node: Node, format: Format, tile_depth: int = 1) -> Absorption | None:
     if isinstance(node.op, ops.MatMul):
         left, right = node.inputs
-        operands = [in_memory(left), in_memory(right) if right.array is None else PER_TILE]
+        transposes = format.dtype.bytes > 1  # Neither ldmatrix nor wgmma transposes bytes.
+        is_copied = weights_form(node) is None and transposes
+        operands = [in_memory(left, may_be_transposed=transposes), in_memory(right) if is_copied else PER_TILE]
     elif isinstance(node.op, ops.Conv) and not _is_depthwise(node, node.op):
         operands = [_convolved(node, node.op), PER_TILE, *(PER_RESULT for _ in node.inputs[2:])]
+        is_shallow = ix.upper(ix.product(node.inputs[1].shape[1:])) <= _MOST_EXACT_DEPTH
+        if format.dtype.bytes == 1 and operands[0] is PER_TILE and is_shallow:
+            format = Format.FLOAT16  # Which holds every code, and which the stem template multiplies.
     else:
         return None
     return Absorption(format, tuple(operands), VECTOR_BYTES, tile_depth=tile_depth)

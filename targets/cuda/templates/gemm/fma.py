@@ -193,6 +193,7 @@ class FmaGemm(CudaTemplate[Gemm]):
             "using Kernel = FmaGemm<Config, Left, Right, Epilogue>;",
         ]
         _, _, columns, depth = tiled.extents_at(problem, {})
+        right = problem.right.layout
         return CudaKernel(
             problem=problem,
             header="gemm/fma.cuh",
@@ -201,7 +202,7 @@ class FmaGemm(CudaTemplate[Gemm]):
             blocks=tiled.count_tiles(problem, config.tile_m, config.tile_n),
             threads=config.threads,
             shared_bytes=config.shared_bytes,
-            packing=dict.fromkeys(problem.weight_slots, _ColumnsLast(columns, depth)),
+            packing={right.buffer: _ColumnsLast(columns, depth)} if isinstance(right, Weights) else {},
             registers=config.registers,
         )
 

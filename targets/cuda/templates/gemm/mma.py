@@ -19,7 +19,8 @@ from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
 from mlcc.targets.cuda.templates.gemm import tiled
 from mlcc.targets.cuda.templates.gemm.absorption import gemm_absorption
-from mlcc.targets.cuda.templates.gemm.mma_operands import Addressing, MmaLoader
+from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
+from mlcc.targets.cuda.templates.gemm.mma_operands import CodeLoader, MmaLoader
 from mlcc.targets.cuda.templates.gemm.tiled import step_depth
 from mlcc.targets.gpus import Target
 from mlcc.targets.template import Knobs
@@ -76,7 +77,11 @@ class _MmaConfig:
         self.slices = max(1, min(4, math.ceil(4 * ix.upper(extent_of(problem.depth)) / step_depth(problem))))
 
         self.left = MmaLoader(problem, problem.left, problem.row, self.tile_m, self.group_threads, groups)
-        self.right = MmaLoader(problem, problem.right, problem.column, self.tile_n, self.group_threads, groups)
+        self.right: MmaLoader | CodeLoader
+        if layout := CodeLayout.of(problem):
+            self.right = CodeLoader(problem, layout, self.tile_n, self.group_threads, groups)
+        else:
+            self.right = MmaLoader(problem, problem.right, problem.column, self.tile_n, self.group_threads, groups)
         self.loaders = (self.left, self.right)
         self.width = 2 if self.right.transposed else math.gcd(tiled.store_width(problem), 4 * self.fragments_n)
         self.epilogue = tiled.epilogue_of(problem, self.width)
@@ -86,6 +91,7 @@ class _MmaConfig:
         partial_sum_bytes = (groups - 1) * self.tile_m * self.tile_n * 4
         self.shared_bytes = max(ring_bytes, partial_sum_bytes)
         self._target = target
+        self._mma_instructions = 5 if problem.format is Format.FLOAT8 else 1  # With the promotion of its sums.
 
     def _allot_registers(self) -> tuple[tiled.EpiloguePlan, int]:
         """The epilogue loads early into those that are free at the start and in the main loop."""
@@ -119,12 +125,17 @@ class _MmaConfig:
         # With fewer than four warps, some tensor cores idle unless other blocks come.
         tensor = costs.mma_cycles(self._target, max(warps, 4 / self.resident) * mmas)
 
-        loads = sum(loader.passes * loader.prologue.load_instructions for loader in self.loaders if loader.prologue)
+        loads = sum(loader.gathered_loads or 0 for loader in self.loaders)
         shared = warps * 4 * (fragments + loads) + self.depth_groups * (self.tile_m + self.tile_n)
 
         sides = (self.fragments_m, self.left), (self.fragments_n, self.right)
         rounded = self.slices * sum(count for count, loader in sides if loader.needs_rounding)
-        instructions = mmas + fragments + 8 * rounded + sum(loader.instructions for loader in self.loaders)
+        instructions = (
+            mmas * self._mma_instructions
+            + fragments
+            + 8 * rounded
+            + sum(loader.instructions for loader in self.loaders)
+        )
 
         fetched = self.depth_groups * sum(loader.step_bytes for loader in self.loaders) / costs.L2_BYTES_PER_CYCLE
         return max(costs.overlapped(tensor, shared, instructions * max(warps / 4, 1)), fetched)
@@ -134,7 +145,7 @@ class _MmaConfig:
         epilogue_loads_early = self.plan.early_inputs and self.plan.early_constants
         ends = costs.MEMORY_LATENCY_CYCLES * (1.5 if epilogue_loads_early else 2)
 
-        ahead = 1 if any(loader.prologue for loader in self.loaders) else self.stages - 1
+        ahead = 1 if any(loader.gathered_loads is not None for loader in self.loaders) else self.stages - 1
         uncovered = max(0, costs.MEMORY_LATENCY_CYCLES / ahead - step_cycles - _BUBBLE_CYCLES)
         starved = max(0, steps - max(ahead, 2)) * uncovered
         refills = max(0, steps - self.stages + 1) * _REFILL_CYCLES / self.stages
@@ -229,7 +240,6 @@ class MmaGemm(CudaTemplate[Gemm]):
             config.epilogue.definition(),
             "using Kernel = MmaGemm<Config, Left, Right, Epilogue>;",
         ]
-        right = config.right.route
         return CudaKernel(
             problem=problem,
             header="gemm/mma.cuh",
@@ -238,7 +248,7 @@ class MmaGemm(CudaTemplate[Gemm]):
             blocks=tiled.count_tiles(problem, config.tile_m, config.tile_n),
             threads=config.threads,
             shared_bytes=config.shared_bytes,
-            packing={right.buffer: right.packing} if isinstance(right, Addressing) and right.packing else {},
+            packing=config.right.packings,
             registers=config.registers,
         )
 

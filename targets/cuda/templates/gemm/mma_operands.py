@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +16,8 @@ from mlcc.targets.common.widths import is_wide
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.codegen.prologue import PrologueCode, is_depth_adjacent, matrix_prologue
+from mlcc.targets.cuda.templates.gemm import codes
+from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
 from mlcc.targets.cuda.templates.gemm.tiled import STEP_BYTES, round_weights, step_depth, vector_elements
 
 
@@ -31,6 +34,10 @@ class StepPacking:
         rounded = round_weights(weights, self.format).reshape(-1, self.columns, self.depth)
         padded = np.pad(rounded, [(0, 0), (0, 0), (0, -self.depth % step)])
         return np.ascontiguousarray(padded.reshape(len(padded), self.columns, -1, step).swapaxes(1, 2))
+
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index:
+        step = STEP_BYTES // self.format.dtype.bytes
+        return (depth // step * self.columns + column) * step + depth % step
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,8 @@ class Addressing:
 @lru_cache(maxsize=256)
 def addressing(problem: Gemm, operand: Operand, axis: Index) -> Addressing | None:
     layout, depths = operand.layout, extent_of(problem.depth)
-    if not isinstance(layout, Weights | Image | Strided) or problem.slots[layout.buffer].dtype != problem.format.dtype:
+    dtype = problem.format.dtype if operand == problem.left else problem.format.right_dtype
+    if not isinstance(layout, Weights | Image | Strided) or problem.slots[layout.buffer].dtype != dtype:
         return None
 
     batch, outer = ix.variable("batch", extent_of(problem.batch)), ix.variable("outer", extent_of(axis))
@@ -66,6 +74,8 @@ def addressing(problem: Gemm, operand: Operand, axis: Index) -> Addressing | Non
     start = ix.substitute(layout.start, ix.bind([problem.batch], [batch]))
     line = outer * layout.outer_stride
     along_depth = layout.depth_stride == 1 and ix.divides(vector_elements(problem), line)
+    if not along_depth and dtype.bytes == 1:
+        return None
     return Addressing(
         layout.buffer, (start + line,), (depth * layout.depth_stride,), depths, transposed=not along_depth
     )
@@ -124,7 +134,8 @@ class MmaLoader:
         self.route = copy or matrix_prologue(problem, operand.element, axis, (outer, self.stride), widths)
         self.prologue = self.route if isinstance(self.route, PrologueCode) else None
         self.transposed = copy is not None and copy.transposed
-        self.packing = copy.packing if copy else None
+        self.packings = {copy.buffer: copy.packing} if copy and copy.packing else {}
+        self.gathered_loads = self.passes * self.prologue.load_instructions if self.prologue else None
 
     @property
     def is_legal(self) -> bool:
@@ -134,7 +145,7 @@ class MmaLoader:
     @property
     def needs_rounding(self) -> bool:
         """Whether fragments are rounded each time that they are read."""
-        return self.problem.format is Format.TFLOAT32 and not self.prologue and not self.packing
+        return self.problem.format is Format.TFLOAT32 and not self.prologue and not self.packings
 
     def buffers(self, stages: int) -> int:
         steps = ix.upper(ix.ceil_divide(extent_of(self.problem.depth), self.stride))
@@ -219,6 +230,34 @@ class MmaLoader:
         emitter = Emitter(self.problem)
         values = ", ".join([emitter.offset(place[0]), *map(emitter.index, place[1:])])
         return source.method(f"{_place_type(wide)} {signature}", [*emitter.lines, f"return {{{values}}};"])
+
+
+class CodeLoader:
+    """The same for a right operand of quantised weights, which takes the gathered route."""
+
+    transposed = needs_rounding = False
+
+    def __init__(self, problem: Gemm, layout: CodeLayout, columns: int, threads: int, groups: int) -> None:
+        self.problem, self.layout = problem, layout
+        self.passes, self.is_legal = 8 * columns // threads, 8 * columns % threads == 0
+        self._stage_bytes = columns * STEP_BYTES
+        self._buffers = min(2, math.ceil(layout.depth / (step_depth(problem) * groups)))
+
+        self.gathered_loads = 2 * self.passes
+        self.registers = self.passes * 7 + (16 if layout.coding == "Codebook" else 8)
+        self.starting_registers = 2 * self.registers
+        self.instructions = self.passes * (layout.instructions + 12)
+        self.step_bytes = self._stage_bytes // layout.expansion
+        self.packings = layout.packing(problem)
+
+    def shared_bytes(self, stages: int) -> int:
+        return self._buffers * self._stage_bytes
+
+    def definition(self, name: str, stages: int) -> str:
+        flags = {"BUFFERS": self._buffers, "CONSTANT": True, "DEPTH_ADJACENT": True}
+        members = ["static constexpr Route ROUTE = Route::Gathered;", *source.constants(flags)]
+        operand = source.struct(f"{name} : UnpackedOperand<Codes, Config::FORMAT>", members)
+        return f"{codes.definition(self.problem, self.layout)}\n\n{operand}"
 
 
 def _place_type(wide: bool) -> str:

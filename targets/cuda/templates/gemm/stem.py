@@ -26,6 +26,7 @@ from mlcc.targets.cuda.templates.gemm import tiled
 from mlcc.targets.gpus import Target
 from mlcc.targets.template import Knobs
 
+_FORMATS = Format.FLOAT16, Format.BFLOAT16, Format.TFLOAT32
 _KNOBS = ("warps", "warp_pixels", "patch_width")
 _BLOCKS = ((4, 16), (8, 16), (4, 32), (8, 32), (4, 64))  # Warps, and the pixels of each.
 _PATCH_WIDTHS = (8, 16, 32)
@@ -97,7 +98,7 @@ def _packing(problem: Gemm) -> _FragmentPacking | None:
     """None if the template does not apply."""
     patches = problem.left.patches
     batches, _, filters, _ = tiled.extents(problem)
-    if not patches or batches != 1 or problem.format is Format.FLOAT32 or not isinstance(problem.right.layout, Weights):
+    if not patches or batches != 1 or problem.format not in _FORMATS or not isinstance(problem.right.layout, Weights):
         return None
 
     channels = ix.concrete(patches.shape[-1])

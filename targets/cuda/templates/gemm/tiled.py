@@ -16,7 +16,7 @@ from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.index import Dim
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
-from mlcc.problems import Format, Gemm, Store, Weights, extent_of
+from mlcc.problems import Codes, Format, Gemm, Store, Weights, extent_of
 from mlcc.targets.common.emitter import split_into_lanes
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import index_method
@@ -55,7 +55,7 @@ def vector_elements(problem: Gemm) -> int:
 def is_gemv(problem: Gemm) -> bool:
     """Whether a few rows meet one constant matrix, so that each weight is needed only once."""
     has_few_rows = ix.upper(extent_of(problem.row)) <= FEW_ROWS
-    return has_few_rows and problem.batch == 0 and isinstance(problem.right.layout, Weights)
+    return has_few_rows and problem.batch == 0 and isinstance(problem.right.layout, Weights | Codes)
 
 
 def count_tiles(problem: Gemm, tile_m: int, tile_n: int) -> Dim:
@@ -95,7 +95,7 @@ def store_width(problem: Gemm) -> int:
 def round_weights(weights: Array, to: Format) -> Array:
     """To nearest, and for TFloat32 with ties away from zero, as the kernels round their other operands."""
     if to is not Format.TFLOAT32:
-        return weights.astype(to.dtype.numpy, copy=False)
+        return weights.astype(to.right_dtype.numpy, copy=False)
     values = np.ascontiguousarray(weights, np.float32)
     rounded = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
     return np.where(np.isnan(values), np.float32(np.nan), rounded.view(np.float32))
@@ -172,9 +172,15 @@ def epilogue_cost(problem: Gemm) -> tuple[int, int]:
     return 2 + calls, sum(problem.slots[access.buffer].dtype.bytes for access in accesses)
 
 
+def weight_bytes(problem: Gemm) -> float:
+    """Of one element of the right operand."""
+    layout = problem.right.layout
+    return layout.op.bits / 8 if isinstance(layout, Codes) else problem.format.dtype.bytes
+
+
 def memory_us(problem: Gemm, target: Target, sizes: Sizes, left_elements: float | None = None) -> float:
     """The time to move each operand and the result once. A convolution reads less than its rows times its depth."""
     batches, rows, columns, depth = extents_at(problem, sizes)
     left = batches * rows * min(depth, columns) if left_elements is None else left_elements
-    operands = (left + batches * columns * depth) * problem.format.dtype.bytes
+    operands = left * problem.format.dtype.bytes + batches * columns * depth * weight_bytes(problem)
     return (operands + batches * rows * columns * epilogue_cost(problem)[1]) / target.bytes_per_us

@@ -20,11 +20,12 @@ from mlcc.targets.cuda.templates.base import VECTOR_BYTES
 from mlcc.targets.cuda.templates.gemm.tiled import round_weights, step_depth, vector_elements
 
 PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
+_MOST_PACKED_WIDTH = PACKED_COLUMNS // 4
 
 
 def packed_width(problem: Gemm) -> int:
     """How many adjacent columns of the result a thread ends up with."""
-    return vector_elements(problem) if isinstance(problem.right.layout, Weights) else 2
+    return min(vector_elements(problem), _MOST_PACKED_WIDTH) if isinstance(problem.right.layout, Weights) else 2
 
 
 def tap_count(problem: Gemm) -> int:
@@ -83,14 +84,24 @@ class WeightPacking:
         padded = np.zeros((batches, rows, self.taps, padded_channels), bits.dtype)
         padded[:, :columns, :, :channels] = bits.reshape(batches, columns, self.taps, channels)
 
-        # Stored row 8j + 2q + e of a group is column vector * q + 2j + e, and chunk c of row r goes to c ^ r % 8.
+        # Stored row 8j + 2q + e of a group is column width * q + 2j + e, and chunk c of row r goes to c ^ r % 8.
         chunks = padded.reshape(batches, rows, -1, 8 * vector).view("V16")
         stored = np.arange(rows)
-        within = stored % (4 * vector)
-        column = stored - within + within % 8 // 2 * vector + within // 8 * 2 + within % 2
+        width = min(vector, _MOST_PACKED_WIDTH)
+        within = stored % (4 * width)
+        column = stored - within + within % 8 // 2 * width + within // 8 * 2 + within % 2
         swizzled = np.arange(8) ^ stored[:, None] % 8
         packed = np.ascontiguousarray(chunks.transpose(0, 2, 1, 3)[:, :, column[:, None], swizzled])
         return packed.view(weights.dtype)
+
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index:
+        vector = VECTOR_BYTES // self.format.dtype.bytes
+        width = min(vector, _MOST_PACKED_WIDTH)
+        in_eight = column // width % 4 * 2 + column % 2
+        row = column // (4 * width) * (4 * width) + column % width // 2 * 8 + in_eight
+        chunk = ix.total((depth // (vector * bit) + in_eight // bit) % 2 * bit for bit in (1, 2, 4))  # An exclusive or.
+        line = depth // (8 * vector) * ix.round_up(shape[0], PACKED_COLUMNS) + row
+        return (line * 8 + chunk) * vector + depth % vector
 
 
 def matrix_map(

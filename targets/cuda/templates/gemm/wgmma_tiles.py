@@ -10,7 +10,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.strided import stride_along
-from mlcc.problems import Gemm, extent_of
+from mlcc.problems import Format, Gemm, extent_of
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.epilogue import EpilogueCode
 from mlcc.targets.cuda.templates import costs, occupancy
@@ -93,7 +93,8 @@ class WarpgroupTiling:
 
     @property
     def _fixed_registers(self) -> int:
-        return self.slabs * self.tile_n // 2 + _WORKING_REGISTERS
+        copies = 2 if self.problem.format is Format.FLOAT8 else 1  # A step's sums, and their promoted totals.
+        return copies * self.slabs * self.tile_n // 2 + _WORKING_REGISTERS
 
     @property
     def least_registers(self) -> int:

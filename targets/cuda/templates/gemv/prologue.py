@@ -19,7 +19,6 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
 from mlcc.ir.primitives import identity_of
-from mlcc.ir.types import DType
 from mlcc.problems import Gemm, extent_of
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import Emitter
@@ -60,7 +59,7 @@ def _extract_statistics(problem: Gemm) -> tuple[tuple[_Statistic, ...], sc.Scala
             found[node] = _Statistic(sc.argument(len(found), node.dtype), node.combine, term, phase)
         return found[node].total
 
-    element = sc.cast(sc.transform(problem.left.element, extract), DType.FLOAT32)
+    element = sc.cast(sc.transform(problem.left.element, extract), problem.format.dtype)
     return tuple(found.values()), element
 
 

@@ -12,14 +12,17 @@ import numpy as np
 from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir.evaluate import Sizes
+from mlcc.ir.index import Index
 from mlcc.ir.types import Array
 from mlcc.plan.absorption import Absorption, Prologue
+from mlcc.plan.constants import weights_form
 from mlcc.problems import Format, Gemm, extent_of
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES, Coverage, CudaTemplate
-from mlcc.targets.cuda.templates.gemm import tiled
+from mlcc.targets.cuda.templates.gemm import codes, tiled
+from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
 from mlcc.targets.cuda.templates.gemv.prologue import GemvPrologue
 from mlcc.targets.gpus import KIB, Target
 from mlcc.targets.template import Knobs
@@ -34,6 +37,7 @@ _MOST_FRAGMENTS = 8
 _PREFETCHED_BYTES = 96 * KIB
 _ROWS_TIMES_STRIPS = 16  # In a round, so that 64 threads finish it.
 _MOST_LEFT_BYTES = 64 * KIB  # It must fit in shared memory on every target, beside some of the weights.
+_MOST_CODE_PADDING = 384  # Of a row, beyond that of dense weights, since a fragment of codes is deeper.
 _MOST_LEFT_OPERATIONS = 1 << 17  # For one block: about a microsecond, which is less than a launch.
 _MOST_PRODUCTS = 2  # As for a gate and what it gates.
 _HANDOVER_US = 0.7  # What memory idles for between two kernels whose rings are resident together.
@@ -59,8 +63,15 @@ class _StripPacking:
         strips = pieces.reshape(-1, _STRIP, pieces.shape[1]).swapaxes(1, 2)
         return np.ascontiguousarray(strips).view(np.uint8).view(matrix.dtype)
 
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index:
+        run = _FRAGMENT_WORDS * VECTOR_BYTES // self.format.dtype.bytes
+        fragment = column // _STRIP * (self.padded_depth // run) + depth // run
+        return (fragment * _STRIP + column % _STRIP) * run + depth % run
+
 
 def _depth_fragments(problem: Gemm) -> int:
+    if layout := CodeLayout.of(problem):
+        return layout.fragments
     words = ix.concrete(extent_of(problem.depth)) / tiled.vector_elements(problem)
     return math.ceil(words / _FRAGMENT_WORDS)
 
@@ -83,10 +94,12 @@ class _StreamConfig:
 
         self.steps = math.ceil(_depth_fragments(problem) / self.warps / self.fragments)
         self.block_steps = self.strips * matrices * self.steps
-        self.step_bytes = self.warps * self.fragments * _FRAGMENT_BYTES
+        self.codes = layout = CodeLayout.of(problem)
+        self.expansion = layout.expansion if layout else 1
+        self.step_bytes = self.warps * self.fragments * (_FRAGMENT_BYTES + (layout.parameter_bytes if layout else 0))
 
         teams = 1 << (self.rows - 1).bit_length()  # One for each row, up to a power of two.
-        words = self.steps * self.warps * self.fragments * _FRAGMENT_WORDS
+        words = self.steps * self.warps * self.fragments * _FRAGMENT_WORDS * self.expansion
         self.prologue = GemvPrologue(problem, self.threads // teams, words)
 
     @property
@@ -113,9 +126,10 @@ class StreamGemv(CudaTemplate[Gemm]):
         if not isinstance(node.op, ops.MatMul):
             return None
         left, weights = node.inputs
-        elements = ix.upper(left.type.elements)
-        is_small = ix.upper(node.shape[-2]) <= tiled.FEW_ROWS and elements * format.dtype.bytes <= _MOST_LEFT_BYTES
-        if weights.array is None or ix.product(node.shape[:-2]) != 1 or not is_small:
+        elements, height = ix.upper(left.type.elements), ix.upper(node.shape[-2])
+        padded = elements + (height * _MOST_CODE_PADDING if weights.array is None else 0)
+        is_small = height <= tiled.FEW_ROWS and padded * format.dtype.bytes <= _MOST_LEFT_BYTES
+        if weights_form(node) is None or ix.product(node.shape[:-2]) != 1 or not is_small:
             return None
 
         rows = Prologue(most_cost=_MOST_LEFT_OPERATIONS // max(elements, 1), reduces_rows=True)
@@ -177,13 +191,15 @@ class StreamGemv(CudaTemplate[Gemm]):
         else:
             reads = 8 if config.rows > 8 else config.rows / 2
 
-        throughput = config.warps * config.fragments * (4 + reads)
-        latency = 120 + 25 * config.fragments
+        unpacking = config.codes.instructions / 4 if config.codes else 0  # Four warps issue at a time.
+        throughput = config.warps * config.fragments * (4 + (reads + unpacking) * config.expansion)
+        latency = 120 + 25 * config.fragments * config.expansion
         return config.block_steps * max(throughput, latency) / self.target.cycles_per_us
 
     def generate(self, problem: Gemm, knobs: Knobs) -> CudaKernel:
         config = _StreamConfig(problem, knobs)
         definitions = [
+            *([codes.definition(problem, config.codes)] if config.codes else []),
             _config_definition(problem, config, knobs),
             config.prologue.definition(),
             tiled.epilogue_of(problem, 2, len(problem.rights)).definition(),
@@ -191,7 +207,7 @@ class StreamGemv(CudaTemplate[Gemm]):
         ]
 
         # Few registers leave room for an attention kernel between two of these, but only simple formulas do with few.
-        is_simple = config.rows <= 8 and config.prologue.loads <= 3 and not problem.exact
+        is_simple = config.rows <= 8 and config.prologue.loads <= 3 and not problem.exact and not config.codes
         resident = 4 if is_simple and config.prologue.operations + tiled.epilogue_cost(problem)[0] <= 24 else 2
         packing = _StripPacking(config.columns, config.prologue.words * config.prologue.width, problem.format)
         return CudaKernel(
@@ -202,7 +218,7 @@ class StreamGemv(CudaTemplate[Gemm]):
             blocks=config.blocks * ix.minimum(extent_of(problem.row), 1),
             threads=config.threads,
             shared_bytes=config.shared_bytes,
-            packing=dict.fromkeys(config.slots, packing),
+            packing=config.codes.packing(problem) if config.codes else dict.fromkeys(config.slots, packing),
         )
 
     def coverage(self, problem: Gemm, knobs: Knobs, tiles: Array) -> Coverage:
@@ -240,10 +256,12 @@ def _config_definition(problem: Gemm, config: _StreamConfig, knobs: Knobs) -> st
     }
 
     on_tensor_cores = f"TensorCoreSums<ROWS, ptx::Format::{problem.format.value}>"
+    unpacked = Format.TFLOAT32 if problem.format is Format.FLOAT32 else problem.format
     chosen = "".join(f"matrix == {number} ? p.b{slot} : " for number, slot in enumerate(config.slots[:-1]))
     members = [
         *source.constants(settings),
         f"using Element = {source.C_TYPES[problem.format.dtype]};",
+        f"using Weights = stream::{f'Quantised<Codes, ptx::Format::{unpacked}>' if config.codes else 'Dense'};",
         f"using Sums = stream::{'FloatSums<ROWS>' if problem.format is Format.FLOAT32 else on_tensor_cores};",
         source.method(
             "const void* weights(const Parameters& p, int matrix)", [f"return {chosen}p.b{config.slots[-1]};"]

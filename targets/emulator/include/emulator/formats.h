@@ -1,4 +1,4 @@
-// The bits of float16, bfloat16 and tf32, for kernels and the core alike.
+// The bits of e4m3, float16, bfloat16 and tf32, for kernels and the core alike.
 #pragma once
 #include <stdint.h>
 
@@ -36,6 +36,21 @@ MLCC_INLINE float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t
 MLCC_INLINE uint16_t bfloat16_bits(float x) {
   const uint32_t bits = bit_cast<uint32_t>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float from_e4m3(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+  if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
+  const float magnitude = exponent ? float((8 + mantissa) << exponent) / 1024 : mantissa / 512.f;
+  return bits >> 7 ? -magnitude : magnitude;
+}
+// To nearest, ties to even, and saturating.
+inline uint8_t e4m3_bits(float x) {
+  if (x != x) return 0x7f;
+  const float magnitude = __builtin_fminf(__builtin_fabsf(x), 448);
+  const int exponent = magnitude < 0x1p-6f ? -6 : int(bit_cast<uint32_t>(magnitude) >> 23) - 127;
+  const int steps = int(__builtin_rintf(__builtin_ldexpf(magnitude, 3 - exponent)));
+  return (bit_cast<uint32_t>(x) >> 24 & 0x80) | (((exponent + 6) << 3) + steps);
 }
 
 constexpr uint32_t TF32_MASK = 0xffffe000;

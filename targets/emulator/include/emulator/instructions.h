@@ -4,7 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include <mlcc/ptx/types.cuh>
+// Not the copy in a model's folder, which may be from a release with fewer formats.
+#include "../../../cuda/include/mlcc/ptx/types.cuh"
 
 #pragma GCC visibility push(hidden)
 namespace emulator {
@@ -101,7 +102,7 @@ void tma_store_wait(int pending, bool until_written);
 
 void load_matrices(uint32_t* registers, int count, const void* row, bool transposed);
 void store_matrices(void* row, const uint32_t* registers);
-void mma(ptx::Format format, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
+void mma(ptx::Format format, void* d, const uint32_t* a, uint32_t b0, uint32_t b1);
 
 struct WgmmaShape {
   ptx::Format format;

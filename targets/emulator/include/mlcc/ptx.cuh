@@ -21,6 +21,20 @@ inline float2 unpack_half2(uint32_t pair) { return {emulator::from_half(pair), e
 inline float2 unpack_bfloat16x2(uint32_t pair) {
   return {emulator::from_bfloat16(pair), emulator::from_bfloat16(pair >> 16)};
 }
+inline uint16_t pack_e4m3x2(float low, float high) { return emulator::e4m3_bits(low) | emulator::e4m3_bits(high) << 8; }
+inline uint32_t e4m3x2_to_half2(uint16_t pair) {
+  return pack_half2(emulator::from_e4m3(pair), emulator::from_e4m3(pair >> 8));
+}
+// A double holds the result all but exactly. Rounding it to odd on the way keeps the two roundings from adding up.
+inline uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
+  auto fma = [&](int shift) {
+    using emulator::from_half;
+    const double exact = double(from_half(a >> shift)) * from_half(b >> shift) + from_half(c >> shift);
+    const uint64_t bits = emulator::bit_cast<uint64_t>(exact), dropped = (uint64_t(1) << 29) - 1;
+    return float(emulator::bit_cast<double>(bits & dropped ? (bits & ~dropped) | (dropped + 1) : bits));
+  };
+  return pack_half2(fma(0), fma(16));
+}
 inline float round_to_tf32(float x) { return __uint_as_float(emulator::rounded_tf32(__float_as_uint(x))); }
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
@@ -146,7 +160,7 @@ inline void ldmatrix_x4_trans(uint32_t (&r)[4], const void* row) { emulator::loa
 inline void ldmatrix_x2(uint32_t (&r)[2], const void* row) { emulator::load_matrices(r, 2, row, false); }
 inline void ldmatrix_x2_trans(uint32_t (&r)[2], const void* row) { emulator::load_matrices(r, 2, row, true); }
 inline void stmatrix_x4(void* row, const uint32_t (&r)[4]) { emulator::store_matrices(row, r); }
-template <Format F> void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <Format F> void mma(Sum<F> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::mma(F, d, a, b0, b1);
 }
 
@@ -159,16 +173,17 @@ inline uint64_t wgmma_descriptor(const void* start, uint32_t leading_bytes = 16,
 inline void wgmma_fence() {}
 using emulator::wgmma_commit;
 template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
-template <int COUNT> void pin_registers(float (&)[COUNT]) {}
+template <class Sum, int COUNT> void pin_registers(Sum (&)[COUNT]) {}
 
 template <Format F, bool TRANSPOSE_B, int COUNT> constexpr emulator::WgmmaShape wgmma_shape() {
   static_assert(COUNT % 4 == 0 && COUNT <= 128, "N is a multiple of 8, up to 256");
-  static_assert(F != Format::TFloat32 || !TRANSPOSE_B, "tf32 has no transposed form");
+  static_assert(F != Format::Int8 || COUNT <= 16 || COUNT % 8 == 0, "above 32, an integer N is a multiple of 16");
+  static_assert(ELEMENT_BYTES<F> == 2 || !TRANSPOSE_B, "only 16-bit formats have a transposed form");
   return {F, 2 * COUNT, TRANSPOSE_B};
 }
 template <Format F, bool TRANSPOSE_B = false, int COUNT>
-void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate) {
-  emulator::wgmma(wgmma_shape<F, TRANSPOSE_B, COUNT>(), d, nullptr, a, b, accumulate);
+void wgmma(Sum<F> (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(wgmma_shape<F, TRANSPOSE_B, COUNT>(), reinterpret_cast<float*>(d), nullptr, a, b, accumulate);
 }
 template <Format F, bool TRANSPOSE_B = false, int COUNT>
 void wgmma_register_a(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, bool accumulate) {

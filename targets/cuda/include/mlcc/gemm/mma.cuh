@@ -1,5 +1,6 @@
 // A matrix product or convolution on the tensor cores of any GPU from sm_80 on: cp.async, ldmatrix and mma.sync.
 #pragma once
+#include <mlcc/gemm/codes.cuh>
 #include <mlcc/gemm/mma_operands.cuh>
 
 namespace mlcc {
@@ -15,7 +16,7 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaGemm 
   static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && WARP_COLUMNS % (4 * WIDTH) == 0);
   static_assert(Config::DEPTH_GROUPS * (LeftRing::BYTES + RightRing::BYTES) <= Config::SHARED_BYTES);
 
-  using Sums = float[DOWN * 2 * ACROSS][4];  // One mma's results to a row, in row-major order.
+  using Sums = ptx::Sum<Config::FORMAT>[DOWN * 2 * ACROSS][4];  // One mma's results to a row, in row-major order.
 
   struct Share {
     int batch, first_row, first_chunk;
@@ -84,7 +85,7 @@ template <class Config, class Left, class Right, class Epilogue> struct MmaGemm 
       else if (step + 1 < steps) read(step + 1, 0);
       EACH(i, DOWN) EACH(j, 2 * ACROSS) {
         const uint32_t* pair = b[slice % 2][j / 2] + j % 2 * 2;
-        ptx::mma<Config::FORMAT>(sums[i * 2 * ACROSS + j], a[slice % 2][i], pair[0], pair[1]);
+        multiply_add<Config::FORMAT>(sums[i * 2 * ACROSS + j], a[slice % 2][i], pair[0], pair[1]);
       }
       if (slice == 0) {  // Only now, when the tensor cores have something to do.
         left.advance(p, step);

@@ -33,7 +33,7 @@ template <class Operand> using PlaceOf = typename ResultOf<decltype(Operand::dep
 template <class Config, bool IS_LEFT> struct Side {
   static constexpr int OUTER = IS_LEFT ? Config::TILE_M : Config::TILE_N;
   static constexpr int THREADS = 32 * Config::WARPS_M * Config::WARPS_N, PASSES = 8 * OUTER / THREADS;
-  static constexpr int CHUNK = Config::FORMAT == ptx::Format::TFloat32 ? 4 : 8, STEP_DEPTH = 8 * CHUNK;
+  static constexpr int CHUNK = 16 / ptx::ELEMENT_BYTES<Config::FORMAT>, STEP_DEPTH = 8 * CHUNK;
   using Walk = DepthWalk<STEP_DEPTH, Config::DEPTH_GROUPS>;
   static_assert(8 * OUTER % THREADS == 0, "every thread moves as many chunks");
 

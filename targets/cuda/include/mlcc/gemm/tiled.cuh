@@ -32,12 +32,12 @@ template <int STEP_DEPTH, int DEPTH_GROUPS> struct DepthWalk {
 };
 
 // Leaves the total of all teams' sums with team 0. `scratch` may be memory that the block was reading until now.
-template <int DEPTH_GROUPS, int TEAM_THREADS, int ROWS, int COLUMNS>
-DEVICE void add_across_teams(float (&sums)[ROWS][COLUMNS], unsigned char* scratch, int team, int thread) {
+template <int DEPTH_GROUPS, int TEAM_THREADS, class Sum, int ROWS, int COLUMNS>
+DEVICE void add_across_teams(Sum (&sums)[ROWS][COLUMNS], unsigned char* scratch, int team, int thread) {
   if constexpr (DEPTH_GROUPS > 1) {
     constexpr int QUADS = COLUMNS / 4;
     auto place = [&](int other, int i, int j) {
-      return reinterpret_cast<float*>(scratch) + ((((other - 1) * ROWS + i) * QUADS + j) * TEAM_THREADS + thread) * 4;
+      return reinterpret_cast<Sum*>(scratch) + ((((other - 1) * ROWS + i) * QUADS + j) * TEAM_THREADS + thread) * 4;
     };
     sync_threads<DEPTH_GROUPS * TEAM_THREADS>();
     if (team > 0) {
@@ -83,7 +83,7 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
         if (!Config::EARLY_INPUTS && i % Config::ROWS_AT_ONCE == 0) {
           EACH(ahead, Config::ROWS_AT_ONCE) load_inputs(p, share, i + ahead, j);
         }
-        Vector<float, Epilogue::WIDTH> sums;
+        Vector<decltype(sum(0, 0, 0)), Epilogue::WIDTH> sums;
         EACH_LANE(Epilogue::WIDTH) sums[lane] = sum(i, j, lane);
         if (has_row(p, share, i) && has_chunk(p, share, j))
           Epilogue::store(p, share.batch, share.row(i), share.chunk(j), sums, constants[j], inputs[i][j]);
@@ -111,11 +111,35 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
   }
 };
 
-// Two 16-bit operands, or one of 32 bits, rounded to nearest: word `index` of `values` as the tensor cores take it.
+// Word `index` of `values` as the tensor cores take it, rounded to nearest.
 template <ptx::Format FORMAT, class Values> DEVICE uint32_t operand_word(const Values& values, int index) {
-  if constexpr (FORMAT == ptx::Format::TFloat32) return __float_as_uint(ptx::round_to_tf32(values[index]));
-  else if constexpr (FORMAT == ptx::Format::Float16) return ptx::pack_half2(values[2 * index], values[2 * index + 1]);
-  else return ptx::pack_bfloat16x2(values[2 * index], values[2 * index + 1]);
+  if constexpr (FORMAT == ptx::Format::TFloat32) {
+    return __float_as_uint(ptx::round_to_tf32(values[index]));
+  } else if constexpr (FORMAT == ptx::Format::Float16) {
+    return ptx::pack_half2(values[2 * index], values[2 * index + 1]);
+  } else if constexpr (FORMAT == ptx::Format::BFloat16) {
+    return ptx::pack_bfloat16x2(values[2 * index], values[2 * index + 1]);
+  } else if constexpr (FORMAT == ptx::Format::Float8) {
+    const float* four = &values[4 * index];
+    return ptx::pack_e4m3x2(four[0], four[1]) | uint32_t(ptx::pack_e4m3x2(four[2], four[3])) << 16;
+  } else {
+    Vector<uint8_t, 4> bytes;
+    EACH_LANE(4) bytes[lane] = ExactMath::nearest_integer(values[4 * index + lane]);
+    return bit_cast<uint32_t>(bytes);
+  }
+}
+template <ptx::Format> DEVICE uint32_t operand_word(const Vector<uint32_t, 4>& words, int index) { return words[index]; }
+
+// One mma.sync. Float8 sums keep few bits in the tensor core, so each instruction's are promoted.
+template <ptx::Format FORMAT, class Sum>
+DEVICE void multiply_add(Sum (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (FORMAT == ptx::Format::Float8) {
+    float own[4] = {};
+    ptx::mma<FORMAT>(own, a, b0, b1);
+    EACH_LANE(4) sums[lane] += own[lane];
+  } else {
+    ptx::mma<FORMAT>(sums, a, b0, b1);
+  }
 }
 
 }  // namespace mlcc

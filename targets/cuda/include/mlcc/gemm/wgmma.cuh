@@ -70,6 +70,8 @@ struct WgmmaGemm {
   };
   using Store = StoreKind<T, Epilogue, Rows>;
   static constexpr int ROW_GROUPS = T::CONSUMERS / (T::TURNS * T::DEPTH_GROUPS);
+  using Sums = ptx::Sum<T::FORMAT>[T::SLABS][T::TILE_N / 2];
+  static constexpr bool PROMOTES = T::FORMAT == ptx::Format::Float8;
   static constexpr int UNROLLED_TAPS = T::TAPS <= 9 ? T::TAPS : 1;
   static_assert(ROW_GROUPS * T::SLABS * 64 == T::TILE_M);
   // Left buffers have no barriers of their own: there are enough that a free stage implies a free buffer.
@@ -205,8 +207,11 @@ struct WgmmaGemm {
       RingPosition<T::LEFT_BUFFERS> buffer(count * share.loads);
       // Turns are needed for correctness too: a parity wait cannot look more than one lap ahead.
       if (T::TURNS > 1) ptx::mbar_wait(&shared.turn[turn], (count / 2 + 1 - turn) % 2);
-      float sums[T::SLABS][T::TILE_N / 2];
+      Sums sums;
       EACH_LANE(T::SLABS) start_lifetime(sums[lane]);
+      if constexpr (PROMOTES) {
+        EACH(slab, T::SLABS) EACH(i, T::TILE_N / 2) sums[slab][i] = 0;
+      }
       int previous = 0;
       UNROLL(1) for (int load = depth_group; load < share.loads; load += T::DEPTH_GROUPS, buffer.advance()) {
         UNROLL(UNROLLED_TAPS) for (int tap = 0; tap < T::TAPS; ++tap) {
@@ -235,8 +240,24 @@ struct WgmmaGemm {
     hooks.signal_done();
   }
 
-  // One step: 32 bytes of depth per instruction, in every format.
-  static DEVICE void multiply(float (&sums)[T::SLABS][T::TILE_N / 2], uint64_t left, uint64_t right, bool accumulate) {
+  // One step. The tensor cores keep only 14 bits of a float8 sum, so each step's is promoted into float32.
+  static DEVICE void multiply(Sums& sums, uint64_t left, uint64_t right, bool accumulate) {
+    if constexpr (PROMOTES) {
+      Sums own;
+      EACH_LANE(T::SLABS) start_lifetime(own[lane]);
+      issue(own, left, right, false);
+      ptx::wgmma_wait<0>();
+      EACH(slab, T::SLABS) {
+        ptx::pin_registers(own[slab]);
+        EACH(i, T::TILE_N / 2) sums[slab][i] += own[slab][i];
+      }
+    } else {
+      issue(sums, left, right, accumulate);
+    }
+  }
+
+  // 32 bytes of depth per instruction, in every format.
+  static DEVICE void issue(Sums& sums, uint64_t left, uint64_t right, bool accumulate) {
     ptx::wgmma_fence();
     UNROLL_ALL for (int k = 0; k < T::INSTRUCTIONS; ++k) {
       UNROLL_ALL for (int slab = 0; slab < T::SLABS; ++slab)

@@ -13,8 +13,9 @@
 namespace mlcc {
 
 // The WIDTH adjacent columns that a thread holds in one group, for its upper or its lower row.
-template <int WIDTH, int COUNT> DEVICE Vector<float, WIDTH> fragment_chunk(const float (&sums)[COUNT], int group, int half) {
-  Vector<float, WIDTH> chunk;
+template <int WIDTH, class Sum, int COUNT>
+DEVICE Vector<Sum, WIDTH> fragment_chunk(const Sum (&sums)[COUNT], int group, int half) {
+  Vector<Sum, WIDTH> chunk;
   EACH_LANE(WIDTH) chunk[lane] = sums[2 * WIDTH * group + lane / 2 * 4 + 2 * half + lane % 2];
   return chunk;
 }
@@ -22,6 +23,7 @@ template <int WIDTH, int COUNT> DEVICE Vector<float, WIDTH> fragment_chunk(const
 // Each thread finishes its own accumulators. The loads run T::GROUPS_AHEAD groups ahead of the stores
 // at first, and further as stored groups free their registers.
 template <class T, class Epilogue, class Rows> struct DirectStore {
+  using Sum = ptx::Sum<T::FORMAT>;
   static constexpr int WIDTH = Epilogue::WIDTH, GROUPS = T::TILE_N / (4 * WIDTH), ROWS = 2 * T::SLABS;
   struct Shared {};
 
@@ -56,7 +58,7 @@ template <class T, class Epilogue, class Rows> struct DirectStore {
   static DEVICE constexpr int loaded_by(int group) {
     return group < 0 ? T::GROUPS_AHEAD : (T::GROUPS_AHEAD ? T::GROUPS_AHEAD : 1) + 2 * group;
   }
-  template <class P> DEVICE void store(const P& p, Shared&, const float (&sums)[T::SLABS][T::TILE_N / 2]) {
+  template <class P> DEVICE void store(const P& p, Shared&, const Sum (&sums)[T::SLABS][T::TILE_N / 2]) {
     UNROLL_ALL for (int group = 0; group < GROUPS; ++group) {
       load_constants(p, loaded_by(group - 1), loaded_by(group));
       load_inputs(p, loaded_by(group - 1), loaded_by(group));
@@ -72,9 +74,10 @@ template <class T, class Epilogue, class Rows> struct DirectStore {
 // For rows that start at any address, such as 50257 logits. A warp turns 16 x 32 sums around in shared
 // memory, so that each of its stores covers 32 adjacent columns of one row. Epilogue::WIDTH is 1.
 template <class T, class Epilogue, class Rows> struct StagedStore {
+  using Sum = ptx::Sum<T::FORMAT>;
   static constexpr int WIDTH = T::PACKED_WIDTH, PITCH = 36, GROUPS = T::TILE_N / 32;
   struct alignas(16) Shared {
-    float staging[4 * T::CONSUMERS][16 * PITCH];
+    Sum staging[4 * T::CONSUMERS][16 * PITCH];
   };
 
   TileOrigin origin;
@@ -87,9 +90,9 @@ template <class T, class Epilogue, class Rows> struct StagedStore {
   template <class P> DEVICE void load_constants(const P&) {}
   template <class P> DEVICE void load_inputs(const P&) {}
 
-  template <class P> DEVICE void store(const P& p, Shared& shared, const float (&sums)[T::SLABS][T::TILE_N / 2]) {
+  template <class P> DEVICE void store(const P& p, Shared& shared, const Sum (&sums)[T::SLABS][T::TILE_N / 2]) {
     const int thread = threadIdx.x % 32;
-    float* staging = shared.staging[warp];
+    Sum* staging = shared.staging[warp];
     UNROLL_ALL for (int group = 0; group < GROUPS; ++group) {
       const int column = origin.column + 32 * group + thread;
       const bool inside = column < Epilogue::chunks(p);
@@ -106,10 +109,10 @@ template <class T, class Epilogue, class Rows> struct StagedStore {
   }
 
   template <class P>
-  DEVICE void store_rows(const P& p, const float* staged, int top, int column, bool inside,
+  DEVICE void store_rows(const P& p, const Sum* staged, int top, int column, bool inside,
                          const typename Epilogue::Constants& constants) const {
     if (!inside) return;
-    Vector<float, 1> sums[8];
+    Vector<Sum, 1> sums[8];
     typename Epilogue::Inputs inputs[8];
     UNROLL_ALL for (int i = 0; i < 8; ++i) {
       sums[i][0] = staged[i * PITCH];
@@ -126,6 +129,7 @@ template <class T, class Epilogue, class Rows> struct StagedStore {
 // and adds them in order. So there are no atomics and no workspace, and every run gives the same bits.
 // A block waits for all that is sent to it, so the cluster needs no barrier before its blocks exit.
 template <class T, class Epilogue, class Rows> struct SplitStore {
+  using Sum = ptx::Sum<T::FORMAT>;
   static constexpr int WIDTH = Epilogue::WIDTH, QUADS = WIDTH / 4, WARPS = 4 * T::CONSUMERS, ROW_WARPS = T::TILE_M / 16;
   static constexpr int PARTS = T::CLUSTER * T::DEPTH_GROUPS, UNITS = ROW_WARPS * T::TILE_N / (2 * WIDTH);
   static constexpr int OWNED = (UNITS + T::CLUSTER - 1) / T::CLUSTER, MINE = (OWNED + WARPS - 1) / WARPS;
@@ -166,7 +170,7 @@ template <class T, class Epilogue, class Rows> struct SplitStore {
     UNROLL_ALL for (int i = 0; i < MINE; ++i) inputs[i] = Epilogue::load_inputs(p, batch, max(rows[i], 0), chunks[i]);
   }
 
-  template <class P> DEVICE void store(const P& p, Shared& shared, const float (&sums)[1][T::TILE_N / 2]) {
+  template <class P> DEVICE void store(const P& p, Shared& shared, const Sum (&sums)[1][T::TILE_N / 2]) {
     const int thread = threadIdx.x % 32, part = rank * T::DEPTH_GROUPS + warp / ROW_WARPS;
     UNROLL_ALL for (int piece = 0; piece < UNITS / ROW_WARPS; ++piece) {
       const unsigned unit = piece * ROW_WARPS + warp % ROW_WARPS;
@@ -182,10 +186,10 @@ template <class T, class Epilogue, class Rows> struct SplitStore {
 
     UNROLL_ALL for (int i = 0; i < MINE; ++i) {
       if (rows[i] < 0) continue;
-      Vector<float, WIDTH> total = {};
+      Vector<Sum, WIDTH> total = {};
       UNROLL_ALL for (int from = 0; from < PARTS; ++from) {
         UNROLL_ALL for (int quad = 0; quad < QUADS; ++quad) {
-          const auto values = bit_cast<Vector<float, 4>>(float4(shared.parts[from][warp + i * WARPS][quad][thread]));
+          const auto values = bit_cast<Vector<Sum, 4>>(float4(shared.parts[from][warp + i * WARPS][quad][thread]));
           EACH_LANE(4) total[4 * quad + lane] += values[lane];
         }
       }

@@ -6,20 +6,54 @@
 // this one ends.
 //
 // The weights are packed as [strip][fragment][lane]: lane 4g + q has the q-th 16 bytes of the fragment's 64 bytes of
-// depth, in column g. That is not mma's order of depth, but the left operand is read in the same one.
+// depth, in column g. That is not mma's order of depth, but the left operand is read in the same one. Quantised
+// weights lie as in codes.cuh, and their parameters go through the ring with them.
 #pragma once
 #include <mlcc/combine.cuh>
-#include <mlcc/kernel.cuh>
+#include <mlcc/gemm/codes.cuh>
 
 namespace mlcc::stream {
 
 constexpr int STRIP = 8;
 
+// Weights in the product's own format.
+struct Dense {
+  static constexpr int PARAMETER_WORDS = 0, EXPANSION = 1;
+  template <class Parameters> DEVICE Dense(const Parameters&, int) {}
+
+  // Adds a lane's word of a fragment to the sums. `left(row, word)` reads from the fragment's part of a row.
+  template <class Sums, class Left> DEVICE void add(Sums& sums, int fragment, uint4 word, const uint4*, Left left) const {
+    sums.add(fragment, word, [&](int row) { return left(row, 0); });
+  }
+};
+
+template <class C, ptx::Format FORMAT> struct Quantised {
+  using Codes = C;
+  using Unpack = Unpacker<C, FORMAT>;
+  static constexpr int PARAMETER_WORDS = Unpack::PARAMETER_BYTES / 16, EXPANSION = Unpack::LANE_OCTETS * Unpack::PARTS;
+  Unpack unpack;
+  template <class Parameters> DEVICE Quantised(const Parameters& p, int matrix) : unpack(C::codebook(p, matrix)) {}
+
+  template <class Sums, class Left>
+  DEVICE void add(Sums& sums, int, uint4 word, const uint4* parameters, Left left) const {
+    const auto octets = bit_cast<Vector<typename Unpack::Octet, Unpack::LANE_OCTETS>>(word);
+    const int column = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    EACH(i, Unpack::LANE_OCTETS) {
+      const auto own = Unpack::parameters(parameters, column, 4 * i + quarter);
+      EACH(part, Unpack::PARTS) {
+        const int at = (4 * i + quarter) * Unpack::PARTS + part - quarter;
+        sums.add(i + part, bit_cast<uint4>(unpack(octets[i], own, part)), [&](int row) { return left(row, at); });
+      }
+    }
+  }
+};
+
 // One warp's weights, a step at a time. With BULK, a step is one copy; otherwise each lane copies what it will read.
 template <class Config> struct Ring {
   static constexpr int STAGES = Config::STAGES, WORDS = 32 * Config::FRAGMENTS;
+  static constexpr int PARAMETER_WORDS = Config::Weights::PARAMETER_WORDS * Config::FRAGMENTS;
   struct Shared {
-    alignas(128) uint4 stages[Config::WARPS][STAGES][WORDS];
+    alignas(128) uint4 stages[Config::WARPS][STAGES][WORDS + PARAMETER_WORDS];
     uint64_t full[Config::WARPS][STAGES];
   };
   Shared& shared;
@@ -43,7 +77,12 @@ template <class Config> struct Ring {
   DEVICE const uint4* acquire() const {
     if constexpr (Config::BULK) ptx::mbar_wait(&shared.full[warp][slot], lap);
     else ptx::cp_async_wait<STAGES - 1>();
+    if constexpr (!Config::BULK && PARAMETER_WORDS > 0) __syncwarp();  // Lanes read each other's parameters.
     return &shared.stages[warp][slot][threadIdx.x % 32];
+  }
+
+  DEVICE const uint4* parameters(int fragment) const {
+    return shared.stages[warp][slot] + WORDS + fragment * Config::Weights::PARAMETER_WORDS;
   }
 
   template <class Parameters> DEVICE void release(const Parameters& p) {
@@ -57,20 +96,40 @@ template <class Config> struct Ring {
   template <class Parameters> DEVICE const uint4* source(const Parameters& p, int at) const {
     const int turn = quotient(at, Config::STEPS), strip = first_strip + quotient(turn, Config::MATRICES);
     const size_t piece = (strip * Config::STEPS + remainder_of(at, Config::STEPS)) * Config::WARPS + warp;
-    return static_cast<const uint4*>(Config::weights(p, remainder_of(turn, Config::MATRICES))) + piece * WORDS;
+    const auto* weights = static_cast<const uint4*>(Config::weights(p, remainder_of(turn, Config::MATRICES)));
+    if constexpr (PARAMETER_WORDS > 0) return weights + code_fragment(at) * 32;
+    else return weights + piece * WORDS;
+  }
+
+  // Codes are not padded for any schedule. Past a strip's end come the next one's, which meet zeros.
+  DEVICE size_t code_fragment(int at) const {
+    constexpr int FRAGMENTS = Config::Weights::Codes::FRAGMENTS;
+    const int strip = first_strip + quotient(at, Config::STEPS * Config::MATRICES);
+    const int first = (remainder_of(at, Config::STEPS) * Config::WARPS + warp) * Config::FRAGMENTS;
+    return size_t(strip) * FRAGMENTS + min(first, FRAGMENTS - 1);
+  }
+
+  template <class Parameters> DEVICE const uint4* parameter_source(const Parameters& p, int at) const {
+    const void* all = Config::Weights::Codes::parameters(p, remainder_of(quotient(at, Config::STEPS), Config::MATRICES));
+    return static_cast<const uint4*>(all) + code_fragment(at) * Config::Weights::PARAMETER_WORDS;
   }
 
   template <class Parameters> DEVICE void fill(const Parameters& p, int at, int into) const {
     uint4* stage = shared.stages[warp][into];
     if constexpr (Config::BULK) {
       if (at < steps && ptx::elect_one()) {
-        ptx::mbar_arrive_expect(&shared.full[warp][into], 16 * WORDS);
+        ptx::mbar_arrive_expect(&shared.full[warp][into], 16 * (WORDS + PARAMETER_WORDS));
         ptx::bulk_load_streaming(stage, source(p, at), 16 * WORDS, &shared.full[warp][into]);
+        if constexpr (PARAMETER_WORDS > 0)
+          ptx::bulk_load_streaming(stage + WORDS, parameter_source(p, at), 16 * PARAMETER_WORDS, &shared.full[warp][into]);
       }
     } else {
       if (at < steps) {
         const int word = threadIdx.x % 32;
         EACH_LANE(Config::FRAGMENTS) ptx::cp_async_16(stage + 32 * lane + word, source(p, at) + 32 * lane + word, 16);
+        if constexpr (PARAMETER_WORDS > 0) {
+          for (int i = word; i < PARAMETER_WORDS; i += 32) ptx::cp_async_16(stage + WORDS + i, parameter_source(p, at) + i, 16);
+        }
       }
       ptx::cp_async_commit();
     }
@@ -79,21 +138,22 @@ template <class Config> struct Ring {
 
 // A warp's sums for one strip. The weights are mma's narrow operand, which lets blocks share out columns in eights.
 template <int ROWS, ptx::Format FORMAT> struct TensorCoreSums {
-  float chains[2][2][4] = {};  // Independent, so that a full ring is not drained at the pace of mma's latency.
+  using Sum = ptx::Sum<FORMAT>;
+  Sum chains[2][2][4] = {};  // Independent, so that a full ring is not drained at the pace of mma's latency.
 
   // `left(row)` is the word of that row which goes with `weights`.
   template <class Left> DEVICE void add(int fragment, uint4 weights, Left left) {
     const int row = threadIdx.x % 32 / 4;
     const uint4 top = left(min(row, ROWS - 1)), bottom = ROWS > 8 ? left(min(row + 8, ROWS - 1)) : uint4{};
-    ptx::mma<FORMAT>(chains[fragment % 2][0], {top.x, bottom.x, top.y, bottom.y}, weights.x, weights.y);
-    ptx::mma<FORMAT>(chains[fragment % 2][1], {top.z, bottom.z, top.w, bottom.w}, weights.z, weights.w);
+    multiply_add<FORMAT>(chains[fragment % 2][0], {top.x, bottom.x, top.y, bottom.y}, weights.x, weights.y);
+    multiply_add<FORMAT>(chains[fragment % 2][1], {top.z, bottom.z, top.w, bottom.w}, weights.z, weights.w);
   }
 
   // `place(row)` points to the strip's columns in that row.
   template <class Place> DEVICE void write(Place place) const {
     UNROLL_ALL for (int i = 0; i < (ROWS > 8 ? 4 : 2); i += 2) {
       const int row = threadIdx.x % 32 / 4 + 4 * i;
-      float pair[2];
+      Sum pair[2];
       EACH_LANE(2) pair[lane] = (chains[0][0][i + lane] + chains[0][1][i + lane]) +
                                 (chains[1][0][i + lane] + chains[1][1][i + lane]);
       if (row < ROWS) store<2, 2>(place(row) + threadIdx.x % 4 * 2, pair);
@@ -103,6 +163,7 @@ template <int ROWS, ptx::Format FORMAT> struct TensorCoreSums {
 
 // The same in strict float32.
 template <int ROWS> struct FloatSums {
+  using Sum = float;
   float sums[ROWS] = {};
 
   template <class Left> DEVICE void add(int, uint4 weights, Left left) {
@@ -158,11 +219,12 @@ template <class Config, class Left, class Epilogue> struct Gemv {
   static constexpr bool RELEASES_ON_ENTRY = Config::RELEASES_ON_ENTRY;
   static constexpr int WARPS = Config::WARPS, ROWS = Config::ROWS, MATRICES = Config::MATRICES;
   static constexpr int ROUND = Config::ROUND;  // Strips between barriers.
-  static constexpr int STEP_WORDS = 4 * Config::FRAGMENTS;
+  static constexpr int FRAGMENT_WORDS = 4 * Config::Weights::EXPANSION, STEP_WORDS = FRAGMENT_WORDS * Config::FRAGMENTS;
   static constexpr int PITCH = Config::STEPS * WARPS * STEP_WORDS + 4;  // Two adjacent rows share no bank.
   static_assert(Epilogue::WIDTH == 2 && ROWS * ROUND * STRIP / 2 <= 32 * WARPS);
 
-  using Sums = float[WARPS][MATRICES][ROWS][ROUND * STRIP];
+  using Sum = typename Config::Sums::Sum;
+  using Sums = Sum[WARPS][MATRICES][ROWS][ROUND * STRIP];
   struct Shared {
     typename Ring<Config>::Shared ring;
     uint4 left[ROWS][PITCH];
@@ -189,7 +251,7 @@ template <class Config, class Left, class Epilogue> struct Gemv {
     }
     template <class Parameters> DEVICE void finish(const Parameters& p, const Sums& sums) const {
       if (!exists) return;
-      Vector<float, 2> totals[MATRICES] = {};
+      Vector<Sum, 2> totals[MATRICES] = {};
       UNROLL_ALL for (int i = 0; i < WARPS * MATRICES; ++i) {
         const auto part = load<2, 2>(&sums[i / MATRICES][i % MATRICES][row][2 * pair]);
         EACH_LANE(2) totals[i % MATRICES][lane] += part[lane];
@@ -221,7 +283,7 @@ template <class Config, class Left, class Epilogue> struct Gemv {
       Sums& sums = shared.sums[round];
       UNROLL(1) for (int turn = 0; turn < min(int(ROUND), strips - done) * MATRICES; ++turn) {
         const int matrix = remainder_of(turn, MATRICES), column = quotient(turn, MATRICES) * STRIP;
-        multiply_strip(p, ring, shared).write([&](int row) { return &sums[warp][matrix][row][column]; });
+        multiply_strip(p, ring, shared, matrix).write([&](int row) { return &sums[warp][matrix][row][column]; });
       }
       sync_threads<32 * Config::WARPS>();
       result.finish(p, sums);
@@ -238,13 +300,16 @@ template <class Config, class Left, class Epilogue> struct Gemv {
 
  private:
   template <class Parameters>
-  static DEVICE auto multiply_strip(const Parameters& p, Ring<Config>& ring, const Shared& shared) {
+  static DEVICE auto multiply_strip(const Parameters& p, Ring<Config>& ring, const Shared& shared, int matrix) {
     typename Config::Sums sums;
+    const typename Config::Weights form(p, matrix);
     UNROLL(1) for (int step = 0; step < Config::STEPS; ++step) {
       const int word = (step * WARPS + ring.warp) * STEP_WORDS + threadIdx.x % 4;
       const uint4* weights = ring.acquire();
-      UNROLL_ALL for (int i = 0; i < Config::FRAGMENTS; ++i)
-        sums.add(i, weights[32 * i], [&](int row) { return shared.left[row][word + 4 * i]; });
+      UNROLL_ALL for (int i = 0; i < Config::FRAGMENTS; ++i) {
+        auto left = [&](int row, int further) { return shared.left[row][word + FRAGMENT_WORDS * i + further]; };
+        form.add(sums, i, weights[32 * i], ring.parameters(i), left);
+      }
       ring.release(p);
     }
     return sums;

@@ -32,7 +32,8 @@ DEVICE void stmatrix_x4(void* row, const uint32_t (&r)[4]) {
 // D[16][8] += A[16][K] B[K][8], with d[i] = D[g + 8(i/2)][2q + i%2].
 //   16-bit, K = 16:   a[i] = A[g + 8(i%2)][2q + 8(i/2) + {0,1}],  b_i = B[2q + 8i + {0,1}][g]
 //   TFloat32, K = 8:  a[i] = A[g + 8(i%2)][q + 4(i/2)],           b_i = B[q + 4i][g]
-// In bytes the two are the same. TFloat32 ignores the low 13 bits of each operand.
+//   8-bit, K = 32:    a[i] = A[g + 8(i%2)][4q + 16(i/2) + {0..3}], b_i = B[4q + 16i + {0..3}][g]
+// In bytes all are the same. TFloat32 ignores the low 13 bits of each operand.
 template <Format F> DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define MLCC_MMA(K, TYPE)                                                                                       \
   asm("mma.sync.aligned.m16n8" K ".row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "   \
@@ -40,8 +41,15 @@ template <Format F> DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint3
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (F == Format::Float16) MLCC_MMA("k16", "f16");
   else if constexpr (F == Format::BFloat16) MLCC_MMA("k16", "bf16");
+  else if constexpr (F == Format::Float8) MLCC_MMA("k32", "e4m3");  // Needs sm_89, where its sums have 14 bits.
   else MLCC_MMA("k8", "tf32");
 #undef MLCC_MMA
+}
+
+template <Format F> DEVICE void mma(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static_assert(F == Format::Int8);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 }  // namespace ptx

@@ -41,6 +41,18 @@ DEVICE float2 unpack_half2(uint32_t pair) {
 DEVICE float2 unpack_bfloat16x2(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
+// It saturates, and keeps NaN. Needs sm_89.
+DEVICE uint16_t pack_e4m3x2(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+// Exact. Needs sm_89.
+DEVICE uint32_t e4m3x2_to_half2(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
 // Keeps 10 mantissa bits, to nearest with ties away from zero. The tensor cores would truncate.
 DEVICE float round_to_tf32(float x) {
   uint32_t bits;
@@ -70,6 +82,12 @@ DEVICE float rsqrt_approx(float x) {
 DEVICE float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// a * b + c on two halves each, rounded once.
+DEVICE uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 
 // NaN if either operand is, where fmaxf and fminf return the other one.

@@ -30,6 +30,10 @@ template <int COUNT> DEVICE void pin_registers(float (&d)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
+template <int COUNT> DEVICE void pin_registers(int (&d)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
 
 // The parts of the instruction's text that depend on the format, spliced in by the "C" constraint.
 template <Format F, bool TRANSPOSE_B> struct WgmmaText;
@@ -37,11 +41,13 @@ template <Format F, bool TRANSPOSE_B> struct WgmmaText;
   template <> struct WgmmaText<Format::F, TRANSPOSE_B> {                                                  \
     static constexpr char types[] = TYPES, shared_a[] = SHARED_A_FLAGS, register_a[] = REGISTER_A_FLAGS;  \
   };
-MLCC_WGMMA_TEXT(Float16, false, "k16.f32.f16.f16", "1, 1, 0, 0", "1, 1, 0")
-MLCC_WGMMA_TEXT(Float16, true, "k16.f32.f16.f16", "1, 1, 0, 1", "1, 1, 1")
-MLCC_WGMMA_TEXT(BFloat16, false, "k16.f32.bf16.bf16", "1, 1, 0, 0", "1, 1, 0")
-MLCC_WGMMA_TEXT(BFloat16, true, "k16.f32.bf16.bf16", "1, 1, 0, 1", "1, 1, 1")
-MLCC_WGMMA_TEXT(TFloat32, false, "k8.f32.tf32.tf32", "1, 1", "1, 1")  // It has no transposed form.
+MLCC_WGMMA_TEXT(Float16, false, "k16.f32.f16.f16", ", 1, 1, 0, 0", ", 1, 1, 0")
+MLCC_WGMMA_TEXT(Float16, true, "k16.f32.f16.f16", ", 1, 1, 0, 1", ", 1, 1, 1")
+MLCC_WGMMA_TEXT(BFloat16, false, "k16.f32.bf16.bf16", ", 1, 1, 0, 0", ", 1, 1, 0")
+MLCC_WGMMA_TEXT(BFloat16, true, "k16.f32.bf16.bf16", ", 1, 1, 0, 1", ", 1, 1, 1")
+MLCC_WGMMA_TEXT(TFloat32, false, "k8.f32.tf32.tf32", ", 1, 1", ", 1, 1")  // It has no transposed form.
+MLCC_WGMMA_TEXT(Float8, false, "k32.f32.e4m3.e4m3", ", 1, 1", ", 1, 1")  // Nor have these. Its sums have 14 bits.
+MLCC_WGMMA_TEXT(Int8, false, "k32.s32.u8.s8", "", "")  // Above 32, N is a multiple of 16.
 #undef MLCC_WGMMA_TEXT
 
 // MLCC_SLOTS_n and MLCC_SUMS_n spell out the n / 2 accumulators of an instruction n wide.
@@ -63,49 +69,53 @@ MLCC_WGMMA_TEXT(TFloat32, false, "k8.f32.tf32.tf32", "1, 1", "1, 1")  // It has 
 #define MLCC_SLOTS_208 MLCC_SLOTS_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
 #define MLCC_SLOTS_224 MLCC_SLOTS_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define MLCC_SLOTS_256 MLCC_SLOTS_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define MLCC_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MLCC_SUMS_16(i) MLCC_SUMS_8(i), MLCC_SUMS_8(i + 4)
-#define MLCC_SUMS_24(i) MLCC_SUMS_16(i), MLCC_SUMS_8(i + 8)
-#define MLCC_SUMS_32(i) MLCC_SUMS_16(i), MLCC_SUMS_16(i + 8)
-#define MLCC_SUMS_40(i) MLCC_SUMS_32(i), MLCC_SUMS_8(i + 16)
-#define MLCC_SUMS_48(i) MLCC_SUMS_32(i), MLCC_SUMS_16(i + 16)
-#define MLCC_SUMS_64(i) MLCC_SUMS_32(i), MLCC_SUMS_32(i + 16)
-#define MLCC_SUMS_80(i) MLCC_SUMS_64(i), MLCC_SUMS_16(i + 32)
-#define MLCC_SUMS_96(i) MLCC_SUMS_64(i), MLCC_SUMS_32(i + 32)
-#define MLCC_SUMS_112(i) MLCC_SUMS_64(i), MLCC_SUMS_48(i + 32)
-#define MLCC_SUMS_128(i) MLCC_SUMS_64(i), MLCC_SUMS_64(i + 32)
-#define MLCC_SUMS_144(i) MLCC_SUMS_128(i), MLCC_SUMS_16(i + 64)
-#define MLCC_SUMS_160(i) MLCC_SUMS_128(i), MLCC_SUMS_32(i + 64)
-#define MLCC_SUMS_176(i) MLCC_SUMS_128(i), MLCC_SUMS_48(i + 64)
-#define MLCC_SUMS_192(i) MLCC_SUMS_128(i), MLCC_SUMS_64(i + 64)
-#define MLCC_SUMS_208(i) MLCC_SUMS_128(i), MLCC_SUMS_80(i + 64)
-#define MLCC_SUMS_224(i) MLCC_SUMS_128(i), MLCC_SUMS_96(i + 64)
-#define MLCC_SUMS_256(i) MLCC_SUMS_128(i), MLCC_SUMS_128(i + 64)
+#define MLCC_SUMS_8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3])
+#define MLCC_SUMS_16(C, i) MLCC_SUMS_8(C, i), MLCC_SUMS_8(C, i + 4)
+#define MLCC_SUMS_24(C, i) MLCC_SUMS_16(C, i), MLCC_SUMS_8(C, i + 8)
+#define MLCC_SUMS_32(C, i) MLCC_SUMS_16(C, i), MLCC_SUMS_16(C, i + 8)
+#define MLCC_SUMS_40(C, i) MLCC_SUMS_32(C, i), MLCC_SUMS_8(C, i + 16)
+#define MLCC_SUMS_48(C, i) MLCC_SUMS_32(C, i), MLCC_SUMS_16(C, i + 16)
+#define MLCC_SUMS_64(C, i) MLCC_SUMS_32(C, i), MLCC_SUMS_32(C, i + 16)
+#define MLCC_SUMS_80(C, i) MLCC_SUMS_64(C, i), MLCC_SUMS_16(C, i + 32)
+#define MLCC_SUMS_96(C, i) MLCC_SUMS_64(C, i), MLCC_SUMS_32(C, i + 32)
+#define MLCC_SUMS_112(C, i) MLCC_SUMS_64(C, i), MLCC_SUMS_48(C, i + 32)
+#define MLCC_SUMS_128(C, i) MLCC_SUMS_64(C, i), MLCC_SUMS_64(C, i + 32)
+#define MLCC_SUMS_144(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_16(C, i + 64)
+#define MLCC_SUMS_160(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_32(C, i + 64)
+#define MLCC_SUMS_176(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_48(C, i + 64)
+#define MLCC_SUMS_192(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_64(C, i + 64)
+#define MLCC_SUMS_208(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_80(C, i + 64)
+#define MLCC_SUMS_224(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_96(C, i + 64)
+#define MLCC_SUMS_256(C, i) MLCC_SUMS_128(C, i), MLCC_SUMS_128(C, i + 64)
 
 // Both operands in shared memory: A as [m][k], and B as [n][k] or, transposed, as [k][n].
 // N is 2 * COUNT. TFloat32 ignores the low 13 bits of each operand.
-template <Format F, bool TRANSPOSE_B = false, int COUNT>
-DEVICE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate) {
-  using Text = WgmmaText<F, TRANSPOSE_B>;
-#define MLCC_WGMMA(N, A, B, ACCUMULATE, TYPES, FLAGS)                                                             \
-  if constexpr (2 * COUNT == N)                                                                                   \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0; wgmma.mma_async.sync.aligned.m64n" #N        \
-                 "%" #TYPES " {" MLCC_SLOTS_##N "}, %" #A ", %" #B ", p, %" #FLAGS ";}"                           \
-                 : MLCC_SUMS_##N(0) : "l"(a), "l"(b), "r"(int(accumulate)), "C"(Text::types), "C"(Text::shared_a) \
-                 : "memory");                                                                                     \
+#define MLCC_WGMMA(C, N, A, B, ACCUMULATE, TYPES, FLAGS)                                                      \
+  if constexpr (2 * COUNT == N)                                                                               \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0; wgmma.mma_async.sync.aligned.m64n" #N    \
+                 "%" #TYPES " {" MLCC_SLOTS_##N "}, %" #A ", %" #B ", p%" #FLAGS ";}"                         \
+                 : MLCC_SUMS_##N(C, 0)                                                                        \
+                 : "l"(a), "l"(b), "r"(int(accumulate)), "C"(Text::types), "C"(Text::shared_a) : "memory");   \
   else
-  MLCC_WGMMA(8, 4, 5, 6, 7, 8) MLCC_WGMMA(16, 8, 9, 10, 11, 12)
-  MLCC_WGMMA(24, 12, 13, 14, 15, 16) MLCC_WGMMA(32, 16, 17, 18, 19, 20)
-  MLCC_WGMMA(40, 20, 21, 22, 23, 24) MLCC_WGMMA(48, 24, 25, 26, 27, 28)
-  MLCC_WGMMA(64, 32, 33, 34, 35, 36) MLCC_WGMMA(80, 40, 41, 42, 43, 44)
-  MLCC_WGMMA(96, 48, 49, 50, 51, 52) MLCC_WGMMA(112, 56, 57, 58, 59, 60)
-  MLCC_WGMMA(128, 64, 65, 66, 67, 68) MLCC_WGMMA(144, 72, 73, 74, 75, 76)
-  MLCC_WGMMA(160, 80, 81, 82, 83, 84) MLCC_WGMMA(176, 88, 89, 90, 91, 92)
-  MLCC_WGMMA(192, 96, 97, 98, 99, 100) MLCC_WGMMA(208, 104, 105, 106, 107, 108)
-  MLCC_WGMMA(224, 112, 113, 114, 115, 116) MLCC_WGMMA(256, 128, 129, 130, 131, 132)
-  static_assert(COUNT == 0, "no wgmma of this width is spelled out");
+#define MLCC_WGMMA_OF(SUM, C)                                                                    \
+  template <Format F, bool TRANSPOSE_B = false, int COUNT>                                       \
+  DEVICE void wgmma(SUM (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate) {                  \
+    using Text = WgmmaText<F, TRANSPOSE_B>;                                                      \
+    MLCC_WGMMA(C, 8, 4, 5, 6, 7, 8) MLCC_WGMMA(C, 16, 8, 9, 10, 11, 12)                          \
+    MLCC_WGMMA(C, 24, 12, 13, 14, 15, 16) MLCC_WGMMA(C, 32, 16, 17, 18, 19, 20)                  \
+    MLCC_WGMMA(C, 40, 20, 21, 22, 23, 24) MLCC_WGMMA(C, 48, 24, 25, 26, 27, 28)                  \
+    MLCC_WGMMA(C, 64, 32, 33, 34, 35, 36) MLCC_WGMMA(C, 80, 40, 41, 42, 43, 44)                  \
+    MLCC_WGMMA(C, 96, 48, 49, 50, 51, 52) MLCC_WGMMA(C, 112, 56, 57, 58, 59, 60)                 \
+    MLCC_WGMMA(C, 128, 64, 65, 66, 67, 68) MLCC_WGMMA(C, 144, 72, 73, 74, 75, 76)                \
+    MLCC_WGMMA(C, 160, 80, 81, 82, 83, 84) MLCC_WGMMA(C, 176, 88, 89, 90, 91, 92)                \
+    MLCC_WGMMA(C, 192, 96, 97, 98, 99, 100) MLCC_WGMMA(C, 208, 104, 105, 106, 107, 108)          \
+    MLCC_WGMMA(C, 224, 112, 113, 114, 115, 116) MLCC_WGMMA(C, 256, 128, 129, 130, 131, 132)      \
+    static_assert(COUNT == 0, "no wgmma of this width is spelled out");                          \
+  }
+MLCC_WGMMA_OF(float, "+f")
+MLCC_WGMMA_OF(int, "+r")
+#undef MLCC_WGMMA_OF
 #undef MLCC_WGMMA
-}
 
 // The same with A in registers, each warp's 16 rows laid out as for mma. `a` must stay untouched until
 // wgmma_wait.
@@ -115,8 +125,8 @@ DEVICE void wgmma_register_a(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t
 #define MLCC_WGMMA(N, A, B, ACCUMULATE, TYPES, FLAGS)                                                      \
   if constexpr (2 * COUNT == N)                                                                            \
     asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
-                 "%" #TYPES " {" MLCC_SLOTS_##N "}, {" A "}, %" #B ", p, %" #FLAGS ";}"                    \
-                 : MLCC_SUMS_##N(0)                                                                        \
+                 "%" #TYPES " {" MLCC_SLOTS_##N "}, {" A "}, %" #B ", p%" #FLAGS ";}"                    \
+                 : MLCC_SUMS_##N("+f", 0)                                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)),               \
                    "C"(Text::types), "C"(Text::register_a)                                                 \
                  : "memory");                                                                              \
