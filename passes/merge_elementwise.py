@@ -42,7 +42,7 @@ def merge_elementwise(graph: Graph) -> Graph:
     """Afterwards, an elementwise result that only one elementwise node needs is part of that node's formula.
 
     The exceptions are formulas that would grow too long, a small operand that is dear to compute, and codes that a
-    later layer's kernel reads, which are less to store than what they are made from.
+    later kernel reads, which are less to store than what they are made from.
     """
     groups = _find_groups(graph)
 
@@ -78,7 +78,7 @@ def _find_groups(graph: Graph) -> dict[Node, _MergeSet]:
             group is None
             or any(groups.get(reader) is not group for reader in readers)
             or not group.has_room_for(node, expression)
-            or (quantises(expression) and depths[node] < depths[group.last])
+            or (quantises(expression) and (depths[node] < depths[group.last] or graph.is_only_pooled(group.last)))
             or (node.shape != group.last.shape and not _may_repeat(node, expression))
         ):
             group = _MergeSet()

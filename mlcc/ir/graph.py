@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlcc.ir import index as ix
-from mlcc.ir.ops import Constant, Op, Stored
+from mlcc.ir.ops import Constant, Op, Pool, Reduce, Stored
 from mlcc.ir.types import Array, DType, TensorType
 
 
@@ -83,6 +83,10 @@ class Graph:
         """The one node that reads `node`, if nothing else needs it."""
         users = self.users[node]
         return users[0] if len(users) == 1 and node not in self.results else None
+
+    def is_only_pooled(self, node: Node) -> bool:
+        """Whether nothing but reductions and pools needs it."""
+        return node not in self.results and all(isinstance(user.op, Pool | Reduce) for user in self.users[node])
 
 
 def merged_origins(nodes: Iterable[Node]) -> tuple[str, ...]:

@@ -41,7 +41,7 @@ def compiled_part(path: Path, manifest: Json) -> onnx.ModelProto | None:
 class Reference:
     """An onnxruntime session with its graph optimisations off, since they change the arithmetic."""
 
-    def __init__(self, path: Path, content: bytes | None = None, *, optimises: bool = False) -> None:
+    def __init__(self, path: Path, content: bytes | None = None, *, optimises: bool = False, logs: bool = True) -> None:
         """`content` is an edited copy of the file, to load in its place."""
         if not path.is_file():
             raise InputError(f"{path} is not a file", needed="the ONNX model that was compiled")
@@ -55,7 +55,7 @@ class Reference:
         if content:
             settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
 
-        self._path, self._content = path, content
+        self._path, self._content, self._logs = path, content, logs
         try:
             self._session = onnxruntime.InferenceSession(content or path, settings, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions have no common base.
@@ -72,7 +72,8 @@ class Reference:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Every output, by name."""
-        log.info("running onnxruntime")
+        if self._logs:
+            log.info("running onnxruntime")
         try:
             return dict(zip(self.outputs, self._session.run(self.outputs, dict(feeds)), strict=True))
         except Exception as error:

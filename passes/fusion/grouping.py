@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
-from mlcc.ir import Builder, Graph, Node, ops
+from mlcc.ir import Builder, DType, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
@@ -157,12 +157,19 @@ class _Grouping:
 
         continues = self._continue_indices(node)
         self.latest[node] = latest = self._latest_input(node)
-        group = self.groups[latest] if latest >= 0 and continues else None
+        group = self.groups[latest] if latest >= 0 and continues and not self._widens_for_pools(node) else None
         place = self._pushed_place(group, node) if group and self._has_room(group) else None
         if group and place is not None:
             self._join(group, node, place)
         else:
             self.lazy_cost[node] = formula_cost(node) + sum(self.lazy_cost.get(operand, 0) for operand in node.inputs)
+
+    def _widens_for_pools(self, node: Node) -> bool:
+        """Codes are less to store than their values."""
+        reads_codes = [operand.dtype.bytes == 1 and operand.dtype is not DType.BOOL for operand in node.inputs] == [
+            True
+        ]
+        return reads_codes and node.dtype.bytes > 1 and self.graph.is_only_pooled(node)
 
     def _latest_input(self, node: Node) -> int:
         return max((self.latest[operand] for operand in node.inputs), default=-1)

@@ -36,22 +36,22 @@ template <int MANTISSA> DEVICE float round_to_float8(float x, float least_normal
   return x + large - large;
 }
 
-DEVICE float widen(Float8E5M2 value) { return widen(Half{uint16_t(value.bits << 8)}); }
+DEVICE float widen(Float8E5M2 value) { return widen(Half{uint16_t(int(value) << 8)}); }
 DEVICE void narrow(Float8E5M2& place, float value) {
-  place.bits = ptx::to_half(round_to_float8<2>(value, 0x1p-14f, 57344)).bits >> 8;
+  place = Float8E5M2(ptx::to_half(round_to_float8<2>(value, 0x1p-14f, 57344)).bits >> 8);
 }
 
 #if __CUDA_ARCH__ >= 890
-DEVICE float widen(Float8E4M3 value) { return ptx::unpack_half2(ptx::e4m3x2_to_half2(value.bits)).x; }
-DEVICE void narrow(Float8E4M3& place, float value) { place.bits = ptx::pack_e4m3x2(value, 0); }
+DEVICE float widen(Float8E4M3 value) { return ptx::unpack_half2(ptx::e4m3x2_to_half2(uint8_t(value))).x; }
+DEVICE void narrow(Float8E4M3& place, float value) { place = Float8E4M3(uint8_t(ptx::pack_e4m3x2(value, 0))); }
 #else
 DEVICE float widen(Float8E4M3 value) {
-  const int half = (value.bits & 0x7f) == 0x7f ? 0x7fff : (value.bits & 0x80) << 8 | (value.bits & 0x7f) << 7;
+  const int bits = int(value), half = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
   return widen(Half{uint16_t(half)}) * 256;
 }
 DEVICE void narrow(Float8E4M3& place, float value) {
   const int half = ptx::to_half(round_to_float8<3>(value, 0x1p-6f, 448) / 256).bits;
-  place.bits = value != value ? 0x7f : half >> 8 & 0x80 | half >> 7 & 0x7f;
+  place = Float8E4M3(value != value ? 0x7f : half >> 8 & 0x80 | half >> 7 & 0x7f);
 }
 #endif
 

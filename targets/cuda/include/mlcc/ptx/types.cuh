@@ -22,11 +22,8 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
-struct Float8E4M3 {
-  uint8_t bits;
-};
-struct Float8E5M2 {
-  uint8_t bits;
-};
+// As structs of one byte, these make nvcc 13.0 fail on `pinned` pointers.
+enum class Float8E4M3 : uint8_t {};
+enum class Float8E5M2 : uint8_t {};
 
 }  // namespace ptx
