@@ -18,7 +18,6 @@ template <class Right, int VECTORS> class Strips {
   static constexpr bool IS_LINEAR = __is_same(Code, uint8_t) && !Right::HAS_CODEBOOK;
   static constexpr int PER_BYTE = 8 / Right::BITS, BYTES = ceil_divide(Right::DEPTH, PER_BYTE);
   static constexpr int GROUPS = ceil_divide(Right::DEPTH, Right::GROUP), PER_GROUP = 1 + Right::HAS_ZERO;
-  static constexpr int AHEAD_BYTES = 1024;
 
   const Code* codes_[VECTORS];
   const Parameter* parameters_[VECTORS];
@@ -34,14 +33,14 @@ template <class Right, int VECTORS> class Strips {
     }
   }
 
-  // Calls `visit(first, end, scales, each)` for each group. `each(step)` calls `step(depth, vector, levels)` on its
+  // Calls `visit(scales, each)` for each group. `each(step)` calls `step(depth, vector, levels)` on its
   // weights, along the depth.
   template <class Visit> INLINE void for_each_group(Visit visit) const {
     UNROLL(1) for (int group = 0; group < GROUPS; ++group) {
       Floats scales[VECTORS], zeros[VECTORS];
       UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector) {
         const Parameter* own = parameters_[vector] + group * PER_GROUP * LANES;
-        __builtin_prefetch(own + 4 * PER_GROUP * LANES);
+        UNROLL_ALL for (int i = 0; i < PER_GROUP; ++i) prefetch_next(own + i * LANES, GROUPS * PER_GROUP);
         scales[vector] = load_vector(own);
         zeros[vector] = Right::HAS_ZERO ? load_vector(own + LANES) - MIDDLE : Floats{};
       }
@@ -50,8 +49,9 @@ template <class Right, int VECTORS> class Strips {
         int64_t depth = first;
         UNROLL(1) for (; depth + RUN <= end; depth += RUN) {
           UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector)
-            __builtin_prefetch(codes_[vector] + depth / PER_BYTE * LANES + AHEAD_BYTES);
-          UNROLL_ALL for (int i = 0; i < RUN; ++i) take(depth + i, uint64_t(depth) / PER_BYTE + i / PER_BYTE, i % PER_BYTE, zeros, step);
+            prefetch_next(codes_[vector] + uint64_t(depth) / PER_BYTE * LANES, BYTES);
+          UNROLL_ALL for (int i = 0; i < RUN; ++i)
+            take(depth + i, uint64_t(depth) / PER_BYTE + i / PER_BYTE, i % PER_BYTE, zeros, step);
         }
         if constexpr (Right::DEPTH % RUN != 0) {
           UNROLL(1) for (; depth < end; ++depth) take(depth, depth / PER_BYTE, depth % PER_BYTE, zeros, step);
@@ -72,6 +72,11 @@ template <class Right, int VECTORS> class Strips {
  private:
   static constexpr float MIDDLE = 1 << (Right::BITS - 1);
   static constexpr int RUN = 4 * PER_BYTE;  // Weights of a column, whose strip then fills a line of the cache or less.
+
+  // The same place in the strips that come next, each of which has so many vectors.
+  template <class T> static INLINE void prefetch_next(const T* place, int64_t length) {
+    __builtin_prefetch(place + VECTORS * length * LANES, 0, 2);
+  }
 
   template <class Step> INLINE void take(int64_t depth, int64_t byte, int half, const Floats* zeros, Step step) const {
     UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector) {
