@@ -13,9 +13,11 @@ from mlcc.quantiser.settings import Method, Scheme
 
 _BINS = 4096
 _PERCENTILE = 0.9999
+_MOST_CLIPPED = 0.001
 _THRESHOLDS = np.geomspace(1, 1 / 16, 97)  # Shares of the greatest magnitude.
 _STRENGTHS = 0.35, 0.5, 0.65, 0.8
 _MOST_SMOOTHED_NOISE = 0.6  # Of that without smoothing, which saves a multiplication.
+_HEADROOM = 1.5  # Smoothing takes many channels to the end of the range, which other samples would then pass.
 _FLOAT8 = DType.FLOAT8_E4M3
 
 
@@ -43,25 +45,34 @@ class Activation:
 
 
 def smoothing_for(channels: Channels, weights: Sequence[Array]) -> Array | None:
-    """A divisor for each channel, which moves part of its range into the weights `[outputs, channels]` that read it.
+    """A divisor for each channel, which moves part of its range into the weights `[outputs, taps, channels]`.
 
     This is SmoothQuant, at the strength that is predicted to leave the least noise in the outputs. None if no channel
     stands out enough.
     """
-    matrix = np.abs(np.concatenate(weights).astype(np.float32))
-    peaks, weight_peaks, energies = np.maximum(-channels.low, channels.high), matrix.max(0), np.square(matrix).sum(0)
+    magnitudes = [np.abs(own.astype(np.float32)) for own in weights]
+    matrix = np.concatenate([own.max(1) for own in magnitudes])
+    energies = sum(np.square(own).sum((0, 1)) for own in magnitudes)
+    taps = np.concatenate([np.full(len(own), own.shape[1]) for own in magnitudes])
+    peaks, weight_peaks = np.maximum(-channels.low, channels.high), matrix.max(0)
     if not peaks.any() or not weight_peaks.any():
         return None
     peaks, weight_peaks = (np.maximum(x, x.max() * 1e-4) for x in (peaks, weight_peaks))
 
-    def noise(divisors: Array) -> float:
-        step = ((channels.high / divisors).max() - (channels.low / divisors).min()) / 255
+    def noise(divisors: Array, headroom: float) -> float:
+        step = headroom * ((channels.high / divisors).max() - (channels.low / divisors).min()) / 255
         weight_steps = (matrix * divisors).max(1) / 127
-        of_weights = np.square(weight_steps).sum() * (channels.mean_squares / divisors**2).sum()
+        of_weights = (np.square(weight_steps) * taps).sum() * (channels.mean_squares / divisors**2).sum()
         return float(step**2 * (energies * divisors**2).sum() + of_weights)
 
-    best: Array = min((peaks**strength / weight_peaks ** (1 - strength) for strength in _STRENGTHS), key=noise)
-    return best / np.median(best) if noise(best) < _MOST_SMOOTHED_NOISE * noise(np.ones_like(best)) else None
+    def divisors(strength: float) -> Array:
+        """None is below 1, since a channel that is quiet in the samples need not be so in other data."""
+        balancing = peaks**strength / weight_peaks ** (1 - strength)
+        shrunk = np.maximum(peaks / np.median(peaks), 1)
+        return np.asarray(np.clip(balancing / np.median(balancing), 1, shrunk))
+
+    best = min(map(divisors, _STRENGTHS), key=lambda own: noise(own, _HEADROOM))
+    return best if noise(best, _HEADROOM) < _MOST_SMOOTHED_NOISE * noise(np.ones_like(best), 1) else None
 
 
 class Histogram:
@@ -86,6 +97,8 @@ class Histogram:
         def within(low: float, high: float) -> Activation:
             return Activation.covering(scheme, min(max(low, self.low), 0), max(min(high, self.high), 0), self.smoothing)
 
+        if self.smoothing is not None:
+            return Activation.covering(scheme, _HEADROOM * self.low, _HEADROOM * self.high, self.smoothing)
         if method is Method.MINMAX or not self._counts.any():
             return within(self.low, self.high)
         if method is Method.PERCENTILE:
@@ -93,7 +106,11 @@ class Histogram:
             low, high = self._centres[np.searchsorted(shares, [1 - _PERCENTILE, _PERCENTILE])]
             return within(low - self._width / 2, high + self._width / 2)
 
-        candidates = (within(-limit, limit) for limit in _THRESHOLDS * max(-self.low, self.high))
+        limits = _THRESHOLDS * max(-self.low, self.high)
+        if method is Method.ENTROPY:  # Left free, it would clip away a whole channel that is large and nearly constant.
+            clipped = (np.abs(self._centres) > limits[:, None]) @ self._counts
+            limits = limits[clipped <= _MOST_CLIPPED * self._counts.sum()]
+        candidates = (within(-limit, limit) for limit in limits)
         return min(candidates, key=self._squared_error if method is Method.MSE else self._divergence)
 
     def _squared_error(self, conversion: Activation) -> float:

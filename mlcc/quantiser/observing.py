@@ -15,6 +15,8 @@ from mlcc.quantiser.samples import Samples, with_progress
 from mlcc.quantiser.source import Layer, Source, Tap, required_inputs
 from mlcc.runtime import Model
 
+_CORRELATION = 0.5
+
 
 @dataclass
 class Channels:
@@ -22,6 +24,7 @@ class Channels:
 
     low: Array
     high: Array
+    sums: Array
     squares: Array
     count: int
     products: Array | None  # The sum of `x xᵀ`, if it was asked for.
@@ -30,9 +33,18 @@ class Channels:
     def mean_squares(self) -> Array:
         return self.squares / max(self.count, 1)
 
+    def moments(self, taps: int) -> Array:
+        """The mean of `x xᵀ` over a window of pixels, whose neighbours are taken to be alike by a fixed share."""
+        means = self.sums / max(self.count, 1)
+        shared = np.outer(means, means).astype(np.float32)
+        varying = np.asarray(self.products) / max(self.count, 1) - shared
+        between_pixels = np.tile(shared + _CORRELATION * varying, (taps, taps))
+        return np.asarray(between_pixels + np.kron(np.eye(taps, dtype=np.float32), (1 - _CORRELATION) * varying))
+
     def add(self, rows: Array) -> None:
         self.low = np.minimum(self.low, rows.min(0, initial=0))
         self.high = np.maximum(self.high, rows.max(0, initial=0))
+        self.sums = self.sums + rows.sum(0, np.float64)
         self.squares = self.squares + np.einsum("ij,ij->j", rows, rows).astype(np.float64)
         self.count += len(rows)
         if self.products is not None:
@@ -67,10 +79,8 @@ class Observer:
         def visit(tap: Tap, rows: Array) -> None:
             if tap not in found:
                 zeros = np.zeros(rows.shape[1], np.float32)
-                products = (
-                    np.zeros((len(zeros), len(zeros)), np.float32) if with_products and not tap.is_image else None
-                )
-                found[tap] = Channels(zeros, zeros, zeros, 0, products)
+                products = np.zeros((len(zeros), len(zeros)), np.float32) if with_products else None
+                found[tap] = Channels(zeros, zeros, zeros, zeros, 0, products)
             found[tap].add(rows)
 
         self.run("calibrating", visit)

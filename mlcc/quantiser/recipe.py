@@ -16,6 +16,7 @@ from mlcc.quantiser.settings import Group, Method, Scheme, Settings
 from mlcc.quantiser.source import Layer, Source, Tap
 
 _FEWEST_CHANNELS = 8  # Convolutions of fewer have few weights, and gain only from integer products.
+_MOST_COMPENSATED_DEPTH = 1 << 14  # It takes memory as the square of this, and time as the cube.
 
 
 class Recipe:
@@ -25,10 +26,11 @@ class Recipe:
         self.activations: dict[Tap, Activation] = {}
         self._channels: dict[Tap, Channels] = {}
 
-        if samples and settings.scheme is not Scheme.W8:
+        self._compensates = samples is not None and settings.method is not Method.MINMAX
+        if samples and (self._compensates or settings.scheme.quantises_activations):
             narrowest = [layer for layer, ladder in self.ladders.items() if ladder[0] is settings.scheme]
             observer = Observer(source, narrowest, samples, bound)
-            self._channels = observer.channels(with_products=settings.scheme.bits == 4)
+            self._channels = observer.channels(with_products=self._compensates)
             if settings.scheme.quantises_activations:
                 self._calibrate(observer, narrowest)
 
@@ -55,9 +57,11 @@ class Recipe:
         }
 
     def _smoothing(self, tap: Tap, readers: list[Layer]) -> Array | None:
-        if self.settings.scheme is not Scheme.INT8 or tap.is_image or any(len(layer.taps) > 1 for layer in readers):
+        if self.settings.scheme is not Scheme.INT8 or any(len(x.taps) > 1 or x.is_grouped for x in readers):
             return None
-        divisors = smoothing_for(self._channels[tap], [self.matrix(layer, "channel") for layer in readers])
+        channels = self._channels[tap]
+        matrices = (self.matrix(layer, "channel") for layer in readers)
+        divisors = smoothing_for(channels, [matrix.reshape(len(matrix), -1, len(channels.low)) for matrix in matrices])
         return None if divisors is None else divisors.clip(1e-3, 1e3)
 
     # ---- Weights ----
@@ -85,17 +89,17 @@ class Recipe:
         """The layer's `matrix`, times any smoothing of its input; and the relative error of rounding that."""
         group = self.group(layer, scheme)
         matrix = self.matrix(layer, group)
-        if scheme.quantises_activations and (smoothing := self.activations[layer.taps[0]].smoothing) is not None:
-            matrix = (matrix * smoothing).astype(matrix.dtype)
+        taps = matrix.shape[1] // layer.weights.dims[layer.summed_axis]
 
-        importance = products = None
-        if scheme.bits == 4 and self._channels and not layer.is_convolution:
-            importance = np.sum([self._channels[tap].mean_squares for tap in layer.taps], 0)
-            products = np.sum([np.asarray(self._channels[tap].products) for tap in layer.taps], 0)
+        moments = None
+        if self._compensates and layer.taps and not layer.is_grouped and matrix.shape[1] <= _MOST_COMPENSATED_DEPTH:
+            moments = np.sum([self._channels[tap].moments(taps) for tap in layer.taps], 0)
+        if scheme.quantises_activations and (smoothing := self.activations[layer.taps[0]].smoothing) is not None:
+            factors = np.tile(smoothing, taps)
+            matrix = (matrix * factors).astype(matrix.dtype)
+            moments = None if moments is None else moments / np.outer(factors, factors)
 
         searches = self.settings.method is not Method.MINMAX
-        result = round_matrix(
-            matrix, self.grid(scheme), group, searches=searches, importance=importance, products=products
-        )
+        result = round_matrix(matrix, self.grid(scheme), group, searches=searches, moments=moments)
         exact = matrix.astype(np.float32)
         return result, float(np.linalg.norm(result.values - exact) / (np.linalg.norm(exact) or 1))

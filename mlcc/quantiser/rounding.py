@@ -60,10 +60,9 @@ class Rounded:
         return np.asarray(self.levels * _spread(self.scales, self.group, self.levels.shape[1]))
 
 
-def round_matrix(
-    matrix: Array, grid: Grid, group: Group, *, searches: bool, importance: Array | None, products: Array | None
-) -> Rounded:
-    """`importance` is the mean square of what each column multiplies, and `products` the sum of their `x xᵀ`."""
+def round_matrix(matrix: Array, grid: Grid, group: Group, *, searches: bool, moments: Array | None) -> Rounded:
+    """`moments` is the mean of `x xᵀ`, for the vectors that the matrix multiplies."""
+    importance = None if moments is None else np.diag(moments)
     depth = matrix.shape[1]
     length = min(group, depth) if isinstance(group, int) else depth
     weights = matrix.astype(np.float32)
@@ -77,7 +76,7 @@ def round_matrix(
     scales[scales == 0] = np.finfo(scales.dtype).smallest_subnormal if scales.dtype == np.float16 else 1
 
     spread = _spread(scales, length, depth)
-    levels = grid.nearest(weights / spread) if products is None else _compensated(weights, spread, grid, products)
+    levels = grid.nearest(weights / spread) if moments is None else _compensated(weights, spread, grid, moments)
     return Rounded(levels.astype(_FLOAT8.numpy if grid.scheme is Scheme.FP8 else np.int8), scales, length)
 
 
@@ -109,10 +108,10 @@ def _scales(matrix: Array, grid: Grid, length: int, searches: bool, importance: 
     return np.asarray(fitting[..., 0] * np.array(_SHRINKINGS, np.float32)[np.argmin(errors, 0)])
 
 
-def _compensated(weights: Array, scales: Array, grid: Grid, products: Array) -> Array:
+def _compensated(weights: Array, scales: Array, grid: Grid, moments: Array) -> Array:
     """GPTQ: rounds a column at a time, the most important first, and has the later columns make up for its error."""
-    order = np.argsort(-np.diag(products), kind="stable")
-    hessian = products[np.ix_(order, order)].astype(np.float64)
+    order = np.argsort(-np.diag(moments), kind="stable")
+    hessian = moments[np.ix_(order, order)].astype(np.float64)
     hessian[np.diag_indices_from(hessian)] += _DAMPING * np.diag(hessian).mean() or 1
     factor = np.linalg.cholesky(np.linalg.inv(hessian)).astype(np.float32)
 

@@ -35,7 +35,7 @@ class Scheme(StrEnum):
 
 
 class Method(StrEnum):
-    """How the range of an activation is found. All but `MINMAX` also search for the scales of 4-bit weights."""
+    """How the range of an activation is found. Only `MINMAX` rounds each weight plainly to its nearest code."""
 
     MINMAX = "minmax"
     PERCENTILE = "percentile"

@@ -56,6 +56,10 @@ class Layer:
         return self.operator == "Conv"
 
     @property
+    def is_grouped(self) -> bool:
+        return any(attribute.name == "group" and attribute.i > 1 for attribute in self.nodes[0].attribute)
+
+    @property
     def summed_axis(self) -> int:
         """Of the weights: the one that runs over input channels."""
         return 1 - self.channel_axis

@@ -127,12 +127,25 @@ class Writer:
         parameters = [tensor.name for tensor in constants]
 
         if conversion.smoothing is not None:
-            constants.append(self.constant((1 / conversion.smoothing).astype(dtype), f"{tap.tensor}.smoothing"))
+            constants.append(self._by_channel(1 / conversion.smoothing, layer, f"{tap.tensor}.smoothing"))
             nodes.append(self.node("Mul", [tap.tensor, constants[-1].name], f"{tap.tensor}.smoothed"))
         values = nodes[0].name if nodes else tap.tensor
         nodes.append(self.node("QuantizeLinear", [values, *parameters], f"{tap.tensor}.codes", **typed))
         nodes.append(self.node("DequantizeLinear", [nodes[-1].name, *parameters], f"{tap.tensor}.dequantised"))
         return Encoded(nodes, constants)
+
+    def restored(self, tap: Tap, layer: Layer) -> Encoded:
+        """The same, with any smoothing undone."""
+        converted, smoothing = self.activation(tap, layer), self.recipe.activations[tap].smoothing
+        if smoothing is None:
+            return converted
+        factors = self._by_channel(smoothing, layer, f"{tap.tensor}.unsmoothing")
+        node = self.node("Mul", [converted.nodes[-1].name, factors.name], f"{tap.tensor}.restored")
+        return Encoded([*converted.nodes, node], [*converted.constants, factors])
+
+    def _by_channel(self, vector: Array, layer: Layer, stem: str) -> TensorProto:
+        spatial = [1] * (len(layer.weights.dims) - 2)
+        return self.constant(vector.astype(self.source.values(layer).dtype).reshape(-1, *spatial), stem)
 
     # ---- Models ----
 
@@ -140,18 +153,18 @@ class Writer:
         """Residuals and pools read an image's codes too, so that it is stored only as those."""
         layers = {node.output[0]: layer for layer in self.source.layers for node in layer.nodes}
         coded = {tap: layer for layer, scheme in choices.items() if scheme.quantises_activations for tap in layer.taps}
-        activations = {tap: self.activation(tap, layer) for tap, layer in coded.items()}
+        restored = {tap: self.restored(tap, layer) for tap, layer in coded.items() if tap.is_image}
 
         def operands(node: onnx.NodeProto) -> dict[int, Encoded]:
             layer = layers.get(next(iter(node.output), ""))
             if layer is None:
                 taps = {position: Tap(name, True) for position, name in enumerate(node.input)}
-                return {position: activations[tap] for position, tap in taps.items() if tap in activations}
+                return {position: restored[tap] for position, tap in taps.items() if tap in restored}
             if layer not in choices:
                 return {}
             found = {int(not layer.is_table): self.weights(layer, choices[layer])}
             if choices[layer].quantises_activations:
-                found[0] = activations[Tap(node.input[0], layer.is_convolution)]
+                found[0] = self.activation(Tap(node.input[0], layer.is_convolution), layer)
             return found
 
         return self.spliced(operands)
@@ -160,16 +173,15 @@ class Writer:
         """The source with other operands, by their positions, for each node."""
         model = onnx.ModelProto()
         model.CopyFrom(self.source.model)
-        graph, added = model.graph, set()
+        graph, added = model.graph, set[str]()
         del graph.node[:]
         for node in self.source.model.graph.node:
             inputs = list(node.input)
             for position, encoded in operands(node).items():
                 inputs[position] = encoded.nodes[-1].name
-                if inputs[position] not in added:
-                    graph.node.extend(encoded.nodes)
-                    graph.initializer.extend(encoded.constants)
-                    added.add(inputs[position])
+                graph.node.extend(own for own in encoded.nodes if own.name not in added)
+                graph.initializer.extend(own for own in encoded.constants if own.name not in added)
+                added |= {own.name for own in encoded.nodes} | {own.name for own in encoded.constants}
             graph.node.append(node)
             graph.node[-1].input[:] = inputs
 

@@ -98,6 +98,11 @@ def test_calibrated_rounding_beats_plain_rounding(tmp_path, format):
     assert files.quantize(format).error < 0.5 * plain
 
 
+def test_compensating_helps_convolutions_too(tmp_path):
+    files = Files(tmp_path, residual_cnn)
+    assert files.quantize("w8").error < 0.7 * files.quantize("w8", method="minmax").error
+
+
 def test_finer_groups_round_better(tmp_path):
     files = Files(tmp_path, token_mlp)
     errors = [
