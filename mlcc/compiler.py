@@ -120,14 +120,14 @@ def _plan_blocks(
 
 
 def _between_kernels(parts: Partition, fusions: Mapping[Block, Fusion]) -> dict[str, Node]:
-    """The stored tensors that are not outputs already."""
+    """The stored tensors that are not outputs already, and whose types the C interface has."""
     visible = {output.local for output in parts.outputs.values()}
     inner = []
     for block in (step for step in parts.steps if isinstance(step, Block)):
         fusion = fusions[block]
         outputs = {node for name, node in fusion.graph.outputs.items() if block.outputs[name].local in visible}
         inner += [node for node in fusion.graph.nodes if node in fusion.stored and node not in outputs]
-    return {f"mlcc.boundary.{number}": node for number, node in enumerate(inner)}
+    return {f"mlcc.boundary.{number}": node for number, node in enumerate(inner) if not node.dtype.is_float8}
 
 
 def _boundaries(plan: Plan, parts: Partition, exposed: Mapping[str, Node]) -> tuple[Boundary, ...]:

@@ -9,7 +9,7 @@ from mlcc.ir import scalar as sc
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import calls_in, is_cheap, quantises
 from mlcc.passes.common.formulas import OperandTable, elementwise
-from mlcc.passes.common.products import PRODUCTS
+from mlcc.passes.common.products import PRODUCTS, multiplies_codes
 
 _MOST_OPERATIONS = 64
 _MOST_INPUTS = 12
@@ -41,8 +41,8 @@ class _MergeSet:
 def merge_elementwise(graph: Graph) -> Graph:
     """Afterwards, an elementwise result that only one elementwise node needs is part of that node's formula.
 
-    The exceptions are formulas that would grow too long, a small operand that is dear to compute, and codes that a
-    later kernel reads, which are less to store than what they are made from.
+    The exceptions are formulas that would grow too long, a small operand that is dear to compute, and a value that a
+    later kernel reads, if it is less to store than what it is made from.
     """
     groups = _find_groups(graph)
 
@@ -78,13 +78,19 @@ def _find_groups(graph: Graph) -> dict[Node, _MergeSet]:
             group is None
             or any(groups.get(reader) is not group for reader in readers)
             or not group.has_room_for(node, expression)
-            or (quantises(expression) and (depths[node] < depths[group.last] or graph.is_only_pooled(group.last)))
+            or (_narrows(node, expression) and depths[node] < depths[group.last])
+            or (quantises(expression) and graph.is_only_pooled(group.last))
             or (node.shape != group.last.shape and not _may_repeat(node, expression))
         ):
             group = _MergeSet()
         group.add(node, expression)
         groups[node] = group
     return groups
+
+
+def _narrows(node: Node, expression: sc.Scalar) -> bool:
+    """Whether it makes codes, or floats that mixed precision can narrow from sums that it cannot."""
+    return quantises(expression) or any(map(multiplies_codes, node.inputs))
 
 
 def _may_repeat(node: Node, expression: sc.Scalar) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-from mlcc.problems import Format
+from mlcc.problems import Codes, Gemm
 from mlcc.targets.executable import Launch
 from mlcc.targets.template import Schedule
 
@@ -22,7 +22,7 @@ _SWITCHES = {"depth_groups": 1, "patch_width": 0, "split_k": 1, "split_n": 1}
 _SIZES = {("stem", "patch_width")}  # In these templates, the knob of that name has no "off".
 
 
-def form_of(architecture: str, schedule: Schedule, number_format: Format, *, in_megakernel: bool = False) -> str:
+def form_of(architecture: str, schedule: Schedule, number_format: str, *, in_megakernel: bool = False) -> str:
     words = [architecture, schedule.template, number_format]
     for knob, value in sorted(schedule.knobs.items()):
         if knob in _MODES:
@@ -37,7 +37,9 @@ def form_of(architecture: str, schedule: Schedule, number_format: Format, *, in_
 
 def forms_of(architecture: str, launch: Launch, *, in_megakernel: bool) -> list[str]:
     """The distinct forms of a launch's variants. The first is the one that runs at the usual sizes."""
-    number_format = launch.kernel.problem.operand_format
+    problem = launch.kernel.problem
+    unpacks = isinstance(problem, Gemm) and isinstance(problem.right.layout, Codes)
+    number_format = f"{problem.operand_format}{' packed' * unpacks}"
     schedules = (variant.schedule for variant in (launch.usual, *launch.variants))
     forms = (form_of(architecture, schedule, number_format, in_megakernel=in_megakernel) for schedule in schedules)
     return list(dict.fromkeys(forms))

@@ -124,6 +124,19 @@ def test_quantised_minilm_is_within_onnxruntime_s_own_spread(case):
     model.verify()
 
 
+@pytest.mark.parametrize(
+    ("name", "format", "most_bytes"),
+    [("resnet50_ts", "int8", 30e6), ("smollm2_dy", "w4", 110e6), ("minilm", "fp8", 25e6)],
+)
+def test_a_quantised_copy_is_small_and_right(case, tmp_path, name, format, most_bytes):
+    model = case(name)
+    write_arrays(tmp_path / "data.npz", {key: array[None] for key, array in read_arrays(model.inputs).items()})
+    package.quantize(model.model, tmp_path / "small.onnx", format, calibration=tmp_path / "data.npz", method="minmax")
+    model.model = tmp_path / "small.onnx"
+    assert model.compile("fp16")["memory"]["weights_bytes"] < most_bytes
+    model.verify()
+
+
 def test_quantised_minilm_is_right_between_its_quantisers(case, tmp_path):
     """Each quantiser is fed what onnxruntime gave it, so no rounding can cascade and the plain bound applies."""
     model = case("minilm_int8")

@@ -13,6 +13,7 @@ from mlcc.ir import Array, DType
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.fallbacks import without_fallbacks
+from mlcc.ir.primitives import QUANTISING
 from mlcc.problems import Format, Problem, Store
 from mlcc.problems.base import count_points
 from mlcc.schedules.tasks import Task
@@ -51,7 +52,7 @@ class Expectation:
             known = np.isfinite(expected)
             magnitudes = np.abs(expected[known & (expected != 0)])
             typical = np.median(magnitudes) if len(magnitudes) else 0
-            allowed = self.tolerance * (np.abs(expected) + typical) if is_float else 0
+            allowed = self.tolerance * (np.abs(expected) + typical) if is_float else self.tolerance
             off = np.flatnonzero(known & ~(np.abs(actual - expected) <= allowed))
 
         if len(off) <= _EXCUSED * len(expected):
@@ -77,6 +78,12 @@ def expectations(task: Task) -> tuple[Expectation, ...]:
 
 
 def _tolerance(problem: Problem, stored: DType) -> float:
+    """Relative for floats, and absolute for integers. A code may be one step off, if its value is not exact."""
+    if stored.is_float8:
+        return 0.25
+    if not stored.is_float:
+        values = sc.walk(*(store.value for store in problem.stores))
+        return float(stored.bytes == 1 and any(isinstance(x, sc.Call) and x.name in QUANTISING for x in values))
     dtypes = stored, problem.operand_format.dtype
     if DType.BFLOAT16 in dtypes:
         return 5e-2

@@ -63,7 +63,8 @@ template <ptx::Format F> void run_mma(Warp& warp, uint32_t lanes) {
     for (int n = 0; n < 8; ++n) b[k][n] = b_columns[n][k];
   auto pair = [&](int lane, int half) { return reinterpret_cast<char*>(&sums[lane / 4 + half * 8]) + lane % 4 * 8; };
   for (int lane = 0; lane < 32; ++lane)
-    for (int half = 0; half < 2; ++half) std::memcpy(pair(lane, half), warp.operands<MmaOperands>(lane).d + 2 * half, 8);
+    for (int half = 0; half < 2; ++half)
+      std::memcpy(pair(lane, half), warp.operands<MmaOperands>(lane).d + 2 * half, 8);
 
   if constexpr (F == ptx::Format::Float8) {  // As sm_89 does, which keeps the fewest bits: 16 products at a time.
     for (int m = 0; m < 16; ++m)
@@ -80,7 +81,8 @@ template <ptx::Format F> void run_mma(Warp& warp, uint32_t lanes) {
   }
 
   for (int lane = 0; lane < 32; ++lane)
-    for (int half = 0; half < 2; ++half) std::memcpy(warp.operands<MmaOperands>(lane).d + 2 * half, pair(lane, half), 8);
+    for (int half = 0; half < 2; ++half)
+      std::memcpy(warp.operands<MmaOperands>(lane).d + 2 * half, pair(lane, half), 8);
   warp.threads->worker->multiply_adds += 16 * 8 * K;
   wake(warp, lanes);
 }

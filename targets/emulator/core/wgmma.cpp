@@ -64,11 +64,13 @@ template <ptx::Format F> void widen_a(Thread* threads, size_t index, float (*a)[
 }
 
 // column += A b, where b's elements lie `b_stride` apart.
-template <ptx::Format F, int K> inline void add_column(float* column, const float (*a)[ROWS], const float* b, int b_stride) {
+template <ptx::Format F, int K>
+inline void add_column(float* column, const float (*a)[ROWS], const float* b, int b_stride) {
   Floats8* totals = reinterpret_cast<Floats8*>(column);
   auto rows = [&](int k, int i) -> const Floats8& { return reinterpret_cast<const Floats8*>(a[k])[i]; };
   if constexpr (F == ptx::Format::Float8) {
-    for (int i = 0; i < ROWS / 8; ++i) add_truncating<K>(totals[i], [&](int k) -> const Floats8& { return rows(k, i); }, b);
+    for (int i = 0; i < ROWS / 8; ++i)
+      add_truncating<K>(totals[i], [&](int k) -> const Floats8& { return rows(k, i); }, b);
     return;
   }
 
@@ -92,9 +94,10 @@ template <ptx::Format F> void add_product(Thread* threads, size_t index, Sums& s
   for (int first = 0; first < multiply.shape.columns; first += 8) {
     float b[8 * K];
     const bool transposed = multiply.shape.transposed_b;
-    for (int i = 0; i < 16; ++i)
-      widen_chunk<F, RIGHT>(transposed ? operand.n_contiguous(i, first / 8) : operand.k_contiguous(first + i / 2, i % 2),
-                            b + i * CHUNK);
+    for (int i = 0; i < 16; ++i) {
+      const auto* chunk = transposed ? operand.n_contiguous(i, first / 8) : operand.k_contiguous(first + i / 2, i % 2);
+      widen_chunk<F, RIGHT>(chunk, b + i * CHUNK);
+    }
     for (int n = 0; n < 8; ++n)
       add_column<F, K>(sums[first + n], a, transposed ? b + n : b + n * K, transposed ? 8 : 1);
   }

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from mlcc.description.kernel_forms import forms_of as forms_of_launch
 from mlcc.ir import DType
 from mlcc.ir.quantisation import Dequantised
+from mlcc.options import Options
 from mlcc.problems import Codes, Format, Gemm
+from tests.support.backends import lower_for
 from tests.support.execution import backend_for, relative_error, run_graph
 from tests.support.products import LENGTH, best_of, check_exactly, same, sampler_or_best, spills_of
 from tests.support.quantised import (
@@ -101,6 +104,11 @@ def test_both_read_one_packing():
 def test_tied_embeddings_are_stored_once(template, rows):
     program = check_exactly(tied_embeddings(DType.FLOAT16, rows), best_of(template))
     assert stored_bytes(program, backend_for()) < 1.3 * 1000 * 248 * 2
+
+
+def test_packed_weights_are_a_form_of_their_own():
+    (launch,) = lower_for(other_rows(1), Options()).launches
+    assert forms_of_launch("sm_90", launch, in_megakernel=False) == ["sm_90 stream Float16 packed copy=bulk"]
 
 
 def other_rows(rows):

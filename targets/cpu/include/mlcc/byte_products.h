@@ -15,7 +15,9 @@ using UnsignedShorts = VectorOf<uint16_t, 2 * LANES>::Type;
 // VNNI is in no level, so a kernel has it as text and asks for it as it runs.
 #ifdef __AVX512F__
 INLINE bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
-INLINE void add_dot(Ints& sum, Ints left, Ints right) { asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right)); }
+INLINE void add_dot(Ints& sum, Ints left, Ints right) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+}
 INLINE Ints pair_dot(Shorts left, Shorts right) { return __builtin_ia32_pmaddwd512_mask(left, right, Ints{}, -1); }
 #else
 INLINE bool has_vnni() { return __builtin_cpu_supports("avxvnni"); }

@@ -110,7 +110,8 @@ template <int ROWS, int VECTORS> struct UnpackingTile : Tile<ROWS, VECTORS> {
   // With so few rows, scaling each group's sums takes less than scaling each weight.
   static constexpr bool SCALES_SUMS = ROWS <= 2;
 
-  template <class Panel, class Ahead> INLINE void multiply(const float* const* lines, int64_t, int, Panel& strips, Ahead&&) {
+  template <class Panel, class Ahead>
+  INLINE void multiply(const float* const* lines, int64_t, int, Panel& strips, Ahead&&) {
     strips.for_each_group([&](const Floats* scales, auto each) LAMBDA_INLINE {
       Tile<ROWS, VECTORS> group;
       each([&](int64_t depth, int vector, Floats levels) LAMBDA_INLINE {

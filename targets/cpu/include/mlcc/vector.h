@@ -46,7 +46,8 @@ template <class To, class From> INLINE To bit_cast(const From& from) { return __
 
 // GCC would take bytes to words, and words to bytes, a half at a time.
 template <class T, class From> INLINE Vector<T> convert(From from) {
-  [[maybe_unused]] constexpr bool WIDENS = __is_same(T, int32_t), NARROWS = sizeof(Vector<T>) == LANES && __is_same(From, Ints);
+  [[maybe_unused]] constexpr bool WIDENS = __is_same(T, int32_t);
+  [[maybe_unused]] constexpr bool NARROWS = sizeof(Vector<T>) == LANES && __is_same(From, Ints);
   [[maybe_unused]] constexpr bool UNSIGNED = __is_same(From, Vector<uint8_t>), SIGNED = __is_same(From, Vector<int8_t>);
 #if defined(__AVX512F__)
   if constexpr (WIDENS && UNSIGNED) return __builtin_ia32_pmovzxbd512_mask(Vector<char>(from), Ints{}, -1);
@@ -128,7 +129,9 @@ template <int MANTISSA> INLINE Floats round_to_float8(Floats x, float least_norm
 INLINE Floats round_to(Floats x, Float8E4M3) { return round_to_float8<3>(x, 0x1p-6f, 448); }
 INLINE Floats round_to(Floats x, Float8E5M2) { return round_to_float8<2>(x, 0x1p-14f, 57344); }
 
-INLINE ByteBits narrow(Floats values, Float8E5M2 type) { return convert<uint8_t>(narrow(round_to(values, type), Half()) >> 8); }
+INLINE ByteBits narrow(Floats values, Float8E5M2 type) {
+  return convert<uint8_t>(narrow(round_to(values, type), Half()) >> 8);
+}
 
 INLINE ByteBits narrow(Floats values, Float8E4M3 type) {
   const HalfBits half = narrow(round_to(values, type) / 256, Half());
@@ -212,7 +215,8 @@ INLINE Floats load_some(const float* address, int first, int end) {
 #ifdef __AVX512F__
 INLINE Vector<uint8_t> load_some(const uint8_t* address, int first, int end) {
   const uint16_t lanes = lanes_below(end) & ~lanes_below(first);
-  return Vector<uint8_t>(__builtin_ia32_loaddquqi128_mask(reinterpret_cast<const char*>(address), Vector<char>{}, lanes));
+  const char* bytes = reinterpret_cast<const char*>(address);
+  return Vector<uint8_t>(__builtin_ia32_loaddquqi128_mask(bytes, Vector<char>{}, lanes));
 }
 
 INLINE void store_some(uint8_t* address, Vector<uint8_t> values, int end) {

@@ -1,11 +1,11 @@
 // Quantised weights, from their one layout in memory to a tensor core's operands, in registers.
 //
-// The unit is an octet: eight weights of a column that follow each other along the depth, and share a scale. A fragment
-// is 512 bytes of a strip of 8 columns. Lane 4g + q has 16 of those: the octets q, q + 4, ... of column g. The codes are
-// packed as [strip][fragment][lane], and the parameters as [strip][fragment][column][group][scale, any zero point].
+// The unit is an octet: eight weights of a column that follow each other along the depth, and share a scale. A
+// fragment is 512 bytes of a strip of 8 columns. Lane 4g + q has 16 of those: the octets q, q + 4, ... of column g. The
+// codes are packed as [strip][fragment][lane], and the parameters as [strip][fragment][column][group][scale, zero].
 //
-// Strict float32 has no tensor-core format, and is FORMAT TFloat32 with C::ROUNDS false.
-// The generated C also has CODING, BITS, GROUPS of a fragment, HAS_ZERO, the type Parameter, and the FRAGMENTS of a strip.
+// The generated C has CODING, BITS, HAS_ZERO, the type Parameter, the GROUPS of a fragment and the FRAGMENTS of a
+// strip. Strict float32 has no tensor-core format: it is TFloat32 with C::ROUNDS false.
 #pragma once
 #include <mlcc/gemm/tiled.cuh>
 
@@ -30,7 +30,8 @@ template <class C, ptx::Format FORMAT> struct Unpacker {
   }
 
   DEVICE explicit Unpacker(const void* codebook) : codebook(static_cast<const float*>(codebook)) {
-    if constexpr (IN_PAIRS && C::CODING == Coding::Codebook) planes = load<8, 4>(static_cast<const uint32_t*>(codebook));
+    if constexpr (IN_PAIRS && C::CODING == Coding::Codebook)
+      planes = load<8, 4>(static_cast<const uint32_t*>(codebook));
   }
 
   DEVICE Vector<uint32_t, 4> operator()(Octet octet, Parameters parameters, int part) const {
@@ -108,7 +109,8 @@ template <class C, ptx::Format FORMAT> struct UnpackedOperand {
   template <class Parameters> static DEVICE Loaded fetch(const Parameters& p, int batch, int column, int chunk) {
     const int octets = quotient(chunk, Unpack::PARTS), octet = remainder_of(octets, Unpack::FRAGMENT_OCTETS);
     const int strip = (C::BATCHED ? batch * C::STRIPS : 0) + min(quotient(column, 8), C::STRIPS - 1);
-    const int64_t fragment = int64_t(strip) * C::FRAGMENTS + min(quotient(octets, Unpack::FRAGMENT_OCTETS), C::FRAGMENTS - 1);
+    const int within = min(quotient(octets, Unpack::FRAGMENT_OCTETS), C::FRAGMENTS - 1);
+    const int64_t fragment = int64_t(strip) * C::FRAGMENTS + within;
 
     const int lane = remainder_of(column, 8) * 4 + remainder_of(octet, 4);
     const auto* words = static_cast<const uint32_t*>(C::codes(p)) + (fragment * 32 + lane) * 4;

@@ -128,7 +128,9 @@ template <ptx::Format FORMAT, class Values> DEVICE uint32_t operand_word(const V
     return bit_cast<uint32_t>(bytes);
   }
 }
-template <ptx::Format> DEVICE uint32_t operand_word(const Vector<uint32_t, 4>& words, int index) { return words[index]; }
+template <ptx::Format> DEVICE uint32_t operand_word(const Vector<uint32_t, 4>& words, int index) {
+  return words[index];
+}
 
 // One mma.sync. Float8 sums keep few bits in the tensor core, so each instruction's are promoted.
 template <ptx::Format FORMAT, class Sum>

@@ -22,7 +22,8 @@ struct Dense {
   template <class Parameters> DEVICE Dense(const Parameters&, int) {}
 
   // Adds a lane's word of a fragment to the sums. `left(row, word)` reads from the fragment's part of a row.
-  template <class Sums, class Left> DEVICE void add(Sums& sums, int fragment, uint4 word, const uint4*, Left left) const {
+  template <class Sums, class Left>
+  DEVICE void add(Sums& sums, int fragment, uint4 word, const uint4*, Left left) const {
     sums.add(fragment, word, [&](int row) { return left(row, 0); });
   }
 };
@@ -110,8 +111,9 @@ template <class Config> struct Ring {
   }
 
   template <class Parameters> DEVICE const uint4* parameter_source(const Parameters& p, int at) const {
-    const void* all = Config::Weights::Codes::parameters(p, remainder_of(quotient(at, Config::STEPS), Config::MATRICES));
-    return static_cast<const uint4*>(all) + code_fragment(at) * Config::Weights::PARAMETER_WORDS;
+    const int matrix = remainder_of(quotient(at, Config::STEPS), Config::MATRICES);
+    const auto* all = static_cast<const uint4*>(Config::Weights::Codes::parameters(p, matrix));
+    return all + code_fragment(at) * Config::Weights::PARAMETER_WORDS;
   }
 
   template <class Parameters> DEVICE void fill(const Parameters& p, int at, int into) const {
@@ -121,14 +123,16 @@ template <class Config> struct Ring {
         ptx::mbar_arrive_expect(&shared.full[warp][into], 16 * (WORDS + PARAMETER_WORDS));
         ptx::bulk_load_streaming(stage, source(p, at), 16 * WORDS, &shared.full[warp][into]);
         if constexpr (PARAMETER_WORDS > 0)
-          ptx::bulk_load_streaming(stage + WORDS, parameter_source(p, at), 16 * PARAMETER_WORDS, &shared.full[warp][into]);
+          ptx::bulk_load_streaming(stage + WORDS, parameter_source(p, at), 16 * PARAMETER_WORDS,
+                                   &shared.full[warp][into]);
       }
     } else {
       if (at < steps) {
         const int word = threadIdx.x % 32;
         EACH_LANE(Config::FRAGMENTS) ptx::cp_async_16(stage + 32 * lane + word, source(p, at) + 32 * lane + word, 16);
         if constexpr (PARAMETER_WORDS > 0) {
-          for (int i = word; i < PARAMETER_WORDS; i += 32) ptx::cp_async_16(stage + WORDS + i, parameter_source(p, at) + i, 16);
+          for (int i = word; i < PARAMETER_WORDS; i += 32)
+            ptx::cp_async_16(stage + WORDS + i, parameter_source(p, at) + i, 16);
         }
       }
       ptx::cp_async_commit();
