@@ -16,8 +16,11 @@ import numpy as np
 import mlcc
 from benchmarks import variable_shapes
 from benchmarks.peers import MOST_ERROR
-from mlcc.files import replacing
+from mlcc.files import replacing, write_arrays
+from mlcc.quantiser.settings import Scheme
 from mlcc.schedules import database
+from mlcc.verify import quantised
+from mlcc.verify.reference import Reference
 
 Row = dict[str, Any]
 
@@ -25,14 +28,15 @@ MODELS = ["resnet50_b1", "mobilenetv2_b1", "csrnet_b1", "bert_b1", "vit_b1", "gp
 DECODER = "llama1b_decode"
 VARIABLE_MODEL = "bert_variable"
 TINY_MODEL, TINY_VARIABLE_MODEL = "tiny", "tiny_variable"  # For rehearsals. They need no PyTorch.
+_IN_BYTES = "resnet50_b32", TINY_MODEL
 
 
 @dataclass(frozen=True)
 class Case:
     """One row of results.
 
-    `build` is `default`, or `untuned` to do without the shipped records. A model with variable sizes is run at a
-    `shape`, such as `8x128`, and its `build` is `static` for that shape alone, or `variable`.
+    `build` is `default`, `untuned` to do without the shipped records, or a format to quantise to. A model with variable
+    sizes is run at a `shape`, such as `8x128`, and its `build` is `static` for that shape alone, or `variable`.
     """
 
     model: str
@@ -48,9 +52,13 @@ class Case:
         return Case(row["model"], row["precision"], row["build"], row["shape"])
 
     @property
+    def is_quantised(self) -> bool:
+        return self.build in list(Scheme)
+
+    @property
     def sample(self) -> Path:
         """The folder of its inputs and expected output, within the zoo's."""
-        return Path(self.model, self.shape)
+        return Path(self.model, self.build if self.is_quantised else self.shape)
 
     @property
     def library(self) -> Path:
@@ -64,6 +72,10 @@ def groups(models: list[str], decoders: list[str], variable_model: str) -> dict[
     return {
         "fp16": [Case(model, "fp16") for model in models],
         "decoder": [Case(model, "fp16") for model in decoders],
+        "quantised": [
+            *(Case(model, "fp16", "int8") for model in models if model in _IN_BYTES),
+            *(Case(model, "fp16", format) for model in decoders for format in ("w8", "w4")),
+        ],
         "tf32": [Case(model, "tf32") for model in models],
         "variable": [
             Case(variable_model, "fp16", build, shape)
@@ -129,11 +141,30 @@ def build(zoo_folder: Path, case: Case, target: str) -> None:
         dims = variable_shapes.RANGES if case.build == "variable" else variable_shapes.sizes(case.shape)
 
     model, output = zoo_folder / case.model / "model.onnx", zoo_folder / case.library
+    if case.is_quantised:
+        model = _quantise(model, zoo_folder / case.sample, Scheme(case.build))
     with no_shipped_records() if case.build == "untuned" else nullcontext():
         mlcc.compile(model, target=target, output=output, precision=case.precision, dims=dims)
 
     if case.build == "untuned" and any(kernel["time_source"] == "measured" for kernel in _manifest(output)["kernels"]):
         raise RuntimeError(f"{output} was built from records, so it is not untuned")
+
+
+def _quantise(model: Path, sample: Path, scheme: Scheme) -> Path:
+    """By plain rounding, since only its speed matters. It is held to onnxruntime's result for the new file."""
+    feeds, path = dict(np.load(model.with_name("inputs.npz"))), sample / "model.onnx"
+    write_arrays(sample / "inputs.npz", feeds)
+    calibration = sample / "calibration.npz" if scheme.quantises_activations else None
+    if calibration:
+        write_arrays(calibration, {name: array[None] for name, array in feeds.items()})
+    mlcc.quantize(model, path, scheme, calibration=calibration, method="minmax")
+
+    expected = Reference(path).run(feeds)
+    first, noise = next(iter(expected)), quantised.USUAL_SHARE * MOST_ERROR
+    spread = quantised.quantisation_spread(path, feeds, expected, noise) if calibration else {}
+    np.save(sample / "expected.npy", expected[first])
+    np.save(sample / "bound.npy", max(MOST_ERROR, quantised.MARGIN * spread.get(first, 0)))  # As `mlcc verify` has it.
+    return path
 
 
 def no_shipped_records() -> AbstractContextManager[object]:
@@ -149,7 +180,7 @@ def measure(zoo_folder: Path, case: Case, card: Row, *, emulate: bool = False, p
 
     with mlcc.load(zoo_folder / case.library, emulate=emulate) as model:
         error = _relative_error(model.run(None, feeds)[0], expected)
-        if not error <= MOST_ERROR:
+        if not error <= (np.load(zoo_folder / case.sample / "bound.npy") if case.is_quantised else MOST_ERROR):
             return {"status": "wrong", "reason": f"the relative error is {error:.2g}"}
 
         row: Row = {"status": "right", "error": float(f"{error:.2g}"), "launches": manifest["launches"]}

@@ -1,4 +1,4 @@
-"""The docs' tables for CPUs, as Markdown, from what `python -m benchmarks.cpu --start-up --json` saved in data/cpu/."""
+"""The docs' tables for CPUs, as Markdown, from what benchmarks.cpu and benchmarks.quantised saved in data/cpu/."""
 
 from __future__ import annotations
 
@@ -46,6 +46,47 @@ def headline(name: str) -> list[str]:
             f"onnxruntime and OpenVINO. The geometric mean is {statistics.geometric_mean(ratios):.2f}."
         )
     ]
+
+
+def agreement() -> list[str]:
+    rows = _load("quantised")["images"]["rows"]
+    source = (
+        "ResNet-50 on 1,000 crops of eight photographs from scikit-image and scikit-learn, after calibrating on 64 "
+        "crops of seven others. The figures are the shares of crops whose top class is the float model's: among all, "
+        f"and among the {rows[0]['sure']} to which that model gives over half its probability."
+    )
+    cells = [
+        [row["format"], row["method"], f"{row['mb']:.0f}", f"{row['agreement']:.1%}", f"{row['agreement_if_sure']:.1%}"]
+        for row in rows[1:]
+    ]
+    return [paragraph(source), table(["Format", "Method", "File, MB", "All", "Where it is sure"], cells)]
+
+
+def perplexity() -> list[str]:
+    def title(row: dict[str, Any]) -> str:
+        if row["format"] in ("float32", "w8"):
+            return str(row["format"])
+        return f"{row['format']}, {'calibrated' if row['calibrated'] else 'plain rounding'}"
+
+    run = _load("quantised")["text"]
+    source = (
+        "SmolLM2-135M-Instruct on 24 passages of 256 tokens from the second half of Python's language reference, after "
+        "calibrating on 16 from its first half. The time is for one token with no cache, on "
+        f"{run['processor']} with {run['threads']} threads."
+    )
+    cells = [[title(x), f"{x['mb']:.0f}", f"{x['perplexity']:.2f}", f"{x['token_ms']:.1f}"] for x in run["rows"]]
+    return [paragraph(source), table(["Format", "File, MB", "Perplexity", "ms"], cells)]
+
+
+def quantised_speed() -> list[str]:
+    run, cells = _load("quantised")["speed"], []
+    for row in run["rows"]:
+        own, peer, wide = (row["ms"][engine] for engine in ("mlcc", "onnxruntime", "float32"))
+        cells.append(
+            [row["model"], _figure(own), _figure(peer), f"{peer / own:.2f}", _figure(wide), f"{wide / own:.2f}"]
+        )
+    headings = ["Model", "mlcc", "onnxruntime", "Speed-up", "mlcc on the float file", "Speed-up"]
+    return [f"Milliseconds per run on {run['processor']}, with {run['threads']} threads.", table(headings, cells)]
 
 
 def _figure(ms: float) -> str:

@@ -32,6 +32,12 @@ def generated_files(runs: Sequence[Run]) -> dict[Path, str]:
             "variable": tables.variable_shapes(runs),
             "tests": tables.tests(runs),
         },
+        "docs/quantising.md": {
+            "images": cpu_tables.agreement(),
+            "text": cpu_tables.perplexity(),
+            "speed": cpu_tables.quantised_speed(),
+            "GPU": tables.quantised(runs),
+        },
         "docs/tuning.md": {"untuned": tables.untuned(runs)},
     }
     files = {ROOT / page: _with_sections(ROOT / page, sections) for page, sections in pages.items()}

@@ -33,15 +33,16 @@ from mlcc.runtime.cpu import find_cpu
 
 Row = dict[str, Any]
 
-CALIBRATED_PHOTOGRAPHS = ["astronaut", "rocket", "hubble_deep_field", "camera", "brick", "clock"]
-JUDGED_PHOTOGRAPHS = [
-    "chelsea",
-    "coffee",
-    "coins",
-    "grass",
-    "moon",
-    "retina",
-]  # With a motorcycle, a temple and a flower.
+CALIBRATED_PHOTOGRAPHS = [
+    "astronaut",
+    "rocket",
+    "hubble_deep_field",
+    "camera",
+    "gravel",
+    "immunohistochemistry",
+    "china",
+]
+JUDGED_PHOTOGRAPHS = ["chelsea", "coffee", "coins", "grass", "moon", "retina", "stereo_motorcycle", "flower"]
 CALIBRATED_CROPS, JUDGED_CROPS = 64, 1000
 TOKENS, CALIBRATED_TEXTS, JUDGED_TEXTS = 256, 16, 24
 THREADS = len(os.sched_getaffinity(0))
@@ -75,12 +76,19 @@ def variants(model: Path, samples: dict[str, Any], cases: list[tuple[str, bool, 
         yield {"format": format, "calibrated": calibrated, "method": method, "mb": report.bytes_after / 1e6}, path
 
 
-def crops(photographs: list[Any], count: int) -> Any:
+def photograph(name: str) -> Any:
+    if not hasattr(skimage.data, name):
+        return sklearn.datasets.load_sample_image(f"{name}.jpg")
+    image = getattr(skimage.data, name)()
+    image = image[0] if isinstance(image, tuple) else image
+    return skimage.color.gray2rgb(image) if image.ndim == 2 else image
+
+
+def crops(names: list[str], count: int) -> Any:
     """Random squares of at least half the shorter side, as ResNet takes them."""
-    random, found = np.random.default_rng(0), []
+    random, photographs, found = np.random.default_rng(0), list(map(photograph, names)), []
     for number in range(count):
         image = photographs[number % len(photographs)]
-        image = skimage.color.gray2rgb(image) if image.ndim == 2 else image
         side = int(min(image.shape[:2]) * random.uniform(0.5, 1))
         top, left = (random.integers(extent - side + 1) for extent in image.shape[:2])
         square = skimage.transform.resize(image[top : top + side, left : left + side], (224, 224), anti_aliasing=False)
@@ -89,13 +97,11 @@ def crops(photographs: list[Any], count: int) -> Any:
 
 
 def calibration_images() -> dict[str, Any]:
-    return {"pixel_values": crops([getattr(skimage.data, name)() for name in CALIBRATED_PHOTOGRAPHS], CALIBRATED_CROPS)}
+    return {"pixel_values": crops(CALIBRATED_PHOTOGRAPHS, CALIBRATED_CROPS)}
 
 
 def judge_images(folder: Path) -> Iterator[Row]:
-    photographs = [getattr(skimage.data, name)() for name in JUDGED_PHOTOGRAPHS]
-    photographs += [skimage.data.stereo_motorcycle()[0], *sklearn.datasets.load_sample_images().images]
-    images, expected = crops(photographs, JUDGED_CROPS), None
+    images, expected = crops(JUDGED_PHOTOGRAPHS, JUDGED_CROPS), None
     for row, path in variants(exported(folder, "resnet50_ts"), calibration_images(), IMAGE_CASES):
         model = loaded(path, {"pixel_values": images[0]})
         logits = np.concatenate([model.run(None, {"pixel_values": image})[0] for image in images])

@@ -6,6 +6,7 @@ card's latest result. Notes mark whatever comes from an earlier run than the res
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -119,6 +120,16 @@ def variable_shapes(runs: Sequence[Run]) -> list[str]:
 
 def untuned(runs: Sequence[Run]) -> list[str]:
     return _comparison(runs, _UNTUNED_PAIRS, ["Model", "Untuned, µs", "Tuned, µs"])
+
+
+def quantised(runs: Sequence[Run]) -> list[str]:
+    """Each format's latest result that has its float model's in the same run."""
+    rows = []
+    for case, card in itertools.product(GROUPS["quantised"], dict.fromkeys(run["card"] for run in runs)):
+        wide = {result.run["file"]: result for result in _results(runs, card, replace(case, build="default"))}
+        if result := next((found for found in _results(runs, card, case) if found.run["file"] in wide), None):
+            rows.append([f"{case.model}, {case.build}", card, _time(result), _time(wide[result.run["file"]])])
+    return [table(["Model", "Card", "Quantised, µs", "fp16, µs"], rows) if rows else "No GPU has run these kernels."]
 
 
 def tests(runs: Sequence[Run]) -> list[str]:
