@@ -112,7 +112,11 @@ def preferring(**wanted):
 def sampling(seed):
     """Chooses at random, and the same again for the same problem."""
     random, chosen = np.random.default_rng(seed), {}
-    return lambda problem, schedules: schedules[chosen.setdefault(problem, random.integers(len(schedules)))]
+
+    def index(problem, count):  # Targets offer different numbers of schedules for one problem.
+        return chosen.setdefault((problem, count), random.integers(count))
+
+    return lambda problem, schedules: schedules[index(problem, len(schedules))]
 
 
 def above(limit):
