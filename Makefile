@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo install rules lint test test-slow test-gpu test-models bench bench-cpu hardware replay conformance clean
+.PHONY: demo install rules lint test test-slow test-gpu test-models bench bench-cpu bench-generation survey hardware replay conformance clean
 .DELETE_ON_ERROR:
 
 # Compiles a sample CNN for sm_90 and checks it against onnxruntime: on the GPU, or else on the emulator.
@@ -56,6 +56,16 @@ bench:
 bench-cpu: $(VENV)/installed-models $(VENV)/openvino
 	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
 
+# Times text generation beside onnxruntime-genai and llama.cpp. BENCH_FLAGS: see benchmarks/generation.py.
+bench-generation: $(VENV)/installed-models
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check gguf onnxruntime-genai
+	$(BIN)/python -m benchmarks.generation $(BENCH_FLAGS)
+
+# Ranks the kernels of many architectures by their time over the roofline. BENCH_FLAGS: see benchmarks/survey.py.
+survey: $(VENV)/installed-models
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check diffusers timm
+	$(BIN)/python -m benchmarks.survey $(BENCH_FLAGS)
+
 # All that ten minutes on a GPU should run, into one file in benchmarks/data. HARDWARE_FLAGS=--emulate rehearses it.
 # It only looks for its packages, since importing them would spend seconds outside its budget.
 HARDWARE_PACKAGES = click onnx onnxruntime onnxscript pytest rich torch transformers xdist
@@ -79,6 +89,7 @@ build/models/exported: tests/models/export.py | $(VENV)/installed-models
 	$(BIN)/python tests/models/export.py build/models
 	$(BIN)/python -m benchmarks.zoo build/models unet recurrent video experts dit llama_tiny_decode
 	$(BIN)/python samples/export_decoder.py build/models/smollm2_cache
+	$(BIN)/python samples/export_whisper.py build/models/whisper_cache
 	touch $@
 
 # Generates and proves the substitution rules again. OPERATORS=4 enumerates larger graphs, which takes far longer.

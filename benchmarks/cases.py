@@ -25,9 +25,10 @@ from mlcc.verify.reference import Reference
 Row = dict[str, Any]
 
 MODELS = ["resnet50_b1", "mobilenetv2_b1", "csrnet_b1", "bert_b1", "vit_b1", "gpt2_s512", "resnet50_b32", "bert_b32"]
-DECODER = "llama1b_decode"
+DECODER, EXPORTED_DECODER = "llama1b_decode", "llama1b_export"
 VARIABLE_MODEL = "bert_variable"
 TINY_MODEL, TINY_VARIABLE_MODEL = "tiny", "tiny_variable"  # For rehearsals. They need no PyTorch.
+_NO_FUSIONS = "csrnet_b1"  # Of layers, to speak of. But in strict float32 it is all Winograd's convolutions.
 _IN_BYTES = "resnet50_b32", TINY_MODEL
 
 
@@ -35,8 +36,9 @@ _IN_BYTES = "resnet50_b32", TINY_MODEL
 class Case:
     """One row of results.
 
-    `build` is `default`, `untuned` to do without the shipped records, or a format to quantise to. A model with variable
-    sizes is run at a `shape`, such as `8x128`, and its `build` is `static` for that shape alone, or `variable`.
+    `build` is `default`, `untuned` to do without the shipped records, `state` to keep a decoder's cache, `fused` to
+    fuse across layers, or a format to quantise to. A model with variable sizes is run at a `shape`, such as `8x128`,
+    and its `build` is `static` for that shape alone, or `variable`.
     """
 
     model: str
@@ -67,14 +69,19 @@ class Case:
         return Path(self.model, self.precision + suffix)
 
 
-def groups(models: list[str], decoders: list[str], variable_model: str) -> dict[str, list[Case]]:
+def groups(models: list[str], decoders: list[str], exports: list[str], variable_model: str) -> dict[str, list[Case]]:
     """The cases of each table, most valuable first."""
     return {
         "fp16": [Case(model, "fp16") for model in models],
         "decoder": [Case(model, "fp16") for model in decoders],
+        "state": [Case(model, "fp16", "state") for model in exports],
         "quantised": [
             *(Case(model, "fp16", "int8") for model in models if model in _IN_BYTES),
             *(Case(model, "fp16", format) for model in decoders for format in ("w8", "w4")),
+        ],
+        "fused": [
+            *(Case(model, "fp16", "fused") for model in models if model != _NO_FUSIONS),
+            *(Case(model, "fp32", build) for model in models if model == _NO_FUSIONS for build in ("default", "fused")),
         ],
         "tf32": [Case(model, "tf32") for model in models],
         "variable": [
@@ -86,9 +93,9 @@ def groups(models: list[str], decoders: list[str], variable_model: str) -> dict[
     }
 
 
-GROUPS = groups(MODELS, [DECODER], VARIABLE_MODEL)
+GROUPS = groups(MODELS, [DECODER], [EXPORTED_DECODER], VARIABLE_MODEL)
 AUTOTUNED_CASE = Case("gpt2_s512", "fp16")  # The only one on which PyTorch's max-autotune mode has been the faster.
-REHEARSAL_GROUPS = groups([TINY_MODEL], [], TINY_VARIABLE_MODEL)
+REHEARSAL_GROUPS = groups([TINY_MODEL], [], [], TINY_VARIABLE_MODEL)
 
 
 def export(zoo_folder: Path, model: str) -> None:
@@ -143,8 +150,9 @@ def build(zoo_folder: Path, case: Case, target: str) -> None:
     model, output = zoo_folder / case.model / "model.onnx", zoo_folder / case.library
     if case.is_quantised:
         model = _quantise(model, zoo_folder / case.sample, Scheme(case.build))
+    flags = {"state": {"state": "past_key_values.*=present.*"}, "fused": {"fuse_layers": True}}.get(case.build, {})
     with no_shipped_records() if case.build == "untuned" else nullcontext():
-        mlcc.compile(model, target=target, output=output, precision=case.precision, dims=dims)
+        mlcc.compile(model, target=target, output=output, precision=case.precision, dims=dims, **flags)
 
     if case.build == "untuned" and any(kernel["time_source"] == "measured" for kernel in _manifest(output)["kernels"]):
         raise RuntimeError(f"{output} was built from records, so it is not untuned")
@@ -179,7 +187,10 @@ def measure(zoo_folder: Path, case: Case, card: Row, *, emulate: bool = False, p
     manifest = _manifest(zoo_folder / case.library)
 
     with mlcc.load(zoo_folder / case.library, emulate=emulate) as model:
+        cache = {name: feeds.pop(name) for name in model.state_interface.tensors}
+        model.state.write(cache)
         error = _relative_error(model.run(None, feeds)[0], expected)
+        model.state.write(cache)
         if not error <= (np.load(zoo_folder / case.sample / "bound.npy") if case.is_quantised else MOST_ERROR):
             return {"status": "wrong", "reason": f"the relative error is {error:.2g}"}
 

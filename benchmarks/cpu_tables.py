@@ -1,4 +1,4 @@
-"""The docs' tables for CPUs, as Markdown, from what benchmarks.cpu and benchmarks.quantised saved in data/cpu/."""
+"""The docs' tables for CPUs, as Markdown, from what the benchmarks saved in data/cpu/."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from benchmarks.cpu import ENGINES, SCOREBOARD
 from benchmarks.tables import paragraph, table
 
 DATA = Path(__file__).parent / "data" / "cpu"
+GENERATION_FORMATS = {"fp32": "float32", "int8": "8 bits", "int4": "4 bits"}
+_GENERATORS = ("mlcc", "onnxruntime-genai", "llama.cpp")
 
 
 def speed(name: str) -> list[str]:
@@ -87,6 +89,73 @@ def quantised_speed() -> list[str]:
         )
     headings = ["Model", "mlcc", "onnxruntime", "Speed-up", "mlcc on the float file", "Speed-up"]
     return [f"Milliseconds per run on {run['processor']}, with {run['threads']} threads.", table(headings, cells)]
+
+
+def blas() -> list[str]:
+    run = _load("blas")
+    rows = [
+        [f"{name}, {'x'.join(map(str, row['shape']))}", f"{row['mlcc']:.0f}"]
+        + [f"{row[peer]:.0f} ({row[peer] / row['mlcc']:.2f})" for peer in ("numpy", "template")]
+        for name, row in run["products"].items()
+    ]
+    source = f"Microseconds on {run['device']}, with OpenBLAS {' and '.join(run['openblas'])}."
+    headings = ["Rows, columns and depth", "mlcc", "OpenBLAS in NumPy", "OpenBLAS as a template"]
+    return [paragraph(f"{source} mlcc's speed-up is in brackets."), table(headings, rows)]
+
+
+def training() -> list[str]:
+    run = _load("training")
+    peers = [engine for engine in next(iter(run["ms"].values())) if engine != "mlcc"]
+    rows = [
+        [name, f"{row['mlcc']:.0f}", *(f"{row[peer]:.0f} ({row[peer] / row['mlcc']:.2f})" for peer in peers)]
+        for name, row in run["ms"].items()
+    ]
+    source = f"Milliseconds for a step on {run['device']}, beside PyTorch {run['torch']}."
+    return [paragraph(f"{source} mlcc's speed-up is in brackets."), table(["Model", "mlcc", *peers], rows)]
+
+
+def generation() -> list[str]:
+    run, new, prompts = _load("generation"), [], []
+    for row in run["rows"]:
+        own, *peers = (row[engine]["tokens_per_s"] for engine in _GENERATORS)
+        share = f"{own * row['bytes_per_token'] / row['gb_per_s'] / 1e9:.0%} of {row['gb_per_s']:.0f} GB/s"
+        title = GENERATION_FORMATS[row["format"]]
+        new.append([title, f"{own:.0f}", *(f"{peer:.0f} ({own / peer:.2f})" for peer in peers), share])
+        prompts.append([title, *(str(row[engine]["prompt_tokens_per_s"]) for engine in _GENERATORS)])
+
+    peers_used = " and ".join(f"{engine} {run['versions'][engine]}" for engine in _GENERATORS[1:])
+    source = (
+        f"New tokens a second on {run['processor']}, {run['target']}, with {run['threads']} threads. mlcc's speed-up "
+        f"is in brackets. The peers are {peers_used}."
+    )
+    return [
+        paragraph(source),
+        table(["Weights", *_GENERATORS, "mlcc's share of the bandwidth"], new),
+        "The prompt, in tokens a second:",
+        table(["Weights", *_GENERATORS], prompts),
+    ]
+
+
+def survey() -> list[str]:
+    gpu, cpu = _load("survey-sm_90"), _load("survey")
+
+    def cells(run: dict[str, Any], name: str) -> list[str]:
+        row = run["models"][name]
+        return [_figure(row["time_us"] / 1e3), f"{row['time_us'] / row['least_us']:.1f}"]
+
+    headings = [
+        "Architecture",
+        "GPU launches",
+        "GPU, predicted ms",
+        "Over the least",
+        "CPU, measured ms",
+        "Over the least",
+    ]
+    rows = [[name, str(row["launches"]), *cells(gpu, name), *cells(cpu, name)] for name, row in gpu["models"].items()]
+    return [
+        paragraph(f"The GPU is an {gpu['device']} at fp16. The CPU is {cpu['device']}, at float32."),
+        table(headings, rows),
+    ]
 
 
 def _figure(ms: float) -> str:

@@ -71,10 +71,10 @@ class HardwareSession:
         self.pool = ThreadPoolExecutor(max(2, len(os.sched_getaffinity(0)) * 5 // 8))
 
     def start_builds(self) -> None:
-        """The pool works in order, so a build's export has always started before it. The decoder's is the longest."""
+        """The pool works in order, so a build's export has always started before it. The decoders' take longest."""
         exports = {}
         models = dict.fromkeys(case.model for case in self.rows)
-        for model in sorted(models, key=lambda model: model != cases.DECODER):
+        for model in sorted(models, key=lambda model: model not in (cases.DECODER, cases.EXPORTED_DECODER)):
             export = partial(cases.export, self.options.folder, model)
             exports[model] = self.pool.submit(
                 self.cpu_jobs.call, f"export {model}", export, self.deadline, EXPORT_NICENESS

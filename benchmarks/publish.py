@@ -26,6 +26,9 @@ def generated_files(runs: Sequence[Run]) -> dict[Path, str]:
             "one thread": cpu_tables.speed("one-thread"),
             "start-up": cpu_tables.start_up("all-threads"),
         },
+        "docs/deploying.md": {"OpenBLAS": cpu_tables.blas()},
+        "docs/fusion.md": {"GPU": tables.fused(runs)},
+        "docs/generation.md": {"CPU": cpu_tables.generation(), "GPU": tables.with_state(runs)},
         "docs/performance.md": {
             "fp16": tables.scoreboard(runs, GROUPS["fp16"] + GROUPS["decoder"]),
             "tf32": tables.scoreboard(runs, GROUPS["tf32"]),
@@ -38,6 +41,8 @@ def generated_files(runs: Sequence[Run]) -> dict[Path, str]:
             "speed": cpu_tables.quantised_speed(),
             "GPU": tables.quantised(runs),
         },
+        "docs/slow-kernels.md": {"survey": cpu_tables.survey()},
+        "docs/training.md": {"CPU": cpu_tables.training()},
         "docs/tuning.md": {"untuned": tables.untuned(runs)},
     }
     files = {ROOT / page: _with_sections(ROOT / page, sections) for page, sections in pages.items()}

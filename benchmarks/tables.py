@@ -123,13 +123,18 @@ def untuned(runs: Sequence[Run]) -> list[str]:
 
 
 def quantised(runs: Sequence[Run]) -> list[str]:
-    """Each format's latest result that has its float model's in the same run."""
-    rows = []
-    for case, card in itertools.product(GROUPS["quantised"], dict.fromkeys(run["card"] for run in runs)):
-        wide = {result.run["file"]: result for result in _results(runs, card, replace(case, build="default"))}
-        if result := next((found for found in _results(runs, card, case) if found.run["file"] in wide), None):
-            rows.append([f"{case.model}, {case.build}", card, _time(result), _time(wide[result.run["file"]])])
-    return [table(["Model", "Card", "Quantised, µs", "fp16, µs"], rows) if rows else "No GPU has run these kernels."]
+    pairs = [(case, replace(case, build="default")) for case in GROUPS["quantised"]]
+    return _on_each_card(runs, pairs, ["Quantised, µs", "fp16, µs"])
+
+
+def with_state(runs: Sequence[Run]) -> list[str]:
+    pairs = list(zip(GROUPS["state"], GROUPS["decoder"], strict=True))
+    return _on_each_card(runs, pairs, ["With state, µs", "The scoreboard's, µs"])
+
+
+def fused(runs: Sequence[Run]) -> list[str]:
+    pairs = [(case, replace(case, build="default")) for case in GROUPS["fused"] if case.build == "fused"]
+    return _on_each_card(runs, pairs, ["Fused, µs", "By default, µs"])
 
 
 def tests(runs: Sequence[Run]) -> list[str]:
@@ -215,6 +220,16 @@ def _comparison(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]], heading
 
     source = f"Measured on an {newest['card']}, at {_commit(newest)}. {newest.get('note', '')}"
     return [paragraph(source), table(headings, rows), *notes.paragraphs()]
+
+
+def _on_each_card(runs: Sequence[Run], pairs: Sequence[tuple[Case, Case]], headings: list[str]) -> list[str]:
+    """Each case's latest result that has its partner's in the same run."""
+    rows = []
+    for (case, partner), card in itertools.product(pairs, dict.fromkeys(run["card"] for run in runs)):
+        others = {result.run["file"]: result for result in _results(runs, card, partner)}
+        if result := next((found for found in _results(runs, card, case) if found.run["file"] in others), None):
+            rows.append([f"{case.model}, {case.build}", card, _time(result), _time(others[result.run["file"]])])
+    return [table(["Model", "Card", *headings], rows) if rows else "No GPU has run these kernels."]
 
 
 def _untuned_range(runs: Sequence[Run]) -> str:

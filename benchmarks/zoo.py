@@ -12,6 +12,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn
+
+from samples.export_decoder import export as export_with_cache
 
 Case = tuple[nn.Module, dict[str, Tensor]]
 
@@ -53,6 +56,14 @@ def settle_batch_norms(model: nn.Module, sample: Tensor) -> nn.Module:
     return model.eval()
 
 
+def as_if_trained(model: nn.Module) -> nn.Module:
+    """A new transformer's biases are 0 and its norms' scales 1, which a compiler would simply drop."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1 and parameter.min() == parameter.max():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
 def classifier(model: nn.Module, batch: int) -> Case:
     settle_batch_norms(model, torch.randn(4, 3, 224, 224))
     return wrap(model, pixel_values=torch.randn(batch, 3, 224, 224))
@@ -68,19 +79,19 @@ def mobilenetv2(batch: int) -> Case:
 
 
 def vit(batch: int) -> Case:
-    model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
+    model = as_if_trained(hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)))
     return wrap(model, pixel_values=torch.randn(batch, 3, 224, 224))
 
 
 def bert(batch: int) -> Case:
     mask = torch.ones(batch, 128, dtype=torch.int64)
     mask[:, 120:] = 0
-    model = hf.BertModel(hf.BertConfig(), add_pooling_layer=False)
+    model = as_if_trained(hf.BertModel(hf.BertConfig(), add_pooling_layer=False))
     return wrap(model, input_ids=torch.randint(30000, (batch, 128)), attention_mask=mask)
 
 
 def gpt2() -> Case:
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+    model = as_if_trained(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False)))
     return wrap(model, input_ids=torch.randint(50000, (1, 512)))
 
 
@@ -158,6 +169,20 @@ def decode(depth: int, vocabulary: int, width: int, hidden: int, heads: int, kv_
         for kind in ("key", "value"):
             inputs[f"past_{kind}_{index}"] = torch.randn(1, kv_heads, context - 1, width // heads)
     return DecodeStep(depth, vocabulary, width, hidden, heads, kv_heads), inputs
+
+
+def export_decoder(folder: Path, config: hf.LlamaConfig, context: int) -> None:
+    """As users export one: from transformers, with every size variable and the whole cache as its output."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        export_with_cache(hf.LlamaForCausalLM(config).eval(), folder / "model.onnx")
+    inputs = {"input_ids": torch.tensor([[42]]), "position_ids": torch.tensor([[context - 1]])}
+    inputs["attention_mask"] = torch.ones(1, context, dtype=torch.int64)
+    for index, kind in product(range(config.num_hidden_layers), ("key", "value")):
+        inputs[f"past_key_values.{index}.{kind}"] = torch.randn(
+            1, config.num_key_value_heads, context - 1, config.head_dim
+        )
+    np.savez(folder / "inputs.npz", **{key: value.numpy() for key, value in inputs.items()})
 
 
 class UNet(nn.Module):
@@ -243,6 +268,12 @@ SCOREBOARD: dict[str, Callable[[], Case]] = {
     "bert_b32": partial(bert, 32),
     "llama1b_decode": partial(decode, 16, 128256, 2048, 8192, 32, 8, context=512),
 }
+EXPORTS = {
+    "llama1b_export": hf.LlamaConfig(
+        num_hidden_layers=16, vocab_size=128256, hidden_size=2048, intermediate_size=8192,
+        num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True,
+    ),
+}  # fmt: skip
 FAMILIES: dict[str, Callable[[], Case]] = {
     "unet": lambda: (UNet(), {"image": torch.randn(1, 3, 48, 64)}),
     "recurrent": lambda: (Recurrent(), {"audio": torch.randn(2, 20, 24)}),
@@ -260,8 +291,13 @@ def build(name: str) -> Case:
 
 
 def export(name: str, folder: Path) -> None:
-    model, inputs = build(name)
     folder.mkdir(parents=True, exist_ok=True)
+    if name in EXPORTS:
+        return export_decoder(folder, EXPORTS[name], context=512)
+    save(*build(name), folder)
+
+
+def save(model: nn.Module, inputs: dict[str, Tensor], folder: Path) -> None:
     torch.onnx.export(model, tuple(inputs.values()), folder / "model.onnx", input_names=list(inputs), verbose=False)
     np.savez(folder / "inputs.npz", **{key: value.numpy() for key, value in inputs.items()})
 

@@ -9,16 +9,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mlcc.api import compile, load
+    from mlcc.api import compile, load, refit
+    from mlcc.generation import generate
     from mlcc.quantiser.api import quantize
+    from mlcc.training import Trainer, train
 
-__all__ = ["compile", "load", "quantize"]
+__all__ = ["Trainer", "compile", "generate", "load", "quantize", "refit", "train"]
 __version__ = "0.1.0"
+
+_HOMES = {
+    "generate": "mlcc.generation",
+    "quantize": "mlcc.quantiser.api",
+    "train": "mlcc.training",
+    "Trainer": "mlcc.training",
+}
 
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        return getattr(import_module("mlcc.quantiser.api" if name == "quantize" else "mlcc.api"), name)
+        return getattr(import_module(_HOMES.get(name, "mlcc.api")), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

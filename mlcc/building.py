@@ -9,15 +9,19 @@ from pathlib import Path
 
 from mlcc.compiler import Program, lower
 from mlcc.costing import Costing
-from mlcc.description import TRACE_FILE, Json
+from mlcc.description import RECIPE_FILE, TRACE_FILE, Json
 from mlcc.description.manifest import make_manifest
 from mlcc.description.mutants import describe_mutants
+from mlcc.description.recipe import pack_recipe
 from mlcc.description.trace import Tracer, pack_trace
 from mlcc.importer import ImportedModel, import_model
 from mlcc.importer.cutting import cut_model
 from mlcc.importer.model import opened
+from mlcc.importer.outline import outline
+from mlcc.importer.plugins.loading import Plugins
 from mlcc.importer.program import ParsedModel
-from mlcc.library import describe_library, write_library
+from mlcc.ir.replaceable import replaceable_weights
+from mlcc.library import Member, describe_library, write_members
 from mlcc.options import Options, Vetting
 from mlcc.schedules.database import Database
 from mlcc.schedules.tasks import tasks_of
@@ -36,6 +40,8 @@ class Analysis:
     manifest: Json  # What is known so far. Emitting completes it.
     trace: Json
     sources: tuple[Path, ...]
+    options: Options
+    database: Database
 
 
 def read_model(model: Path, options: Options) -> ImportedModel:
@@ -55,17 +61,25 @@ def analyse(
     records: Sequence[Path] = (),
     expose: bool = False,
     vet: Vetting = Vetting.NONE,
+    is_alone: bool = True,
 ) -> Analysis:
-    """Imports the file and lowers it. For `expose` and `vet`, see `lower`."""
-    imported, database = read_model(model, options), Database.load(backend, records)
+    """Imports the file and lowers it. For `expose` and `vet`, see `lower`.
 
-    log.info("optimising %d nodes for %s", imported.graph.operation_count, backend.target)
-    tracer = Tracer(imported.graph, _operators_by_node(model, options))
-    program = lower(imported.graph, options, database, observe=tracer.observe, expose=expose, vet=vet)
-    database.warn_of_unused_files(tasks_of(program.plan))
+    Unless it `is_alone` in its library, some of the records may well be for the other targets.
+    """
+    backend = backend.with_libraries(options.libraries)
+    with replaceable_weights(options.refittable):
+        imported, database = read_model(model, options), Database.load(backend, records)
+
+        log.info("optimising %d nodes for %s", imported.graph.operation_count, backend.target)
+        tracer = Tracer(imported.graph, _operators_by_node(model, options))
+        program = lower(imported.graph, options, database, observe=tracer.observe, expose=expose, vet=vet)
+    database.warn_of_unused_files(tasks_of(program.plan), of_other_targets=is_alone)
 
     manifest = make_manifest(imported.graph, program, options, backend)
-    return Analysis(name, program, backend, manifest, tracer.finish(program), (*imported.files, *records))
+    return Analysis(
+        name, program, backend, manifest, tracer.finish(program), (*imported.files, *records), options, database
+    )
 
 
 def analyse_mutants(model: Path, options: Options, backend: Backend, records: Sequence[Path] = ()) -> Json:
@@ -77,19 +91,32 @@ def analyse_mutants(model: Path, options: Options, backend: Backend, records: Se
 
 def describe_build(analysis: Analysis) -> Json:
     """The manifest that a build would have, less what only linking shows."""
-    return describe_library(analysis.name, analysis.program, analysis.backend, analysis.manifest)
+    with replaceable_weights(analysis.options.refittable):
+        return describe_library(analysis.name, analysis.program, analysis.backend, analysis.manifest)
 
 
 def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> Json:
     """Replaces the build in `folder`, and returns its manifest. Without `link` it serves only the emulator."""
+    return write_fleet([analysis], folder, link=link)
+
+
+def write_fleet(analyses: Sequence[Analysis], folder: Path, *, link: bool = True) -> Json:
+    """The same for one library of a model's several targets, the best first."""
     log.info("packing the weights and linking" if link else "writing the source")
-    trace = {TRACE_FILE: pack_trace(analysis.trace)}
-    return write_library(
-        folder, analysis.name, analysis.program, analysis.backend, analysis.manifest, link=link, extra_files=trace
-    )
+    first = analyses[0]
+    model_outline = outline(first.sources[0])
+
+    def member(analysis: Analysis) -> Member:
+        own = analysis.database.own
+        recipe = pack_recipe(analysis.program.decisions, (*own.records, *own.races), model_outline)
+        files = {TRACE_FILE: pack_trace(analysis.trace), RECIPE_FILE: recipe}
+        return Member(analysis.program, analysis.backend, analysis.manifest, files)
+
+    with replaceable_weights(first.options.refittable):
+        return write_members(folder, first.name, [*map(member, analyses)], link=link)
 
 
 def _operators_by_node(model: Path, options: Options) -> dict[str, str]:
     with opened(model) as (proto, _):
         part = cut_model(proto, options.from_tensors, options.to_tensors)
-        return {step.name: step.title for step, _ in ParsedModel(part).steps()}
+        return {step.name: step.title for step, _ in ParsedModel(part, Plugins(options.plugins)).steps()}

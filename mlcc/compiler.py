@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mlcc.costing import Costing
+from mlcc.crossing import choose_crossing
 from mlcc.ir import Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir.blocks import Block, Parameter, Partition, Place
@@ -14,16 +16,21 @@ from mlcc.passes.manager import Observer, Pass, PassManager, PassRecord
 from mlcc.passes.mixed_precision import check_patterns
 from mlcc.passes.partition import partition
 from mlcc.passes.pipeline import apply_precision, group_kernels, prepare
-from mlcc.passes.search.levels import improve
-from mlcc.passes.search.moves import Rewrite
+from mlcc.passes.regimes import Regimes, find_regimes, has_cache
+from mlcc.passes.search.levels import improve, improve_again
+from mlcc.passes.search.moves import Rewrite, Round
 from mlcc.passes.search.rounds import Outcome
+from mlcc.passes.spreading import group_by_expert, spread_long_rows
+from mlcc.passes.state.binding import bind_state
+from mlcc.passes.state.sampling import prepare_sampling, with_sampler
 from mlcc.plan.groups import Fusion
 from mlcc.plan.joining import join_plans
 from mlcc.plan.kernels import Plan
 from mlcc.plan.lowering import make_plan
+from mlcc.plan.sharing import with_shared_weights
 from mlcc.problems import Access
 from mlcc.schedules.database import Database
-from mlcc.schedules.selection import schedule_plan
+from mlcc.schedules.selection import Schedules, schedule_plan, schedules_of
 from mlcc.targets.executable import Chooser, Executable
 
 
@@ -36,6 +43,14 @@ class Boundary:
     node: Node
 
 
+@dataclass(frozen=True)
+class Decisions:
+    """Those that take long to make. All the others follow from the graph, the options and the records."""
+
+    searches: Sequence[Sequence[Round]]  # For each block.
+    schedules: Schedules
+
+
 @dataclass(frozen=True, kw_only=True)
 class Program(Executable):
     """An executable, with an account of how it came about."""
@@ -44,7 +59,14 @@ class Program(Executable):
     passes: tuple[PassRecord, ...]
     rewrites: tuple[Rewrite, ...]
     alternatives: tuple[Graph, ...]  # Parts of the graph, as they are and as they could be, for the tuner.
+    unfused: tuple[Graph, ...]  # The blocks as fusion got them, from which the tuner fuses across layers.
     boundaries: tuple[Boundary, ...]
+    regimes: Regimes | None
+    searches: tuple[Sequence[Round], ...] = ()
+
+    @property
+    def decisions(self) -> Decisions:
+        return Decisions(self.searches, schedules_of(self))
 
     @property
     def graph(self) -> Graph:
@@ -62,31 +84,50 @@ def lower(
     observe: Observer | None = None,
     expose: bool = False,
     vet: Vetting = Vetting.NONE,
+    earlier: Decisions | None = None,
 ) -> Program:
     """Optimises, searches and fuses each block, and then plans and schedules the whole, for the database's backend.
 
     `observe` sees a block after each pass. With `expose`, every tensor between kernels is an output too, except in
-    branches and loops. With `choose`, which picks schedules whatever they cost, there is nothing to search by. For
-    `vet`, see `schedule_plan`.
+    branches and loops, and state stays among the ports. With `choose`, which picks schedules whatever they cost,
+    there is nothing to search by. For `vet`, see `schedule_plan`. Decisions that were made `earlier` are repeated,
+    or else there is a `LookupError`.
     """
     check_patterns(graph, options.keep_fp32)
     backend, passes = database.backend, PassManager(graph, observe)
-    parts = partition(graph)
+    graph = graph if expose else prepare_sampling(bind_state(graph, options))
+    regimes = find_regimes(graph) if options.level > 0 and not expose and not options.megakernel else None
+    parts = with_sampler(partition(graph))
+
     graphs = [prepare(block.graph, options, backend, passes) for block in parts.blocks]
+    costing = Costing(options, database, regimes)
+    graphs = [
+        passes.run(Pass("spread-rows", partial(spread_long_rows, cost=costing, backend=backend)), x) for x in graphs
+    ]
+    if earlier and options.force_mutant is None:
+        outcomes = [improve_again(x, earlier.searches[number], options, backend) for number, x in enumerate(graphs)]
+    elif choose:
+        outcomes = [*map(Outcome, graphs)]
+    else:  # A mutant reshapes a product for one size, which would not suit both plans.
+        outcomes = improve(graphs, options, costing, backend, mutates=not regimes)
+    searched = zip(parts.blocks, graphs, outcomes, strict=True)
+    parts = parts.with_blocks({x: replace(x, graph=_searched(before, found, passes)) for x, before, found in searched})
+    parts, sharing = regimes.split(parts) if regimes else (parts, [])
 
-    outcomes = [*map(Outcome, graphs)] if choose else improve(graphs, options, Costing(options, database), backend)
-    fusions = {
-        block: group_kernels(apply_precision(_searched(before, found, passes), options, passes), options, backend)
-        for block, before, found in zip(parts.blocks, graphs, outcomes, strict=True)
-    }
-
+    grouping = Pass("group-experts", partial(group_by_expert, cost=Costing(options, database), backend=backend))
+    typed = {x: apply_precision(passes.run(grouping, x.graph), options, passes) for x in parts.blocks}
+    crossings = {x: choose_crossing(typed[x], options, database) for x in parts.blocks if x not in sharing}
+    fusions = {x: group_kernels(typed[x], options, backend, crossings.get(x)) for x in parts.blocks}
     exposed = _between_kernels(parts, fusions) if expose else {}
-    parts, plans = _plan_blocks(parts, fusions, exposed, database)
+    parts, plans = _plan_blocks(parts, fusions, exposed, sharing, database)
     plan = join_plans(parts, plans, backend.buffer_alignment)
     backend.check_limits(plan)
 
-    buckets = options.level > 1
-    scheduled = schedule_plan(plan, database, megakernel=options.megakernel, buckets=buckets, choose=choose, vet=vet)
+    scheduled = schedule_plan(
+        plan, database,
+        megakernel=options.megakernel, buckets=options.level > 1, choose=choose, vet=vet, has_cache=has_cache(graph),
+        handicaps=not options.fuse_layers, earlier=earlier.schedules if earlier else None,
+    )  # fmt: skip
     operations = sum(block.graph.operation_count for block in parts.blocks)
     return Program(
         plan,
@@ -96,16 +137,23 @@ def lower(
         passes=(*passes.records, PassRecord("fusion", operations, len(plan.kernels))),
         rewrites=(*passes.rewrites, *(rewrite for found in outcomes for rewrite in found.rewrites)),
         alternatives=tuple(alternative for found in outcomes for alternative in found.alternatives),
+        unfused=tuple(graph for block, graph in typed.items() if block not in sharing),
         boundaries=_boundaries(plan, parts, exposed) if expose else (),
+        regimes=regimes,
+        searches=tuple(found.rounds for found in outcomes),
     )
 
 
 def _searched(graph: Graph, found: Outcome, passes: PassManager) -> Graph:
-    return passes.run(Pass("search", lambda _: found.graph), graph) if found.rewrites else graph
+    return passes.run(Pass("search", lambda _: found.graph), graph) if found.rewrites or found.rounds else graph
 
 
 def _plan_blocks(
-    parts: Partition, fusions: Mapping[Block, Fusion], exposed: Mapping[str, Node], database: Database
+    parts: Partition,
+    fusions: Mapping[Block, Fusion],
+    exposed: Mapping[str, Node],
+    sharing: Container[Block],
+    database: Database,
 ) -> tuple[Partition, dict[Block, Plan]]:
     """The partition as it was fused, with the exposed tensors among its outputs, and the plan of each block."""
     locals_ = {name: ops.Local(node.dtype, ix.upper(node.type.elements)) for name, node in exposed.items()}
@@ -113,7 +161,8 @@ def _plan_blocks(
     for block, fusion in fusions.items():
         own = {name: node for name, node in exposed.items() if node in fusion.stored}
         fused[block] = Block(fusion.graph, block.inputs, {**block.outputs, **{x: Place(locals_[x]) for x in own}})
-        plans[fused[block]] = make_plan(fusion, database.backend, extra_outputs=own)
+        plan = make_plan(fusion, database.backend, extra_outputs=own)
+        plans[fused[block]] = with_shared_weights(plan) if block in sharing else plan
 
     outputs = {**parts.outputs, **{name: Parameter(node.type, locals_[name]) for name, node in exposed.items()}}
     return replace(parts.with_blocks(fused), outputs=outputs), plans

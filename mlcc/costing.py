@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlcc.ir import Graph
 from mlcc.options import Options
 from mlcc.passes.pipeline import apply_precision, group_kernels
+from mlcc.passes.regimes import Regimes
 from mlcc.passes.search.costs import Kernels
 from mlcc.passes.search.windows import excerpt_of, without_weights
-from mlcc.plan.kernels import Plan
+from mlcc.plan.kernels import Kernel, Plan
 from mlcc.plan.lowering import make_plan
+from mlcc.plan.sharing import with_shared_weights
 from mlcc.schedules.database import Database
 from mlcc.schedules.ranking import estimates, ranked
 from mlcc.schedules.tasks import Task
@@ -23,16 +25,22 @@ from mlcc.targets.measuring import Status
 class Costing:
     options: Options
     database: Database
+    regimes: Regimes | None = None  # If there are two, the cost is that of one token.
 
     def __call__(self, graph: Graph) -> Kernels:
-        kernels = self.plan(graph).kernels
-        return [_KernelCost(Task.of(kernel.problem), kernel.overlaps_previous, self.database) for kernel in kernels]
+        return costs_of(self.plan(graph).kernels, self.database)
 
     def plan(self, graph: Graph) -> Plan:
         """The plan of a canonical graph or a window. Its weights have their shapes, but not their values."""
         backend = self.database.backend
+        graph = self.regimes.for_one(graph) if self.regimes else graph
         typed = without_weights(apply_precision(graph, self.options, excerpt=excerpt_of(graph)))
-        return make_plan(group_kernels(typed, self.options, backend), backend)
+        plan = make_plan(group_kernels(typed, self.options, backend), backend)
+        return with_shared_weights(plan) if self.regimes else plan
+
+
+def costs_of(kernels: Sequence[Kernel], database: Database) -> Kernels:
+    return [_KernelCost(Task.of(kernel.problem), kernel.overlaps_previous, database) for kernel in kernels]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +68,7 @@ class _KernelCost:
 
     @cached_property
     def estimate_us(self) -> float:
-        return min(estimates(self.task, self.database.backend).values())
+        return next(iter(estimates(self.task, self.database.backend).values()))
 
     @cached_property
     def measured(self) -> bool:

@@ -29,6 +29,10 @@ class ShapeError(ModelError):
     """Operands whose shapes or types do not fit their operator."""
 
 
+class PluginError(InputError):
+    """A fault in a plugin, and not in mlcc or the model."""
+
+
 class CheckError(MlccError):
     """A comparison that failed."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
@@ -13,6 +15,7 @@ from mlcc.options import DimensionRange, Options, Precision
 
 Value = TypeVar("Value")
 LARGEST_EXTENT = 2**31 - 1  # Kernels take sizes as C ints.
+LIBRARIES = ("blas", "cublas")
 
 
 class Flags(TypedDict, total=False):
@@ -24,10 +27,17 @@ class Flags(TypedDict, total=False):
     freeze_initializers: bool
     keep_fp32: Iterable[str]
     megakernel: bool | None
+    fuse_layers: bool | None
     force_mutant: str | None
     bounds: int | Mapping[str, int | str] | Iterable[str]
     from_tensors: Iterable[str]
     to_tensors: Iterable[str]
+    state: Mapping[str, str] | Iterable[str]
+    plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+    libraries: Iterable[str]
+    refittable: bool
+    gradient_of: str | None
+    wrt: Iterable[str]
 
 
 def parse_options(precision: str | None, flags: Flags) -> Options:
@@ -41,6 +51,12 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
     if level == 0 and flags.get("force_mutant") is not None:
         raise InputError("--force-mutant cannot be used with -O0, which rewrites nothing", needed="-O1 or above")
 
+    if flags.get("fuse_layers") and (level == 0 or flags.get("megakernel")):
+        raise InputError("--fuse-layers cannot be used with -O0 or --megakernel", hint="leave one of them out")
+
+    if flags.get("wrt") and flags.get("gradient_of") is None:
+        raise InputError("--wrt needs an output to differentiate", hint="add --gradient-of OUTPUT")
+
     return Options(
         precision=_precision(precision),
         level=level,
@@ -49,15 +65,22 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
         freeze_initializers=flags.get("freeze_initializers", False),
         keep_fp32=tuple(dict.fromkeys(_strings(flags.get("keep_fp32", ())))),
         megakernel=flags.get("megakernel"),
+        fuse_layers=flags.get("fuse_layers"),
         force_mutant=flags.get("force_mutant"),
         bounds=_bounds(flags.get("bounds", ())),
         from_tensors=tuple(dict.fromkeys(_strings(flags.get("from_tensors", ())))),
         to_tensors=tuple(dict.fromkeys(_strings(flags.get("to_tensors", ())))),
+        state=_pairs(flags.get("state", ())),
+        plugins=parse_paths(flags.get("plugins", ())),
+        libraries=parse_libraries(flags.get("libraries", ())),
+        refittable=flags.get("refittable", False),
+        gradient_of=flags.get("gradient_of"),
+        wrt=tuple(dict.fromkeys(_strings(flags.get("wrt", ())))),
     )
 
 
 def flags_of(options: Options) -> Flags:
-    """The inverse of `parse_options`, as plain JSON data."""
+    """The inverse of `parse_options`, as plain JSON data. Plugins are left out: no file may have one run."""
     return {
         "level": options.level,
         "dims": {name: [size.low, size.usual, size.high] for name, size in options.dims.items()},
@@ -65,11 +88,33 @@ def flags_of(options: Options) -> Flags:
         "freeze_initializers": options.freeze_initializers,
         "keep_fp32": list(options.keep_fp32),
         "megakernel": options.megakernel,
+        "fuse_layers": options.fuse_layers,
         "force_mutant": options.force_mutant,
         "bounds": dict(options.bounds),
         "from_tensors": list(options.from_tensors),
         "to_tensors": list(options.to_tensors),
+        "state": list(options.state),
+        "libraries": list(options.libraries),
+        "refittable": options.refittable,
+        "gradient_of": options.gradient_of,
+        "wrt": list(options.wrt),
     }
+
+
+def stored_options(manifest: Mapping[str, Any], plugins: Iterable[str | os.PathLike[str]] = ()) -> Options:
+    """Those that a build was compiled with, and the plugins that its user names now."""
+    return replace(parse_options(manifest["precision"], manifest["flags"]), plugins=parse_paths(plugins))
+
+
+def parse_paths(given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(map(Path, [given] if isinstance(given, str | os.PathLike) else given or ())))
+
+
+def parse_libraries(given: Iterable[str]) -> tuple[str, ...]:
+    names = sorted({name.strip().lower() for text in _strings(given) for name in text.split(",")})
+    if unknown := [name for name in names if name not in LIBRARIES]:
+        raise InputError(f"unknown library {unknown[0]!r}", needed=" or ".join(LIBRARIES))
+    return tuple(names)
 
 
 def library_name(model: Path, chosen: str | None) -> str:
@@ -127,6 +172,19 @@ def _bounds(given: int | Mapping[str, int | str] | Iterable[str]) -> dict[str, i
         if bounds.setdefault(name, extents[0]) != extents[0]:
             raise InputError(f"--bound gives {repr(name) if name else 'all sizes'} two different values")
     return dict(sorted(bounds.items()))
+
+
+def _pairs(given: Mapping[str, str] | Iterable[str]) -> tuple[str, ...]:
+    texts = [*map("=".join, given.items())] if isinstance(given, Mapping) else list(_strings(given))
+    for text in texts:
+        name, _, output = text.partition("=")
+        if not name or not output or re.findall("[*?]", name) != re.findall("[*?]", output):
+            raise InputError(
+                f"--state {text!r} is not a pair",
+                needed="INPUT=OUTPUT, with the same wildcards on both sides",
+                hint="--state 'past_key_values.*=present.*'",
+            )
+    return tuple(dict.fromkeys(texts))
 
 
 def _extents(spelled: object, separator: str) -> list[int] | None:

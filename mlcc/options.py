@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from pathlib import Path
 
 
 class Precision(StrEnum):
@@ -40,7 +41,15 @@ class Options:
     freeze_initializers: bool = False
     keep_fp32: tuple[str, ...] = ()  # Shell-style patterns for the names of ONNX nodes.
     megakernel: bool | None = None  # None follows the tuning records.
+    fuse_layers: bool | None = None  # Likewise.
     force_mutant: str | None = None  # Its name. It is applied whatever it costs, in place of the search.
     bounds: Mapping[str, int] = field(default_factory=dict)  # By tensor. That of "" serves for all the others.
     from_tensors: tuple[str, ...] = ()  # They become the inputs, and what lies before them is dropped.
     to_tensors: tuple[str, ...] = ()  # They become the outputs.
+    state: tuple[str, ...] = ()  # Each is `INPUT=OUTPUT`, with wildcards.
+    plugins: tuple[Path, ...] = ()
+    libraries: tuple[str, ...] = ()  # The vendors' whose products the tuner may choose.
+    refittable: bool = False  # Whether the code must suit any other values of the weights.
+    gradient_of: str | None = None  # An output.
+    wrt: tuple[str, ...] = ()  # Globs for the inputs and initializers to differentiate by.
+    trains: bool = False  # Those initializers are imported as inputs.

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlcc.description import MANIFEST_FILE
+from mlcc.description import MANIFEST_FILE, RECIPE_FILE, TRACE_FILE
 from mlcc.errors import InputError
 from mlcc.targets.spelling import GENERATED_MARK
 
@@ -132,7 +132,8 @@ def _move_files(staging: Path, folder: Path) -> None:
     own_weights = {f"{path.removesuffix('.h')}.weights" for path in files if path.endswith(".h")}
     for path in earlier.difference(files):
         stale = folder / path
-        if path in own_weights or Path(os.path.realpath(stale)).is_relative_to(folder / "src"):
+        is_inner = any(Path(os.path.realpath(stale)).is_relative_to(folder / inner) for inner in ("src", "targets"))
+        if is_inner or path in (*own_weights, TRACE_FILE, RECIPE_FILE):
             with suppress(OSError):
                 stale.unlink()
 

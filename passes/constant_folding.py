@@ -18,7 +18,7 @@ from mlcc.ir.index import Dim, Index
 from mlcc.ir.interpreter import evaluate_node
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import as_index, calls_in, is_cheap, simplify_scalar
-from mlcc.passes.common.constants import as_literal, index_formula, without_repeats
+from mlcc.passes.common.constants import as_literal, index_formula, uniform_value
 from mlcc.passes.common.packed import joined_columns
 
 # A result may be this many times larger than the constants that it replaces, or else have so many elements.
@@ -126,7 +126,7 @@ def _reads_only_constants(node: Node) -> bool:
 def _formula_of(node: Node) -> ops.Generate | None:
     if isinstance(node.op, ops.Generate):
         return node.op
-    if node.array is not None and node.array.size and (least := without_repeats(node.array)).size == 1:
+    if node.array is not None and node.array.size and (least := uniform_value(node.array)) is not None:
         return ops.Generate(node.shape, as_literal(least))
     return None
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from mlcc.ir import Array, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir.graph import merged_origins
+from mlcc.ir.replaceable import may_change
 from mlcc.passes.common.constants import same_bits, sample
 
 _LARGE_MATRIX = 1 << 16
@@ -52,7 +53,9 @@ def _constant_keys(graph: Graph) -> dict[Node, Hashable]:
     for node in graph.nodes:
         if isinstance(node.op, ops.Constant):
             alike[_fingerprint(node.op.array)].append((node, node.op))
-    return {node: op.digest if len(group) > 1 else node for group in alike.values() for node, op in group}
+    shared = (group for group in alike.values() if len(group) > 1 and not may_change(group[0][1].array))
+    keys: dict[Node, Hashable] = {node: node for group in alike.values() for node, _ in group}
+    return keys | {node: op.digest for group in shared for node, op in group}
 
 
 def _share_transposes(graph: Graph) -> Graph:
@@ -60,7 +63,7 @@ def _share_transposes(graph: Graph) -> Graph:
 
     def share(rewriter: Rewriter, node: Node) -> Node | None:
         array = node.array
-        if array is None or array.ndim != 2 or array.size < _LARGE_MATRIX:
+        if array is None or array.ndim != 2 or array.size < _LARGE_MATRIX or may_change(array):
             return None
         twin = seen.get(_fingerprint(array.T))
         if twin is None:

@@ -16,12 +16,15 @@ from mlcc.errors import InputError
 from mlcc.ir import Array, DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.ir.residency import keep
+from mlcc.options import Precision
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import quantises
+from mlcc.passes.common.formulas import before_widening
 from mlcc.passes.common.products import PRODUCTS, matrix_operands, multiplies_codes
 from mlcc.passes.common.ranges import huge_nodes, largest_constant, largest_finite
 from mlcc.passes.common.sensitivity import find_sensitivity
 
+HALF_TYPES = {Precision.FP16: DType.FLOAT16, Precision.BF16: DType.BFLOAT16}
 _LARGE_TABLE = 1 << 20
 _MOVERS = (ops.View, ops.Concat, ops.Gather)
 
@@ -76,6 +79,29 @@ def mix_precision(graph: Graph, half: DType, keep_fp32: Sequence[str] = (), exce
     return rewrite(graph, _Narrower(graph, half, keep_fp32, excerpt).retype)
 
 
+def only_rounded(graph: Graph, caches: Iterable[Node], keep_fp32: Sequence[str]) -> set[Node]:
+    """Those of the float32 tensors whose values are at most moved or scaled, on their way into half products."""
+    if any(operand.dtype.is_half for node in graph.nodes for operand in matrix_operands(node)):
+        return set()
+    wide, huge = find_sensitivity(graph).wide, huge_nodes(graph)
+    rounded: set[Node] = set()
+    multiplied: set[Node] = set()
+    for node in reversed(graph.nodes):
+        products = [user for user in graph.users[node] if node in matrix_operands(user)]
+        others = [user for user in graph.users[node] if user not in products]
+        is_kept = any(_matches(x.origins, keep_fp32) for x in (node, *products))
+        if not is_kept and node not in wide and node not in huge and all(x in rounded and _carries(x) for x in others):
+            rounded.add(node)
+        if products or not multiplied.isdisjoint(others):
+            multiplied.add(node)
+    return {cache for cache in caches if cache.dtype is DType.FLOAT32 and cache in rounded and cache in multiplied}
+
+
+def _carries(node: Node) -> bool:
+    is_scale = isinstance(node.op, ops.Elementwise) and sum(x.type.elements != 1 for x in node.inputs) == 1
+    return is_scale or isinstance(node.op, (*_MOVERS, ops.Scatter, ops.Fetch))
+
+
 def _moved(node: Node) -> tuple[Node, ...]:
     """The inputs whose type the node must share."""
     if isinstance(node.op, ops.Gather):
@@ -85,6 +111,7 @@ def _moved(node: Node) -> tuple[Node, ...]:
 
 def _find_pinned(graph: Graph, kept: set[Node], sensitive: set[Node], excerpt: Excerpt) -> set[Node]:
     """The nodes that must be stored as they are."""
+    kept = kept | {node for node in graph.nodes if isinstance(node.op, ops.Custom)}
     kept_operands = (operand for node in kept for operand in node.inputs)
     pinned = {*(graph.results - excerpt.outputs), *sensitive, *kept, *kept_operands}
     for node in reversed(graph.nodes):
@@ -194,6 +221,8 @@ class _Narrower:
             return None
 
         dtype = self._half if original in self._narrow else original.dtype
+        if (source := before_widening(node)) is not node and source.dtype is dtype:
+            return source
         if moved := _moved(node):
             dtype = self._moved_dtype(node, original, dtype)
             inputs[: len(moved)] = (self._stored_as(rewriter, source, dtype) for source in moved)
@@ -235,6 +264,8 @@ class _Narrower:
         return self._converted.get((x, dtype), x)
 
     def _convert(self, rewriter: Rewriter, x: Node, dtype: DType) -> Node:
+        if before_widening(x).dtype is dtype:
+            return before_widening(x)
         if isinstance(x.op, ops.Unpack):
             return rewriter.add(x.op, *x.inputs, dtype=dtype)
         return rewriter.cast(x, dtype) if x.array is None else rewriter.constant(self._narrowed(x.array))

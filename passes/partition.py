@@ -29,6 +29,7 @@ from mlcc.ir.control import (
     walk,
     with_bodies,
 )
+from mlcc.passes.common.formulas import before_widening
 from mlcc.passes.common.handover import Handover
 from mlcc.passes.common.magnitudes import magnitudes
 from mlcc.passes.common.ranges import huge_nodes
@@ -49,6 +50,14 @@ def partition(graph: Graph) -> Partition:
 
 def _local_for(node: Node) -> ops.Local:
     return ops.Local(node.dtype, ix.upper(node.type.elements))
+
+
+def _updated_local(node: Node) -> ops.Local | None:
+    """An update's result lies where its data did."""
+    if not isinstance(node.op, ops.Update):
+        return None
+    data = node.inputs[0]
+    return data.op.local if isinstance(data.op, ops.Fetch) else _updated_local(data)
 
 
 def _default_of(node: Node) -> Array | None:
@@ -91,14 +100,14 @@ class _Partitioner:
 
     def run(self) -> Partition:
         procedure, stretch = self._procedure, _Stretch()
-        updates = [step for step in procedure.steps if isinstance(step, Assign) and step.local.is_state]
+        updates = [step for step in procedure.steps if isinstance(step, Assign) and step.is_last]
         self._schedule([step for step in procedure.steps if step not in updates], stretch)
 
         outputs: dict[str, Parameter] = {}
         for name, node in procedure.outputs.items():
             outputs[name] = Parameter(node.type, self._output_local(node, stretch, outputs.values()))
 
-        stretch.close()  # State changes in place, so only after all that reads it.
+        stretch.close()
         self._schedule(updates, stretch)
         stretch.close()
 
@@ -106,7 +115,8 @@ class _Partitioner:
         for draft in reversed(drafts):  # A block adds what it reads to the stores of earlier ones.
             self._export_for(draft)
         steps = expand(tuple(stretch.done), lambda draft: [self._block(draft)] if draft.stores else [])
-        return Partition(self._inputs, outputs, steps, procedure.random_state if updates else None)
+        draws = any(step.local is procedure.random_state for step in updates)
+        return Partition(self._inputs, outputs, steps, procedure.random_state if draws else None, procedure.state)
 
     # ---- Which block computes what ----
 
@@ -191,7 +201,7 @@ class _Partitioner:
     def _export_for(self, draft: _Draft) -> None:
         for node in self._nodes_of(draft)[1]:
             if node not in self._places:
-                self._places[node] = Place(_local_for(node))
+                self._places[node] = Place(_updated_local(node) or _local_for(node))
                 self._home[node].stores.append((node, self._places[node]))
 
     def _block(self, draft: _Draft) -> Block:
@@ -257,7 +267,14 @@ def _repeatable_nodes(graph: Graph) -> set[Node]:
         is_free = isinstance(node.op, ops.Generate | ops.Elementwise | ops.View) or not used_by(node)
         if is_free and not isinstance(node.op, ops.Input | ops.Fetch) and formulas.issuperset(node.inputs):
             formulas.add(node)
-    return formulas | {node for node in graph.nodes if isinstance(node.op, ops.Stored | ops.View)}
+    return formulas | {
+        node for node in graph.nodes if isinstance(node.op, ops.Stored | ops.View) or _widens_state(node)
+    }
+
+
+def _widens_state(node: Node) -> bool:
+    source = before_widening(node)
+    return source is not node and isinstance(source.op, ops.Fetch | ops.Update)
 
 
 def _invariants(loop: Loop[Statement]) -> set[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from mlcc.ir import DType, Graph, verify
+from mlcc.ir import Graph, verify
 from mlcc.options import Options, Precision
 from mlcc.passes.attention import fuse_attention
 from mlcc.passes.common.sensitivity import Sensitivity, find_sensitivity
@@ -13,13 +13,16 @@ from mlcc.passes.constant_folding import fold_constants
 from mlcc.passes.conv_bn import fold_batch_norms
 from mlcc.passes.cse import share_equal_nodes
 from mlcc.passes.dce import drop_dead_nodes
+from mlcc.passes.fewer_rows import multiply_fewer_rows
 from mlcc.passes.fold_scales import fold_scales
 from mlcc.passes.fusion import fuse
 from mlcc.passes.fusion.legalise import legalise
+from mlcc.passes.fusion.norms import fold_norms
 from mlcc.passes.layout import sink_views
 from mlcc.passes.manager import Pass, PassManager
 from mlcc.passes.merge_elementwise import merge_elementwise
-from mlcc.passes.mixed_precision import Excerpt, kept_from_the_start, mix_precision
+from mlcc.passes.mixed_precision import HALF_TYPES, Excerpt, kept_from_the_start, mix_precision
+from mlcc.passes.picked_weights import pick_weights
 from mlcc.passes.quantised.motion import move_conversions, of_codes
 from mlcc.passes.quantised.products import multiply_codes
 from mlcc.passes.quantised.requantising import shorten_requantising
@@ -27,7 +30,7 @@ from mlcc.passes.quantised.weights import pack_weights
 from mlcc.passes.reproducible_rounding import round_reproducibly
 from mlcc.passes.simplify import simplify
 from mlcc.passes.substitution.greedy import substitute_greedily
-from mlcc.plan.groups import Fusion
+from mlcc.plan.groups import Crossing, Fusion
 from mlcc.targets.backend import Backend
 
 DCE = Pass("dce", drop_dead_nodes)  # Needed only once: the rewriter drops what a pass leaves unread.
@@ -37,16 +40,19 @@ LOCAL = (
     Pass("cse", share_equal_nodes),
     Pass("conv-bn", fold_batch_norms),
 )
-SHAPING = (Pass("merge-elementwise", merge_elementwise), Pass("layout", sink_views))
+SHAPING = (Pass("merge-elementwise", merge_elementwise), Pass("layout", sink_views), Pass("rows", multiply_fewer_rows))
 ATTENTION = (Pass("attention", fuse_attention),)
 FOLD_SCALES = Pass("fold-scales", fold_scales)
-WEIGHTS = (FOLD_SCALES, Pass("substitution", substitute_greedily), Pass("requantising", shorten_requantising))
+WEIGHTS = (
+    Pass("pick-weights", pick_weights),
+    FOLD_SCALES,
+    Pass("substitution", substitute_greedily),
+    Pass("requantising", shorten_requantising),
+)
 
 # Each stage joins those before it, and together they run until none changes the graph. So a pass sees a graph that
 # the earlier stages are done with: attention sees one spelling, and takes its scales before the weights can.
 STAGES = (LOCAL, SHAPING, ATTENTION, WEIGHTS)
-
-_HALF_TYPES = {Precision.FP16: DType.FLOAT16, Precision.BF16: DType.BFLOAT16}
 
 
 def canonicalise(graph: Graph, passes: PassManager | None = None) -> Graph:
@@ -64,13 +70,13 @@ def apply_precision(
     graph: Graph, options: Options, passes: PassManager | None = None, excerpt: Excerpt | None = None
 ) -> Graph:
     """The graph with the storage types that the options ask for. It comes last: other passes would undo it."""
-    if (half := _HALF_TYPES.get(options.precision)) is None:
+    if (half := HALF_TYPES.get(options.precision)) is None:
         return graph
     step = Pass("mixed-precision", partial(mix_precision, half=half, keep_fp32=options.keep_fp32, excerpt=excerpt))
     return (passes or PassManager(graph)).run(step, graph)
 
 
-def keep_quantised(graph: Graph, passes: PassManager, *, float8: bool) -> Graph:
+def keep_quantised(graph: Graph, passes: PassManager, *, float8: bool, byte_blocks: bool = False) -> Graph:
     """The graph with products of codes, and packed weights. It comes first: other passes would hide the conversions."""
     if not any(map(of_codes, graph.nodes)):
         return graph
@@ -78,7 +84,7 @@ def keep_quantised(graph: Graph, passes: PassManager, *, float8: bool) -> Graph:
         Pass("fold-codes", partial(fold_constants, spared=of_codes)),
         Pass("move-conversions", move_conversions),
         Pass("multiply-codes", partial(multiply_codes, float8=float8)),
-        Pass("pack-weights", pack_weights),
+        Pass("pack-weights", partial(pack_weights, byte_blocks=byte_blocks)),
     )
     for step in steps:
         graph = passes.run(step, graph)
@@ -91,16 +97,18 @@ def prepare(graph: Graph, options: Options, backend: Backend, passes: PassManage
     if options.level == 0:
         return graph
     float8 = backend.multiplies_float8 and options.precision is not Precision.FP32  # Such sums are not strict.
-    return canonicalise(keep_quantised(graph, passes, float8=float8), passes)
+    graph = keep_quantised(graph, passes, float8=float8, byte_blocks=backend.multiplies_byte_blocks)
+    return canonicalise(graph, passes)
 
 
-def group_kernels(graph: Graph, options: Options, backend: Backend) -> Fusion:
+def group_kernels(graph: Graph, options: Options, backend: Backend, crosses: Crossing | None = None) -> Fusion:
     """Everything that comes after precision."""
+    graph = fold_norms(graph, crosses) if crosses else graph
     sensitivity = _sensitivity(graph, options)
     legal = round_reproducibly(drop_dead_nodes(legalise(graph, backend, sensitivity.strict)))
     verify(legal, "legalise")
     sensitivity = sensitivity if legal is graph else _sensitivity(legal, options)
-    return fuse(legal, backend, sensitivity, enabled=options.level > 0)
+    return fuse(legal, backend, sensitivity, enabled=options.level > 0, crosses=crosses)
 
 
 def _sensitivity(graph: Graph, options: Options) -> Sensitivity:

@@ -34,7 +34,12 @@ class Target:
 
     @property
     def shared_bytes_per_multiprocessor(self) -> int:
-        return self.shared_bytes_per_block + KIB  # The driver reserves 1 KiB for each block.
+        return self.shared_bytes_per_block + self.reserved_shared_bytes
+
+    @property
+    def reserved_shared_bytes(self) -> int:
+        """That the driver takes for each block."""
+        return KIB if self.capability >= 80 else 0
 
     @property
     def cycles_per_us(self) -> float:
@@ -47,7 +52,7 @@ class Target:
     @property
     def float32_lanes(self) -> int:
         """Of a multiprocessor."""
-        return 64 if self.capability == 80 else 128
+        return 64 if self.capability <= 80 else 128
 
     @property
     def has_wgmma(self) -> bool:
@@ -67,6 +72,7 @@ KIB, MIB = 1 << 10, 1 << 20
 TARGETS = {
     target.name: target
     for target in (
+        Target(75, "T4", 40, 64 * KIB, 1024, 1.59, 320, 4 * MIB, 65),
         Target(80, "A100", 108, 163 * KIB, 2048, 1.41, 1900, 40 * MIB, 312),
         Target(86, "A10", 72, 99 * KIB, 1536, 1.70, 600, 6 * MIB, 125),
         Target(87, "Jetson AGX Orin", 16, 163 * KIB, 1536, 1.30, 204, 4 * MIB, 42),

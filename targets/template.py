@@ -5,27 +5,42 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeAlias, runtime_checkable
+from typing import Any, ClassVar, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
 from mlcc.ir import Array, Node
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Dim, Index
+from mlcc.ir.scalar import Scalar
 from mlcc.plan.absorption import Absorption
 from mlcc.problems import Format, Problem
 
 Knobs: TypeAlias = Mapping[str, int | str]
 Packing: TypeAlias = Callable[[Array], Array]  # Rearranges weights. Equal packings must compare equal.
 
+CLIFF = 1.5  # How many times faster a form that no device has timed must be predicted to be, to replace one that works.
 
-@runtime_checkable
-class LocatablePacking(Protocol):
-    """One that can also say where it puts each weight of a single matrix."""
 
+class ReadablePacking(ABC):
+    """One from which a formula can still read a single matrix, as the gather of a tied embedding does."""
+
+    @abstractmethod
     def __call__(self, weights: Array) -> Array: ...
 
+    @abstractmethod
+    def read(self, load: Callable[[Index], Scalar], shape: tuple[int, int], column: Index, depth: Index) -> Scalar:
+        """One element of the array `[column, depth]` that was packed, from loads of the result."""
+
+
+class ElementPacking(ReadablePacking):
+    """One that moves elements without changing them."""
+
+    @abstractmethod
     def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index: ...
+
+    def read(self, load: Callable[[Index], Scalar], shape: tuple[int, int], column: Index, depth: Index) -> Scalar:
+        return load(self.locate(shape, column, depth))
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,8 @@ class KernelCode(ABC):
 
     blocks: Dim  # The parts of one launch that run side by side.
     packing: Mapping[int, Packing] = field(default_factory=dict)  # By slot.
+    preamble: str = ""  # Lines that come before mlcc's header.
+    libraries: tuple[str, ...] = ()  # The vendors' that it calls, as `--library` names them.
 
     @property
     @abstractmethod
@@ -77,6 +94,7 @@ class Template(ABC, Generic[Solved, Code]):
     name: ClassVar[str]
     version: ClassVar[int] = 1  # Raised when the code changes enough to outdate measured times.
     solves: type[Solved]
+    handicap: ClassVar[float] = 1  # Until it is measured, its estimates rank as if they were this many times longer.
 
     # Records that users keep may have these spellings.
     former_names: ClassVar[tuple[str, ...]] = ()

@@ -51,7 +51,7 @@ def test_an_installed_mlcc_compiles_verifies_and_inspects(package, tmp_path):
     shutil.rmtree(source)
 
     (tools := tmp_path / "tools").mkdir()  # The host's compiler, and nothing else that lies beside it.
-    for name in ("gcc", "g++", "as", "ld", "sh"):
+    for name in ("gcc", "g++", "as", "ld", "objcopy", "sh"):
         (tools / name).symlink_to(shutil.which(name))
     environment = {"PATH": str(tools), "HOME": str(tmp_path)}
 
@@ -63,4 +63,9 @@ def test_an_installed_mlcc_compiles_verifies_and_inspects(package, tmp_path):
     assert "passed" in mlcc("verify cnn.onnx build/cnn --emulate")
     assert json.loads(mlcc("inspect build/cnn --json --html report.html"))["kernels"][0]["registers"] > 0
     assert "Roofline" in Path(tmp_path, "report.html").read_text(encoding="utf-8")
+
+    sample = shutil.copytree(ROOT / "samples" / "custom_operator", tmp_path / "sample")
+    run("venv/bin/python", sample / "make_model.py", "custom.onnx", folder=tmp_path)
+    mlcc("compile custom.onnx --plugin sample/plugin.py -t sm_90,cpu")
+    assert mlcc("verify custom.onnx build/custom --plugin sample/plugin.py").count("passed") == 2
     shutil.rmtree(tmp_path / "venv")

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+import mlcc
 from mlcc.compiler import lower
 from mlcc.importer import import_model
 from mlcc.ir import interpret, ops
@@ -14,7 +15,9 @@ from mlcc.options import Options, Precision
 from mlcc.plan.kernels import Home
 from mlcc.problems import Codes, Format, Gemm
 from mlcc.schedules.database import Database
+from mlcc.targets.backend import find_backend
 from mlcc.verify.reference import Reference
+from tests.support.commands import mlcc as run_mlcc
 from tests.support.execution import backend_for, load_executable, relative_error, run_model
 from tests.support.float_models import Sketch, residual_cnn, token_mlp
 
@@ -75,10 +78,10 @@ def test_dynamic_quantising_multiplies_bytes(tmp_path):
     assert [gemm.format for gemm in gemms_of(program)] == [Format.INT8] * 3
 
 
-def n_bits(g, bits=4, zeros=False):
+def n_bits(g, bits=4, zeros=False, **more):
     operands = [g.constant(g.random.integers(256, size=(24, 3, 4 * bits), dtype=np.uint8)), g.normal(24, 3, fan_in=1e4)]
     operands += [g.constant(g.random.integers(256, size=(24, -(-3 * bits // 8)), dtype=np.uint8))] * zeros
-    return g.op("MatMulNBits", "x", *operands, domain="com.microsoft", K=96, N=24, bits=bits, block_size=32)
+    return g.op("MatMulNBits", "x", *operands, domain="com.microsoft", K=96, N=24, bits=bits, block_size=32, **more)
 
 
 def bnb4(g, kind):
@@ -124,6 +127,23 @@ def test_every_spelling_of_weights_stays_packed(tmp_path, name):
     (gemm,) = gemms_of(program)
     assert isinstance(gemm.right.layout, Codes)
     assert gemm.right.layout.op.bits == bits
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_file_s_leave_to_round_rows_is_taken_and_verifies(tmp_path, bits):
+    g, path = Sketch(), tmp_path / "model.onnx"
+    model = onnx.load(g.save(path, {"x": (TensorProto.FLOAT, [5, 96])}, n_bits(g, bits, accuracy_level=4), 2))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path)
+
+    x = g.random.standard_normal((5, 96), np.float32)
+    x[1], x[2, 40] = 0, np.nan
+    (exact,) = interpret(import_model(path, Options()).graph, {"x": x}).values()
+    (found,) = mlcc.load(mlcc.compile(path, "cpu", tmp_path / "cpu")).run(None, {"x": x})
+    np.testing.assert_allclose(found, exact, atol=0.02 * np.nanmax(np.abs(exact)))
+    assert np.allclose(found[0], exact[0], rtol=1e-4) != find_backend("cpu").multiplies_byte_blocks
+    assert not found[1].any()
+    run_mlcc("verify", path, tmp_path / "cpu")
 
 
 def test_packed_siblings_become_one_product(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from mlcc import __version__
-from mlcc.cli import bench, compile, inspect, quantize, run, tune, verify
+from mlcc.cli import bench, compile, generate, inspect, quantize, refit, run, train, tune, verify
 from mlcc.cli.command import debug_flag
 
 
@@ -19,5 +19,5 @@ def main() -> None:
     """
 
 
-for module in (compile, run, verify, bench, tune, quantize, inspect):
+for module in (compile, refit, run, generate, verify, bench, tune, quantize, train, inspect):
     main.add_command(module.command)

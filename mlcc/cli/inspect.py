@@ -44,4 +44,5 @@ def command(
     if mutants:
         show_mutants(path, options, target, records, as_json=as_json)
     else:
-        show(inspect(path, options, target, records), as_json=as_json, html=html, stage=stage)
+        is_named = click.get_current_context().get_parameter_source("target") is not click.core.ParameterSource.DEFAULT
+        show(inspect(path, options, target if is_named else None, records), as_json=as_json, html=html, stage=stage)

@@ -17,9 +17,22 @@ model = click.argument("model", metavar="MODEL.onnx", type=PATH)
 folder = click.argument("folder", metavar="DIR", type=PATH)
 inputs = click.option("--inputs", metavar="IN.npz", type=PATH, help="Input arrays by name. [default: seeded ones]")
 emulate = click.option("--emulate", is_flag=True, help="Run on the emulator even if there is a GPU.")
+member = click.option("-t", "--target", metavar="TARGET", help="One of the build's several targets, or gpu or cpu.")
 records = click.option(
     "--records", metavar="FILE", type=PATH, multiple=True, help="Use the schedules that mlcc tune found. Repeatable."
 )
+plugins = click.option(
+    "--plugin",
+    "plugins",
+    metavar="FILE.py",
+    type=PATH,
+    multiple=True,
+    help="Run this file for its operators. Repeatable.",
+)
+wrt = click.option(
+    "--wrt", metavar="PATTERN", multiple=True,
+    help="The inputs and initializers to differentiate by, as a glob. Repeatable. [default: all trainable weights]",
+)  # fmt: skip
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
 # Each reaches its command as the keyword of `mlcc.compile` with the same name. A new one is a line here and a
@@ -27,8 +40,9 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 _COMPILE_FLAGS = (
     click.option(
         "-t", "--target", metavar="TARGET", default="sm_90", show_default=True,
-        help="sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this machine's GPU; "
-        "x86-64-v3, x86-64-v4, aarch64, or cpu for this machine's processor.",
+        help="sm_75, sm_80, sm_86, sm_87, sm_89, sm_90, sm_100, sm_103, sm_120, sm_121, or native to ask this "
+        "machine's GPU; x86-64-v3, x86-64-v4, aarch64, or cpu for this machine's processor. compile takes several, "
+        "as in sm_80,sm_90,cpu.",
     ),
     click.option(
         "--precision", type=click.Choice([precision.value for precision in Precision], case_sensitive=False),
@@ -53,6 +67,10 @@ _COMPILE_FLAGS = (
         help="Make this tensor an output, in place of the file's own. Repeatable.",
     ),
     click.option(
+        "--state", metavar="INPUT=OUTPUT", multiple=True,
+        help="Keep these in the context from run to run, as in 'past_key_values.*=present.*'. Repeatable.",
+    ),
+    click.option(
         "-O", "level", metavar="LEVEL", type=click.IntRange(0, 3), default=Options.level, show_default=True,
         help="-O0 makes one plain kernel per node; -O1 folds and fuses, -O2 adds a short search, -O3 a long one.",
     ),
@@ -66,6 +84,18 @@ _COMPILE_FLAGS = (
         "--megakernel/--no-megakernel", default=None,
         help="Run the whole model as one persistent kernel. [default: only if tuning found that faster]",
     ),
+    click.option(
+        "--fuse-layers/--no-fuse-layers", default=None,
+        help="Fuse kernels across layers wherever that can be done. [default: only where tuning found that faster]",
+    ),
+    click.option("--gradient-of", metavar="OUTPUT", help="Add an output NAME.grad for each tensor of --wrt."),
+    wrt,
+    plugins,
+    click.option(
+        "--library", "libraries", metavar="NAME", multiple=True,
+        help="Let tuning choose a vendor's matrix products: blas on a CPU, or cublas on a GPU. Repeatable.",
+    ),
+    click.option("--refittable", is_flag=True, help="Assume nothing of the weights, so that refit takes any values."),
 )  # fmt: skip
 
 

@@ -15,8 +15,11 @@ from mlcc.cli.command import Command
 @parameters.inputs
 @click.option("--outputs", metavar="OUT.npz", type=parameters.PATH, help="Write the outputs here, by name.")
 @parameters.emulate
+@parameters.member
 @parameters.as_json
-def command(folder: Path, inputs: Path | None, outputs: Path | None, emulate: bool, as_json: bool) -> None:
+def command(
+    folder: Path, inputs: Path | None, outputs: Path | None, emulate: bool, target: str | None, as_json: bool
+) -> None:
     """Run a build once.
 
     With no GPU, a GPU's build runs on the emulator, and says so.
@@ -27,7 +30,7 @@ def command(folder: Path, inputs: Path | None, outputs: Path | None, emulate: bo
     from mlcc.verify.running import run_build
 
     check_distinct(outputs, inputs)
-    run = run_build(folder, feeds_for(folder, inputs), emulate=emulate)
+    run = run_build(folder, feeds_for(folder, inputs), emulate=emulate, target=target)
     if outputs:
         write_arrays(outputs, run.outputs)
     print_run(run, as_json=as_json)

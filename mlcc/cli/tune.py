@@ -37,10 +37,13 @@ def command(
     Without the target's device it ranks the schedules by its cost model, and marks its records as predicted.
     """
     from mlcc.flags import Flags, parse_options
+    from mlcc.ir.replaceable import replaceable_weights
     from mlcc.targets.backend import find_backend
     from mlcc.tuning.command import tune_file
     from mlcc.tuning.display import print_summary
 
     path = records or model.parent / f"{model.stem}.tuning.jsonl"
     options = parse_options(precision or find_backend(target).default_precision, cast(Flags, flags))
-    print_summary(tune_file(model, options, find_backend(target), path, budget, cluster), path)
+    backend = find_backend(target).with_libraries(options.libraries)
+    with replaceable_weights(options.refittable):
+        print_summary(tune_file(model, options, backend, path, budget, cluster), path)

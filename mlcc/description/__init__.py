@@ -7,4 +7,5 @@ Json: TypeAlias = dict[str, Any]
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
 TRACE_FILE = "trace.json.xz"
+RECIPE_FILE = "recipe.json.xz"
 PROFILE_FILE = "profile.json"

@@ -32,7 +32,8 @@ def check_weights(folder: Path, manifest: Json) -> None:
     if not digest or not path.is_file():
         return  # Building for the emulator says what is missing.
 
-    found, needed = path.stat().st_size, manifest["memory"]["weights_bytes"] + _DIGEST_BYTES
+    stored_bytes = manifest["weights"]["bytes"] if "weights" in manifest else manifest["memory"]["weights_bytes"]
+    found, needed = path.stat().st_size, stored_bytes + _DIGEST_BYTES
     if found != needed:
         fault = "cut short" if found < needed else "too long"
         raise InputError(f"{path} is {fault}", found=f"{found} bytes", needed=f"{needed} bytes", hint=_RECOMPILE)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from mlcc import __version__
 from mlcc.compiler import Program
 from mlcc.description import Json
-from mlcc.description.domains import find_domains
+from mlcc.description.domains import Domain, find_domains
 from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
-from mlcc.description.steps import describe_bound, describe_steps, nesting_of_kernels
+from mlcc.description.reading import kernels_of_a_run
+from mlcc.description.steps import describe_bound, describe_steps, places_of_kernels
 from mlcc.flags import flags_of
-from mlcc.ir import DType, Graph, Node, ops
+from mlcc.ir import DType, Graph, Node, TensorType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.ir.state import State
 from mlcc.options import Options
 from mlcc.plan.kernels import Plan, Port
 from mlcc.problems import Work
@@ -29,32 +31,38 @@ def make_manifest(imported: Graph, program: Program, options: Options, backend: 
     in_megakernel = program.megakernel is not None
     works = {problem: problem.work() for problem in {kernel.problem for kernel in plan.kernels}}
     kernels = [_kernel(launch, works[launch.kernel.problem], backend, in_megakernel) for launch in program.launches]
-    for kernel, nesting in zip(kernels, nesting_of_kernels(plan.steps), strict=True):
-        kernel |= {"within": list(nesting)} if nesting else {}
+    for kernel, place in zip(kernels, places_of_kernels(plan.steps), strict=True):
+        kernel |= place
+    usual_plan = program.regimes and program.regimes.usual
+    usual = kernels_of_a_run({"kernels": kernels, "usual_plan": usual_plan})
+    domains = find_domains(imported)
 
     return {
         "mlcc": __version__,
         "gpu": {"card": backend.card, "memory_gb_per_s": backend.memory_gb_per_s},
         "precision": options.precision.value,
         "flags": flags_of(options),
-        "inputs": _inputs(plan.inputs, imported),
+        "inputs": _inputs(plan.inputs, imported, domains),
         "outputs": _outputs(plan, imported),
+        "state": plan.state and _state(plan.state, imported, domains),
+        "usual_plan": usual_plan,
         **describe_steps(plan),
         "passes": [asdict(record) for record in program.passes],
         "rewrites": [asdict(rewrite) for rewrite in program.rewrites],
         "kernels": kernels,
-        "launches": 1 if program.megakernel else len(kernels),
+        "launches": 1 if program.megakernel else len(usual),
         "megakernel": program.megakernel and _megakernel(program.megakernel),
-        "flops": sum(kernel["flops"] for kernel in kernels),
-        "bytes": sum(kernel["bytes"] for kernel in kernels),
+        "flops": sum(kernel["flops"] for kernel in usual),
+        "bytes": sum(kernel["bytes"] for kernel in usual),
     }
 
 
-def _inputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
-    limits, domains = _index_limits(imported), find_domains(imported)
+def _inputs(ports: Sequence[Port], imported: Graph, domains: Mapping[str, Domain]) -> list[Json]:
+    limits = _index_limits(imported)
     return [
         _port(
-            port,
+            port.name,
+            port.type,
             optional=port.default is not None,
             index_limit=limits.get(imported.inputs[port.name]),
             domain=asdict(domains[port.name]),
@@ -64,21 +72,37 @@ def _inputs(ports: Sequence[Port], imported: Graph) -> list[Json]:
 
 
 def _outputs(plan: Plan, imported: Graph) -> list[Json]:
-    halves = _half_types(imported)
-    half_types = {name: sorted(map(str, halves[node])) for name, node in imported.outputs.items()}
+    halves = _half_types(imported)  # Exposed tensors have none.
     return [
-        # Exposed tensors have no half types.
-        _port(port, half_types=half_types.get(port.name, []), **describe_bound(port.type.shape, plan.bound_of(port)))
-        for port in plan.outputs
+        _port(x.name, x.type, half_types=halves.get(x.name, []), **describe_bound(x.type.shape, plan.bound_of(x)))
+        for x in plan.outputs
     ]
 
 
-def _port(port: Port, **more: Any) -> Json:
+def _state(state: State, imported: Graph, domains: Mapping[str, Domain]) -> Json:
+    """Each tensor is described as the file's input is, and has the name of its output."""
+    halves = _half_types(imported)
+    tensors = [
+        _port(
+            x.input, x.type, domain=asdict(domains[x.input]), output=x.output, half_types=halves[x.output],
+            stored_as=str(x.local.dtype), writing=x.writing.value,
+        )
+        for x in state.tensors
+    ]  # fmt: skip
     return {
-        "name": port.name,
-        "dtype": str(port.type.dtype),
-        "shape": [dim if isinstance(dim, int) else str(dim) for dim in port.type.shape],
-        "usual_shape": [ix.concrete(dim) for dim in port.type.shape],
+        "tensors": tensors,
+        "sizes": [asdict(size) for size in state.following],
+        "bytes": sum(x.local.elements * x.local.dtype.bytes for x in state.tensors),
+        "samples": state.sampler is not None,
+    }
+
+
+def _port(name: str, tensor: TensorType, **more: Any) -> Json:
+    return {
+        "name": name,
+        "dtype": str(tensor.dtype),
+        "shape": [dim if isinstance(dim, int) else str(dim) for dim in tensor.shape],
+        "usual_shape": [ix.concrete(dim) for dim in tensor.shape],
         **more,
     }
 
@@ -145,11 +169,11 @@ def _copied(node: Node) -> tuple[Node, ...]:
     return ()
 
 
-def _half_types(graph: Graph) -> dict[Node, frozenset[DType]]:
-    """The 16-bit float types that the file itself rounds to on the way to each tensor."""
+def _half_types(graph: Graph) -> dict[str, list[str]]:
+    """The 16-bit float types that the file itself rounds to on the way to each output."""
     halves: dict[Node, frozenset[DType]] = {}
     for node in graph.nodes:
         halves[node] = frozenset().union(*(halves[operand] for operand in node.inputs))
         if node.dtype.is_half and not node.op.only_moves_data:
             halves[node] |= {node.dtype}
-    return halves
+    return {name: sorted(map(str, halves[node])) for name, node in graph.outputs.items()}

@@ -11,7 +11,7 @@ from mlcc.plan.kernels import Kernel, Plan
 
 
 def describe_steps(plan: Plan) -> Json:
-    prelude, _ = split_prelude(plan.steps, plan.sizes)
+    prelude, _ = split_prelude(plan.steps, plan.given_sizes)
     reads = [step.size for step in walk(plan.steps) if isinstance(step, Read)]
     return {
         "waits": bool(reads),
@@ -26,13 +26,16 @@ def describe_bound(shape: ix.Shape, bound: ix.Shape) -> Json:
     return {} if bound == shape else {"bound": [dim if isinstance(dim, int) else str(dim) for dim in bound]}
 
 
-def nesting_of_kernels(steps: Steps[Kernel], around: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """For each kernel, the branches and loops that it is in, from the outermost."""
+def places_of_kernels(steps: Steps[Kernel], around: tuple[str, ...] = (), plan: str = "") -> Iterator[Json]:
+    """For each kernel, the branches and loops that it is `within`, from the outermost, and the `plan` that it is of."""
     for step in steps:
         if isinstance(step, Kernel):
-            yield around
+            yield {key: value for key, value in {"within": list(around), "plan": plan}.items() if value}
+        elif isinstance(step, Branch) and step.plans:
+            for body, name in zip((step.taken, step.otherwise), step.plans, strict=True):
+                yield from places_of_kernels(body, around, name)
         elif isinstance(step, Branch):
-            yield from nesting_of_kernels(step.taken, (*around, "then"))
-            yield from nesting_of_kernels(step.otherwise, (*around, "else"))
+            yield from places_of_kernels(step.taken, (*around, "then"), plan)
+            yield from places_of_kernels(step.otherwise, (*around, "else"), plan)
         elif isinstance(step, Loop):
-            yield from nesting_of_kernels(step.body, (*around, "loop"))
+            yield from places_of_kernels(step.body, (*around, "loop"), plan)

@@ -88,5 +88,5 @@ def with_times(manifest: Json, device: str, times_us: Sequence[float]) -> Json:
 
 def _digest(manifest: Json) -> str:
     """New weights change the library's checksum, but no time."""
-    timed = {key: value for key, value in manifest.items() if key != "library_sha256"}
+    timed = {key: value for key, value in manifest.items() if key not in ("library_sha256", "weights")}
     return hashlib.sha256(json.dumps(timed, sort_keys=True).encode()).hexdigest()

@@ -124,7 +124,8 @@ class _Merge:
     def results(self) -> list[Value]:
         pairs = zip(*(side.results for side in self._sides), strict=True)
         fetches = [self._value(*pair) for pair in pairs]
-        self._b.steps.add(Branch(self._flag, *(tuple(side.body.steps) for side in self._sides)))
+        taken, otherwise = (tuple(side.body.steps) for side in self._sides)
+        self._b.steps.add(Branch(self._flag, taken, otherwise))
         return [fetch() for fetch in fetches]
 
     def _value(self, first: Value, second: Value) -> Callable[[], Value]:

@@ -91,6 +91,14 @@ def formula_labels(inputs: Sequence[onnx.ValueInfoProto], options: Options) -> l
     return [label for label in labels if label not in options.dims and _formula(label, labels)]
 
 
+def open_labels(inputs: Sequence[onnx.ValueInfoProto], options: Options) -> list[str]:
+    """The names of sizes that need a `--dim`, and have none."""
+    shapes = {info.name: declared_shape(info) or () for info in inputs}
+    given = {dim for name in options.shapes for dim in shapes.get(name, ())}
+    sizes = _Sizes(shapes, options)
+    return [label for shape in shapes.values() for label in sizes.unknown(shape) if label not in given]
+
+
 def _input_dtype(value: onnx.ValueInfoProto) -> DType:
     try:
         return dtype_of(value.type.tensor_type.elem_type)
@@ -151,6 +159,12 @@ class _Sizes:
             shape[0] = 1
         return shape
 
+    def unknown(self, shape: Declared) -> list[str]:
+        """The names that the shape needs a value for."""
+        labels = (dim for dim in shape if isinstance(dim, str))
+        parts = (_names_in(self._formulas[label]) if label in self._formulas else [label] for label in labels)
+        return [name for names in parts for name in names if self._value(name) is None]
+
     def missing(self, inputs: Sequence[onnx.ValueInfoProto]) -> ModelError:
         """The error that shows the flags to add."""
         names: dict[str, None] = {}
@@ -161,9 +175,7 @@ class _Sizes:
                 example = "x".join(str(dim) if isinstance(dim, int) else "N" for dim in declared or "NN")
                 flags.append(f"--shape {shlex.quote(f'{info.name}={example}')}")
                 continue
-            for label in (dim for dim in declared if isinstance(dim, str)):
-                parts = _names_in(self._formulas[label]) if label in self._formulas else [label]
-                names.update((name, None) for name in parts if self._value(name) is None)
+            names.update(dict.fromkeys(self.unknown(declared)))
         flags += [f"--dim {shlex.quote(f'{name}=N')}" for name in names]
         return ModelError(
             f"input {inputs[0].name!r} has no fixed size",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mlcc.errors import ModelError, ShapeError
 from mlcc.importer import agreement
@@ -24,6 +25,8 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
 from mlcc.ir.index import Dim
+from mlcc.ir.replaceable import may_change
+from mlcc.ir.types import widen
 from mlcc.options import Options
 
 
@@ -61,7 +64,10 @@ class Lowering(Builder):
         self.steps = Recorder()
         self.values = Values(lambda formula: name_float_size(self, formula))
         self.measurer = Measurer(self, options.bounds)
-        self.flattens = bool(options.megakernel)  # Branches and loops become straight-line code wherever they can.
+        self.learns = options.gradient_of is not None or options.trains
+        # Branches and loops become straight-line code wherever they can.
+        self.flattens = bool(options.megakernel) or self.learns
+        self.updates: dict[Node, Node] = {}  # The next value of each running statistic.
         self.notices: list[str] = []
 
         self.site = Site()
@@ -71,6 +77,7 @@ class Lowering(Builder):
         self.masks: dict[Node, Node] = {}  # For each vector of the positions that a mask selects, that mask.
 
         self.random_state = ops.Local(DType.UINT64, 2, is_state=True)  # A key, and the number of runs.
+        self.state: set[Node] = set()  # The inputs that will live in the context.
         self.trips: list[Dim] = []  # The index of each loop around the current node.
         self._draws: Counter[Hashable] = Counter()
 
@@ -90,6 +97,16 @@ class Lowering(Builder):
         self.values.note(node)
         self.steps.add(node)
         return node
+
+    def constant(self, value: ArrayLike, dtype: DType | None = None) -> Node:
+        """Where weights are replaceable, a number that is a part of the graph itself is a formula instead."""
+        array = np.asarray(value, dtype.numpy if dtype else None)
+        if array.size == 1 and may_change(array):
+            return self.full(array.shape, widen(array).item(), DType.of(array.dtype))
+        return self.weight(array)
+
+    def weight(self, array: Array) -> Node:
+        return super().constant(array)
 
     def _exclude_negative(self, dim: Dim, node: Node) -> None:
         """Only a range that the user gave can be narrowed, and a branch need not fit sizes at which it is skipped."""
@@ -114,6 +131,10 @@ class Lowering(Builder):
     def with_shape(self, x: Node, shape: Sequence[Dim]) -> Node:
         """`x`, which must have this shape. Where that cannot be proved, it is checked at run time."""
         return x if x.shape == tuple(shape) else agreement.with_shape(self, x, shape)
+
+    def is_state(self, x: Node) -> bool:
+        """Whether it is such an input, or a view of one."""
+        return self.is_state(x.inputs[0]) if isinstance(x.op, ops.View) else x in self.state
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
@@ -185,6 +206,8 @@ class Lowering(Builder):
         if not isinstance(operand, Node):
             return operand
         if operand.type.elements != 1 or not self.is_constant(operand):
+            return None
+        if may_change(self.array(operand)) and not isinstance(operand.op, ops.Generate):
             return None
         number: sc.Number = self.array(operand).item()
         return number

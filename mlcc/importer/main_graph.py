@@ -11,19 +11,21 @@ import onnx
 
 from mlcc.errors import InputError, ModelError
 from mlcc.importer.dimensions import input_types, spell_type
-from mlcc.importer.learning import Facts
+from mlcc.importer.learning import Facts, input_checks, solve
 from mlcc.importer.limits import check_port
 from mlcc.importer.lowering import Value
 from mlcc.importer.operators.random import count_run
+from mlcc.importer.plugins.loading import Plugins
 from mlcc.importer.program import ParsedModel
 from mlcc.importer.tensors import TensorReader, code_of, dtype_of
 from mlcc.importer.walker import Scope, Walker, in_context
-from mlcc.ir import Array, Graph, Node, Procedure, TensorType
+from mlcc.ir import Array, DType, Graph, Node, Procedure, TensorType
 from mlcc.ir import index as ix
 from mlcc.ir.control import sizes_in, without_dead_steps
 from mlcc.ir.index import Dim
 from mlcc.options import Options
 
+UPDATED = ".updated"  # Ends the name of an output with the next value of a running statistic.
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 
 
@@ -39,7 +41,20 @@ class MainGraph:
     reader: TensorReader
     options: Options
     constants: Mapping[str, Array]
+    plugins: Plugins = field(default_factory=Plugins)
     meanings: Mapping[str, Dim] = field(default_factory=dict)  # Of axes whose names spell a wrong formula.
+    state: Collection[str] = ()  # The inputs that will live in the context.
+    variables: Mapping[str, Array] = field(default_factory=dict)  # Initializers that are to be inputs instead.
+
+    def implied(self, labels: Collection[str]) -> dict[str, Dim]:
+        """What the graph needs some of these variable sizes to be, in terms of the others."""
+        try:
+            graph = self.lower().graph
+        except ModelError:
+            return {}
+        unknowns = [size for size in graph.sizes if size.name in labels]
+        solutions = filter(None, (solve(check.difference, unknowns) for check in input_checks(graph)))
+        return {size.name: dim for size, dim in solutions if {*unknowns}.isdisjoint(ix.leaves(dim))}
 
     def with_usual(self, usual: Mapping[str, int]) -> MainGraph:
         dims = {name: replace(size, usual=usual.get(name, size.usual)) for name, size in self.options.dims.items()}
@@ -51,7 +66,7 @@ class MainGraph:
         return replace(self, options=replace(self.options, dims=dims), meanings=meanings)
 
     def lower(self, facts: Facts | None = None) -> Attempt:
-        program, facts = ParsedModel(self.model), facts or Facts()
+        program, facts = ParsedModel(self.model, self.plugins), facts or Facts()
         program.check()
 
         frozen: dict[str, None] = {}
@@ -67,6 +82,7 @@ class MainGraph:
         outputs = {info.name: _checked_output(info, value) for info, value in zip(infos, results, strict=True)}
         for name, node in (*b.inputs.items(), *outputs.items()):
             check_port(name, node.type)
+        outputs |= {name + UPDATED: b.updates[x] for name in self.variables if (x := b.inputs[name]) in b.updates}
         b.measurer.check_names()
         count_run(b)
 
@@ -93,7 +109,12 @@ class MainGraph:
             values[name] = b.constant(np.array(array), dtype)
 
         freeze_all = options.freeze_initializers or self.model.ir_version < _FIRST_IR_WITH_DEFAULTS
-        fixed = {*self.constants, *frozen, *(main.initializers.keys() & declared.keys() if freeze_all else ())}
+        fixed = {
+            *self.constants,
+            *frozen,
+            *self.variables,
+            *(main.initializers.keys() & declared.keys() if freeze_all else ()),
+        }
         inputs = [info for name, info in declared.items() if name not in fixed]
         options = replace(options, shapes={name: options.shapes[name] for name in options.shapes if name not in fixed})
         optional = (info.name for info in inputs if info.name in main.initializers)
@@ -110,6 +131,8 @@ class MainGraph:
                 values[name] = b.input(name, tensor.dtype, [*map(facts.apply, tensor.shape)], default if fits else None)
             except ModelError as error:
                 raise in_context(error, f"input {name!r}") from error
+        values |= {name: b.input(name, DType.of(x.dtype), x.shape) for name, x in self.variables.items()}
+        b.state = {node for name, node in b.inputs.items() if name in self.state}
         return values, types, notices
 
 

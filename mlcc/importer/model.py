@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -13,13 +13,15 @@ from mlcc.errors import MlccError, ModelError, ShapeError
 from mlcc.importer.cut_inputs import apply_cut
 from mlcc.importer.dimensions import formula_labels
 from mlcc.importer.files import read_model
-from mlcc.importer.learning import input_checks, learn, solve
+from mlcc.importer.gradients import choose_variables, running_statistics, with_gradients
+from mlcc.importer.learning import input_checks, learn
 from mlcc.importer.main_graph import Attempt, MainGraph
+from mlcc.importer.plugins.loading import Plugins
+from mlcc.importer.state import with_state
 from mlcc.importer.tensors import TensorReader
 from mlcc.importer.values import DataDependentError
 from mlcc.importer.walker import in_context
 from mlcc.ir import Array, Graph
-from mlcc.ir import index as ix
 from mlcc.ir.assumptions import nearest_allowed
 from mlcc.options import DimensionRange, Options
 
@@ -30,7 +32,10 @@ _OPEN_RANGE = DimensionRange(0, 1, 1 << 20)  # For a size whose formula is to be
 class ImportedModel:
     graph: Graph  # A `Procedure`, unless the model is straight-line code with nothing to check.
     notices: tuple[str, ...]  # What was assumed, for the user to read.
-    files: tuple[Path, ...]  # The model and its external data.
+    files: tuple[Path, ...]  # The model, its external data, and the plugins.
+    # For training: initializers that are inputs of the graph. It learns the first, and has updates of the second.
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    statistics: Mapping[str, Array] = field(default_factory=dict)
 
 
 def import_model(
@@ -40,12 +45,23 @@ def import_model(
 
     If shapes depend on the values of shape-like inputs, the `DataDependentError` names those that the first node needs.
     """
+    plugins = Plugins(options.plugins)
     with opened(source) as (model, path):
         model, options, cut_notices = apply_cut(model, options, lambda other: import_model(source, other).graph)
         reader = TensorReader(path)
-        main = MainGraph(model, reader, options, constants or {})
+        learns = options.gradient_of is not None or options.trains
+        variables = choose_variables(model, reader, options.wrt) if learns else {}
+        weights = {name: array for name, array in variables.items() if array is not None}
+        statistics = running_statistics(model, reader) if options.trains else {}
+
+        main = MainGraph(model, reader, options, constants or {}, plugins, variables=weights | statistics)
+        main, state_notices = with_state(main)
         attempt = _using_assumptions(*_with_true_labels(main))
-    return ImportedModel(attempt.graph, (*cut_notices, *attempt.notices), (path, *reader.files) if path else ())
+        graph = attempt.graph
+        if options.gradient_of is not None:
+            graph = with_gradients(graph, options.gradient_of, variables)
+    notices = *cut_notices, *state_notices, *attempt.notices
+    return ImportedModel(graph, notices, (path, *reader.files, *plugins.files) if path else (), weights, statistics)
 
 
 def _with_true_labels(main: MainGraph) -> tuple[MainGraph, Attempt]:
@@ -64,14 +80,10 @@ def _relabelled(main: MainGraph) -> tuple[MainGraph, Attempt] | None:
     if not (labels := formula_labels(main.model.graph.input, main.options)):
         return None
 
-    with suppress(ModelError):
-        dims = {**main.options.dims, **dict.fromkeys(labels, _OPEN_RANGE)}
-        graph = replace(main, options=replace(main.options, dims=dims)).lower().graph
-        unknowns = [size for size in graph.sizes if size.name in labels]
-        solutions = filter(None, (solve(check.difference, unknowns) for check in input_checks(graph)))
-        meanings = {size.name: dim for size, dim in solutions if {*unknowns}.isdisjoint(ix.leaves(dim))}
-        if meanings:
-            mended = replace(main, meanings=meanings)
+    dims = {**main.options.dims, **dict.fromkeys(labels, _OPEN_RANGE)}
+    if meanings := replace(main, options=replace(main.options, dims=dims)).implied(labels):
+        with suppress(ModelError):
+            mended = replace(main, meanings={**main.meanings, **meanings})
             return mended, mended.lower()
     return None
 

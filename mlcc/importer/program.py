@@ -10,6 +10,7 @@ import onnx
 from mlcc.errors import ModelError
 from mlcc.importer.limits import OLDEST_OPSET, check_nesting, check_node_count
 from mlcc.importer.non_numeric import check_numeric
+from mlcc.importer.plugins.loading import Plugins
 from mlcc.importer.registry import has_body, operators, schema_of
 from mlcc.importer.structure import (
     Body,
@@ -41,7 +42,8 @@ class Function:
 
 
 class ParsedModel:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, plugins: Plugins | None = None) -> None:
+        self.plugins = plugins or Plugins()
         if not model.HasField("graph"):
             raise ModelError("not a valid ONNX model: it has no graph, so it is incomplete or of another format")
         self.opsets = opsets_of(model)
@@ -65,14 +67,15 @@ class ParsedModel:
         return self._counts[body]
 
     def steps(self) -> Iterator[tuple[ParsedNode, bool]]:
-        """Every node that is reached, once, other than calls, and whether it is supported."""
+        """Every node that is reached, once, other than calls, and whether mlcc itself or a plugin supports it."""
         pending: list[tuple[Body, Mapping[str, int]]] = [(self.main, self.opsets)]
         seen = {self.main}
         for body, opsets in pending:
             for step in body.steps:
                 if self.function_for(step) is None:
                     schema = schema_of(step.domain, step.op_type, opsets.get(step.domain, 1))
-                    yield step, (step.domain, step.op_type) in operators() or has_body(schema)
+                    is_built_in = (step.domain, step.op_type) in operators() or has_body(schema)
+                    yield step, is_built_in or self.plugins.find(step.domain, step.op_type) is not None
                 for inner, inner_opsets in self._bodies(step, opsets):
                     if inner not in seen:
                         seen.add(inner)
@@ -125,5 +128,6 @@ def _unsupported(steps: list[ParsedNode]) -> ModelError:
     return ModelError(
         f"{len(steps)} node(s) have unsupported operators",
         found=("\n" + " " * 10).join(lines),
-        hint="export the model without them, or cut them off with --from or --to; `mlcc inspect` lists every one",
+        hint="define them in a --plugin (see docs/plugins.md), export the model without them, or cut them off with "
+        "--from or --to; `mlcc inspect` lists every one",
     )

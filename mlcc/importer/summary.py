@@ -12,6 +12,7 @@ import onnx
 from mlcc.importer.cutting import cut_model
 from mlcc.importer.dimensions import spell_type
 from mlcc.importer.model import opened
+from mlcc.importer.plugins.loading import Plugins
 from mlcc.importer.program import ParsedModel
 
 
@@ -30,12 +31,15 @@ class ModelSummary:
 
 
 def describe(
-    source: Path | onnx.ModelProto, from_tensors: Sequence[str] = (), to_tensors: Sequence[str] = ()
+    source: Path | onnx.ModelProto,
+    from_tensors: Sequence[str] = (),
+    to_tensors: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
 ) -> ModelSummary:
     """Needs no sizes and no weights. It raises only if the file is not a well-formed graph, or cannot be cut so."""
     with opened(source) as (whole, _):
         model = cut_model(whole, from_tensors, to_tensors)
-        program = ParsedModel(model)
+        program = ParsedModel(model, Plugins(plugins))
     steps = list(program.steps())
     initializers = program.main.initializers
     return ModelSummary(

@@ -6,15 +6,19 @@ import copy
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, helper
 
+from mlcc import plugin
 from mlcc.errors import MlccError, ModelError, ShapeError
 from mlcc.importer.checks import check_node
 from mlcc.importer.limits import check_nesting, check_node_count
 from mlcc.importer.lowering import Lowering, Packed, Site, Value
+from mlcc.importer.plugins.kernels import custom_op
+from mlcc.importer.plugins.tracing import plain_attributes, trace
 from mlcc.importer.program import Function, ParsedModel
 from mlcc.importer.registry import Operator, has_body, operators, schema_of
 from mlcc.importer.structure import Body, ParsedNode, Stored
@@ -25,6 +29,8 @@ from mlcc.options import Options
 Attributes = Mapping[str, AttributeProto]
 # What Python raises when a lowering unpacks or indexes operands that have the wrong rank or length.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+# A single number among their later operands is never learned, though some exporters store it as they do weights.
+_TAKE_SETTINGS = frozenset({"Clip", "Pad", "Pow", "Where"})
 
 
 def in_context(error: MlccError, context: str) -> MlccError:
@@ -82,11 +88,12 @@ class Walker:
     def run(self, body: Body, scope: Scope) -> list[Value | None]:
         """The body's outputs. Its inputs are in the scope already."""
         check_nesting(scope.depth)
+        settings = {name for step in body.steps if step.op_type in _TAKE_SETTINGS for name in step.inputs[1:]}
         for name, tensor in body.initializers.items():
             if name not in scope.values.maps[0]:
                 if (body, name) not in self._initializers:
                     self.builder.origins = ()
-                    self._initializers[body, name] = self._constant(tensor)
+                    self._initializers[body, name] = self._constant(tensor, is_weight=name not in settings)
                 scope.values[name] = self._initializers[body, name]
         for step in body.steps:
             self._lowered += scope.credit is None
@@ -99,8 +106,9 @@ class Walker:
             scope.values.update(zip(step.outputs, results, strict=False))
         return [scope.values.get(name) for name in body.outputs]
 
-    def _constant(self, tensor: Stored) -> Node:
-        node = self.builder.constant(self.reader.read(tensor))
+    def _constant(self, tensor: Stored, *, is_weight: bool = False) -> Node:
+        array = self.reader.read(tensor)
+        node = self.builder.weight(array) if is_weight else self.builder.constant(array)
         if isinstance(tensor, onnx.TensorProto) and (name := type_name(tensor.data_type)) in NARROW_TYPES:
             self.builder.narrow[node] = name
         return node
@@ -124,6 +132,8 @@ class Walker:
                 b.origins, b.opset, b.wanted = (origin,), opset, tuple(map(bool, step.outputs))
                 decoded = {name: self._decode(attribute, step, inner) for name, attribute in attributes.items()}
                 results = self._apply(operator, inputs, decoded)
+            elif not has_body(schema_of(step.domain, step.op_type, opset)):
+                results = self._lower_custom(step, inputs, attributes, replace(inner, credit=origin))
             else:
                 function = _standard_body(step, inputs, attributes, scope.opsets)
                 results = self._call(function, inputs, attributes, replace(inner, credit=origin))
@@ -131,6 +141,25 @@ class Walker:
             if name and (position >= len(results) or results[position] is None):
                 raise ModelError(f"output {position} ({name!r}) is not supported")
         return results
+
+    def _lower_custom(
+        self, step: ParsedNode, inputs: Sequence[Value | None], attributes: Attributes, scope: Scope
+    ) -> list[Value | None]:
+        if (definition := self.program.plugins.find(step.domain, step.op_type)) is None:
+            raise ModelError(f"{step.title} is not supported")
+        operator, settings = definition.operator, plain_attributes(attributes.items())
+        if isinstance(operator, plugin.Composite):
+            function = Function.parse(trace(definition, operator, [x is not None for x in inputs], settings), {})
+            try:
+                return self._call(function, inputs, {}, scope)
+            except ModelError as error:
+                raise in_context(error, f"in its definition by the plugin {definition.source}") from error
+
+        if len(tensors := [x for x in inputs if isinstance(x, Node)]) < len(inputs):
+            raise ModelError("a plugin's kernel takes only tensors, and none may be left out")
+        self.program.plugins.files |= {Path(path): None for path in (operator.cuda, operator.cpp) if path}
+        self.builder.origins = (scope.credit or step.name,)
+        return [self.builder.add(custom_op(definition, operator, [x.type for x in tensors], settings), *tensors)]
 
     def _call(
         self, function: Function, inputs: Sequence[Value | None], attributes: Attributes, scope: Scope
@@ -197,8 +226,6 @@ def _standard_body(
     """The function by which ONNX defines the step's operator."""
     opset = opsets.get(step.domain, 1)
     schema: Any = schema_of(step.domain, step.op_type, opset)
-    if not has_body(schema):
-        raise ModelError(f"{step.title} is not supported")
     defaults = {name: formal.default_value for name, formal in schema.attributes.items() if formal.default_value.type}
     names = [name if value is not None else "" for name, value in zip(step.inputs, inputs, strict=False)]
     node = helper.make_node(step.op_type, names, step.outputs)

@@ -10,6 +10,7 @@ from mlcc.ir.control import Steps, expand, work_in
 from mlcc.ir.graph import Graph
 from mlcc.ir.index import Dim
 from mlcc.ir.ops import Local
+from mlcc.ir.state import State
 from mlcc.ir.types import Array, TensorType
 
 
@@ -41,6 +42,7 @@ class Partition:
     outputs: Mapping[str, Parameter]
     steps: Steps[Block]
     random_state: Local | None = None
+    state: State | None = None
 
     @property
     def blocks(self) -> list[Block]:

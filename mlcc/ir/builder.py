@@ -83,7 +83,7 @@ class Builder:
         powers = self.map(lambda value, most: sc.call("exp", value - most), x, top, dtype=x.dtype.arithmetic)
         return self.map(lambda power, total: power / total, powers, self.reduce("add", powers, axes), dtype=x.dtype)
 
-    def matmul(self, left: Node, right: Node) -> Node:
+    def matmul(self, left: Node, right: Node, *, byte_block: int = 0) -> Node:
         """NumPy's `matmul`. A stack of matrices times one matrix becomes one tall product."""
         if left.rank == 0 or right.rank == 0:
             raise ShapeError("a matrix product needs at least one dimension", found=f"{left.type} times {right.type}")
@@ -96,7 +96,7 @@ class Builder:
         if ix.product(right.shape[:-2]) != 1:
             return self.add(ops.MatMul(), left, right)
         rows = self.reshape(left, (ix.product(left.shape[:-1]), left.shape[-1]))
-        tall = self.add(ops.MatMul(), rows, self.reshape(right, right.shape[-2:]))
+        tall = self.add(ops.MatMul(byte_block), rows, self.reshape(right, right.shape[-2:]))
         return self.reshape(tall, (*left.shape[:-1], right.shape[-1]))
 
     # ---- Index maps ----

@@ -16,6 +16,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.index import Dim, Size
 from mlcc.ir.ops import Fetch, Local
+from mlcc.ir.state import State
 from mlcc.ir.types import TensorType
 
 Work = TypeVar("Work")
@@ -60,6 +61,7 @@ class Branch(Generic[Work]):
     condition: Dim  # True unless it is 0.
     taken: Steps[Work]
     otherwise: Steps[Work]
+    plans: tuple[str, str] | None = None  # If the compiler made it: what to call each side.
 
 
 class Carried(NamedTuple):
@@ -90,6 +92,7 @@ class Assign:
     local: Local
     value: Node
     offset: Dim = 0
+    is_last: bool = False  # It overwrites what the run reads, so it waits for all other work.
 
 
 Statement: TypeAlias = Node | Assign
@@ -105,10 +108,17 @@ class Procedure(Graph):
     steps: Steps[Statement]
     interface: Mapping[str, TensorType]  # The input nodes' own types already use what is assumed.
     random_state: Local | None = None
+    state: State | None = None
 
     @property
     def declared(self) -> Mapping[str, TensorType]:
         return self.interface
+
+
+def as_procedure(graph: Graph) -> Procedure:
+    if isinstance(graph, Procedure):
+        return graph
+    return Procedure(graph.inputs, graph.outputs, graph.nodes, graph.nodes, graph.declared)
 
 
 # ---- Traversal -----------------------------------------------------------------------------------------------
@@ -122,7 +132,7 @@ def bodies(step: Work | Step[Work]) -> tuple[Steps[Work], ...]:
 
 def with_bodies(step: Branch[Work] | Loop[Work], change: Callable[[Steps[Work]], Steps[Other]]) -> Step[Other]:
     if isinstance(step, Branch):
-        return Branch(step.condition, change(step.taken), change(step.otherwise))
+        return Branch(step.condition, change(step.taken), change(step.otherwise), step.plans)
     return Loop(step.carried, step.conditions, change(step.body))
 
 

@@ -66,7 +66,7 @@ def format_value(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(format_value, value))}]"
     if is_dataclass(value) and type(value).__name__ not in ("Expression", "TensorType"):
-        pairs = ((field, getattr(value, field.name)) for field in fields(value))
+        pairs = ((field, getattr(value, field.name)) for field in fields(value) if field.repr)
         settings = (f"{field.name}: {format_value(setting)}" for field, setting in pairs if setting != field.default)
         return "{" + ", ".join(settings) + "}"
     return str(value)

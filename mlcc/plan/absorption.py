@@ -27,6 +27,7 @@ class Prologue:
     most_cost: int | None = None  # The scalar operations that an element may take, past which it is stored after all.
     reduces_rows: bool = False  # Even a norm or a softmax over the operand's rows is evaluated.
     reads_once: bool = False  # Repeating or concatenating what is in memory costs it nothing.
+    reads_appended: bool = False  # It evaluates a cache's newest entries apart, so they need not be written first.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Absorption:
     alignment: int  # The bytes that its bulk copies need lines to start at multiples of.
     most_products: int = 1  # Up to this many MatMuls of one operand by like constants share the kernel.
     tile_depth: int = 1  # A shorter sum takes as long as one of this many terms.
+    leaves_moments: bool = False  # Whether its epilogue can also compute `Moments` of a half result.
 
     @property
     def reach(self) -> tuple[int, ...]:

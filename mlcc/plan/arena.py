@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from mlcc.ir.control import Loop, Read, Steps, bodies, work_in
 from mlcc.plan.kernels import Arena, Buffer, Home, Kernel
 
 
-def plan_arena(steps: Steps[Kernel], alignment: int, reads: Mapping[Read, Buffer]) -> Arena:
-    """Tries a few orders of first-fit placement, and stops at one that reaches the peak of live tensors."""
-    lives = _Lifetimes(steps, reads).lives
+def plan_arena(
+    steps: Steps[Kernel], alignment: int, reads: Mapping[Read, Buffer], state: Iterable[Buffer] = ()
+) -> Arena:
+    """Tries a few orders of first-fit placement, and stops at one that reaches the peak of live tensors.
+
+    The `state` gets its place even if no kernel uses it.
+    """
+    lives = _Lifetimes(steps, reads, state).lives
     sizes = {buffer: buffer.most_bytes + -buffer.most_bytes % alignment for buffer in lives}
 
     live_bytes: dict[int, int] = defaultdict(int)
@@ -42,8 +49,8 @@ def plan_arena(steps: Steps[Kernel], alignment: int, reads: Mapping[Read, Buffer
 class _Lifetimes:
     """The times at which each buffer holds data. Time follows reading order, and kernels that overlap share one."""
 
-    def __init__(self, steps: Steps[Kernel], reads: Mapping[Read, Buffer]) -> None:
-        self.lives: dict[Buffer, range] = {}
+    def __init__(self, steps: Steps[Kernel], reads: Mapping[Read, Buffer], state: Iterable[Buffer]) -> None:
+        self.lives: dict[Buffer, range] = dict.fromkeys(state, range(1, 2))
         self._reads = reads
         self._time = 0
         self._loops: list[range] = []
@@ -54,7 +61,7 @@ class _Lifetimes:
             # What enters a loop, leaves it or goes round it has to outlast every trip.
             ends_inside = ((loop, (life[0] in loop) + (life[-1] in loop)) for loop in self._loops)
             crossed = [loop for loop, ends in ends_inside if ends == 1 or (ends and buffer in self._carried)]
-            spans = [range(1, self._time + 1)] if buffer.is_state else [life, *crossed]
+            spans = [range(1, max(self._time, 1) + 1)] if buffer.is_state else [life, *crossed]
             self.lives[buffer] = range(min(span.start for span in spans), max(span.stop for span in spans))
 
     def _visit(self, steps: Steps[Kernel]) -> None:
@@ -82,15 +89,13 @@ class _Lifetimes:
 def _first_fit(
     buffers: Sequence[Buffer], lives: Mapping[Buffer, range], sizes: Mapping[Buffer, int]
 ) -> dict[Buffer, int]:
-    offsets: dict[Buffer, int] = {}
-    occupied: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for buffer in buffers:
-        offset = 0
-        for start, end in sorted({span for step in lives[buffer] for span in occupied[step]}):
-            if offset + sizes[buffer] <= start:
-                break
-            offset = max(offset, end)
-        offsets[buffer] = offset
-        for step in lives[buffer]:
-            occupied[step].append((offset, offset + sizes[buffer]))
-    return offsets
+    births, deaths = (np.array([lives[buffer][end] for buffer in buffers]) for end in (0, -1))
+    starts, ends = np.zeros((2, len(buffers)), np.int64)
+    for number, buffer in enumerate(buffers):
+        met = np.flatnonzero((births[:number] <= deaths[number]) & (deaths[:number] >= births[number]))
+        met = met[np.lexsort((ends[met], starts[met]))]
+        floors = np.maximum.accumulate(np.append(0, ends[met]))  # Of the gap below each, and above them all.
+        fits = np.append(floors[:-1] + sizes[buffer] <= starts[met], True)
+        starts[number] = floors[fits.argmax()]
+        ends[number] = starts[number] + sizes[buffer]
+    return dict(zip(buffers, starts.tolist(), strict=True))

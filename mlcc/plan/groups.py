@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeAlias
 
 from mlcc.ir import index as ix
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.index import Index
-from mlcc.ir.ops import Stored
+from mlcc.ir.ops import Stored, Update
 from mlcc.plan.absorption import Absorption
+
+Crossing: TypeAlias = Callable[[Node], bool]  # Whether a node may be fused with the layer before it.
 
 
 class Kind(Enum):
@@ -21,11 +24,15 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Piece:
-    """`node` is written straight into its part of a concatenation, which starts at `corner`."""
+    """`node` is written straight into its part of a concatenation, from `corner` on, or where an update puts it."""
 
     node: Node
     whole: Node
     corner: ix.Shape
+
+    @property
+    def reads(self) -> tuple[Node, ...]:
+        return self.whole.inputs[1:] if isinstance(self.whole.op, Update) else (self.node,)
 
 
 @dataclass(eq=False)
@@ -49,6 +56,7 @@ class Group:
     products: list[Node] = field(default_factory=list)  # One for each accumulator: the anchor, then its siblings.
     operands: tuple[Node, ...] = ()  # What the anchor reads in place of its own inputs.
     prologues: list[Group] = field(default_factory=list)  # Row reductions that the operands evaluate again.
+    moments: Node | None = None  # Those of a member's rows, which the epilogue leaves too.
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class Fusion:
     stored: Mapping[Node, Group]  # Each tensor in memory, and the last group that writes to it.
     padded: Mapping[Node, int]  # Those whose rows start at multiples of some bytes. All others are dense.
     exact: Container[Node]  # Those whose kernels must not approximate.
+    crosses: Crossing | None = None
 
     def is_loaded(self, node: Node, reader: Group) -> bool:
         return isinstance(node.op, Stored) or (node in self.stored and self.stored[node].order < reader.order)

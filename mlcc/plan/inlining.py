@@ -17,17 +17,26 @@ from mlcc.problems import ACCUMULATOR, Access, Slot, Store, accumulator
 
 
 class Inliner:
-    """Builds one kernel's expressions, and numbers its buffers in the order in which they are first used."""
+    """Builds one kernel's expressions, and numbers its buffers in the order in which they are first used.
 
-    def __init__(self, fusion: Fusion, memory: Memory, group: Group) -> None:
-        self.fusion, self.memory, self.group = fusion, memory, group
+    Those that stay `on_chip`, between the links of a chain, are numbered from -1 down.
+    """
+
+    def __init__(self, fusion: Fusion, memory: Memory, group: Group, on_chip: Sequence[Buffer] = ()) -> None:
+        self.fusion, self.memory, self.group, self.on_chip = fusion, memory, group, on_chip
+        self._packed_filters: dict[Node, Storage] = {}
         self.buffers: dict[Buffer, Slot] = {}
         self.computed: dict[Node, None] = {}
         self._elements: dict[tuple[Node, tuple[Index, ...]], sc.Scalar] = {}
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return tuple(self.buffers.values())
+        return *self.buffers.values(), *(Slot(buffer.dtype, Access.WRITE) for buffer in reversed(self.on_chip))
+
+    def move_on(self, group: Group) -> None:
+        """To a chain's next link, which loads what this one has computed."""
+        self.group = group
+        self._elements.clear()
 
     @property
     def is_exact(self) -> bool:
@@ -35,7 +44,10 @@ class Inliner:
         return any(node in self.fusion.exact for node in (*self.group.places, *self.computed))
 
     def slot(self, buffer: Buffer, access: Access = Access.READ) -> int:
-        self.buffers.setdefault(buffer, Slot(buffer.dtype, Access.WEIGHT if buffer.home is Home.WEIGHT else access))
+        if buffer in self.on_chip:
+            return -1 - self.on_chip.index(buffer)
+        if buffer not in self.buffers or access is Access.WRITE:  # A state's new entries may follow from its old ones.
+            self.buffers[buffer] = Slot(buffer.dtype, Access.WEIGHT if buffer.home is Home.WEIGHT else access)
         return list(self.buffers).index(buffer)
 
     def load(self, storage: Storage, index: Sequence[Index]) -> sc.Scalar:
@@ -72,20 +84,22 @@ class Inliner:
             total = self._sparse_sum(node.op, index) if node.op.sparse and node.dtype.is_float else total
             return total + inputs[2][index[-1:]] if inputs[2:] else total
         if isinstance(node.op, ops.Conv):
-            inputs[1] = self._filters(node.inputs[1])
+            inputs[1] = self.filters(node.inputs[1])
         return node.op.element(inputs, index)
 
-    def _filters(self, weights: Node) -> ops.Tensor:
+    def filters(self, weights: Node) -> ops.Tensor:
         """A convolution's formula runs its vectors along the filters, so constant ones are stored with those last."""
         if weights.array is None:
             return self.tensor(weights)
-        packed = weight_storage(weights.array.transpose(*range(1, weights.rank), 0))
+        if weights not in self._packed_filters:
+            self._packed_filters[weights] = weight_storage(weights.array.transpose(*range(1, weights.rank), 0))
+        packed = self._packed_filters[weights]
         return ops.Tensor(weights.type, lambda at: self.load(packed, (*at[1:], at[0])))
 
     def _sparse_sum(self, op: ops.Conv, index: tuple[Index, ...]) -> sc.Scalar:
         """Tensor cores multiply by the zeros too. That only matters if it makes a NaN, so those are summed again."""
         x, weights = self.group.operands[:2]
-        return with_fallback(ACCUMULATOR, op.element([self.tensor(x), self._filters(weights)], index))
+        return with_fallback(ACCUMULATOR, op.element([self.tensor(x), self.filters(weights)], index))
 
     def stores(self, position: Sequence[Index]) -> tuple[Store, ...]:
         """What the group writes in the step at `position` of its shape."""
@@ -96,10 +110,16 @@ class Inliner:
         for piece in (*wholes, *self.group.pieces):
             place = tuple(ix.substitute(index, bindings) for index in self.group.places[piece.node])
             value = self.element(piece.node, place)
-            index = [start + offset for start, offset in zip(piece.corner, place, strict=True)]
+            index = self._destination(piece, place)
             for storage in self.memory.destinations(piece.whole):
                 stores.append(Store(self.slot(storage.buffer, Access.WRITE), storage.offset(index), value))
         return tuple(stores)
+
+    def _destination(self, piece: Piece, place: tuple[Index, ...]) -> Sequence[Index]:
+        if isinstance(piece.whole.op, ops.Update):
+            self.computed[piece.whole] = None
+            return piece.whole.op.destination([*map(self.tensor, piece.whole.inputs)], place)
+        return [start + offset for start, offset in zip(piece.corner, place, strict=True)]
 
     def _writes_whole(self, node: Node) -> bool:
         is_copy = isinstance(node.op, ops.Stored) and not self.group.pieces

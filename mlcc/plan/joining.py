@@ -14,7 +14,9 @@ from mlcc.plan.rebasing import merge_by_rebasing
 
 
 def join_plans(partition: Partition, plans: Mapping[Block, Plan], alignment: int) -> Plan:
-    buffers: dict[Local, Buffer] = {}
+    state = partition.state
+    kept = {x: Buffer(Home.ARENA, x.dtype, x.elements, is_state=True) for x in (state.locals if state else ())}
+    buffers: dict[Local, Buffer] = dict(kept)
 
     def ports(parameters: Mapping[str, Parameter], home: Home) -> tuple[Port, ...]:
         buffers.update((port.local, Buffer(home, port.type.dtype, port.type.elements)) for port in parameters.values())
@@ -36,6 +38,8 @@ def join_plans(partition: Partition, plans: Mapping[Block, Plan], alignment: int
     steps = expand(partition.steps, kernels_of)
     reads = {step: buffers[step.local] for step in walk(steps) if isinstance(step, Read)}
 
-    sizes = tuple(sizes_in(tuple(port.type for port in inputs)))
+    own_sizes = state.sizes if state else ()
+    sizes = tuple(size for size in sizes_in(tuple(port.type for port in inputs)) if size not in own_sizes)
     random_state = buffers[partition.random_state] if partition.random_state else None
-    return Plan(inputs, outputs, sizes, steps, plan_arena(steps, alignment, reads), reads, random_state)
+    arena = plan_arena(steps, alignment, reads, kept.values())
+    return Plan(inputs, outputs, sizes, steps, arena, reads, random_state, state, kept)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from mlcc.ir import index as ix
 from mlcc.ir.control import Loop, Read, Steps, defined_by, split_prelude, walk, work_in
+from mlcc.ir.ops import Local
+from mlcc.ir.state import State
 from mlcc.ir.types import Array, DType, TensorType
 from mlcc.problems import Access, Problem
 
@@ -96,6 +98,13 @@ class Plan:
     arena: Arena
     reads: Mapping[Read, Buffer] = field(default_factory=dict)  # Where each finds its size.
     random_state: Buffer | None = None  # Two int64: the key that the seed gave, and the number of runs since.
+    state: State | None = None
+    state_buffers: Mapping[Local, Buffer] = field(default_factory=dict)
+
+    @property
+    def given_sizes(self) -> tuple[ix.Size, ...]:
+        """Those that are known before a run: the caller's, and then the context's own."""
+        return *self.sizes, *(self.state.sizes if self.state else ())
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -114,7 +123,7 @@ class Plan:
     @cached_property
     def late_sizes(self) -> frozenset[ix.Size]:
         """Those that are known only once a run has got to them."""
-        _, body = split_prelude(self.steps, self.sizes)
+        _, body = split_prelude(self.steps, self.given_sizes)
         return frozenset(size for step in walk(body) for size in defined_by(step))
 
     def bound_of(self, port: Port) -> ix.Shape:

@@ -13,6 +13,7 @@ from mlcc.ir.graph import merged_origins
 from mlcc.ir.index import Index
 from mlcc.ir.strided import stride_along
 from mlcc.plan.arena import plan_arena
+from mlcc.plan.chaining import chain_kernels
 from mlcc.plan.groups import Fusion, Group, Kind
 from mlcc.plan.inlining import Inliner
 from mlcc.plan.kernels import Kernel, Plan
@@ -20,8 +21,9 @@ from mlcc.plan.matrices import MatrixLowering
 from mlcc.plan.naming import kernel_name
 from mlcc.plan.recurrence import recurrence_problem
 from mlcc.plan.sequences import sequence_problem
+from mlcc.plan.stencils import stencil_problem, windows_of
 from mlcc.plan.storage import Memory
-from mlcc.problems import LoopNest, Problem, RowNest, Store
+from mlcc.problems import Access, CustomProblem, LoopNest, Problem, RowNest, Store
 
 
 class ExecutionModel(Protocol):
@@ -31,6 +33,8 @@ class ExecutionModel(Protocol):
 
     def may_be_overlapped(self, kernel: Kernel) -> bool: ...
 
+    def solves(self, problem: Problem) -> bool: ...
+
 
 def make_plan(fusion: Fusion, model: ExecutionModel, *, extra_outputs: Mapping[str, Node] | None = None) -> Plan:
     """The plan of one block. `extra_outputs` are stored tensors that the caller wants to see."""
@@ -38,7 +42,7 @@ def make_plan(fusion: Fusion, model: ExecutionModel, *, extra_outputs: Mapping[s
     memory = Memory(fusion, {**graph.outputs, **(extra_outputs or {})})
     position = {node: number for number, node in enumerate(graph.nodes)}
 
-    kernels: list[Kernel] = []
+    by_group: dict[Group, Kernel] = {}
     for group in (*fusion.groups, *_copies(fusion)):
         if 0 in (group.anchor.shape if group.kind is Kind.ROWS else group.shape):
             continue
@@ -46,8 +50,10 @@ def make_plan(fusion: Fusion, model: ExecutionModel, *, extra_outputs: Mapping[s
         inliner = Inliner(fusion, memory, group)
         problem = _problem(inliner)
         nodes = sorted(inliner.computed, key=lambda node: position.get(node, len(position)))
-        kernel = Kernel(kernel_name(group, nodes), problem, tuple(inliner.buffers), merged_origins(nodes))
+        by_group[group] = Kernel(kernel_name(group, nodes), problem, tuple(inliner.buffers), merged_origins(nodes))
 
+    kernels: list[Kernel] = []
+    for kernel in chain_kernels(by_group, fusion, memory, model.solves):
         overlaps = bool(kernels) and not kernel.shares_data_with(kernels[-1]) and model.may_be_overlapped(kernels[-1])
         kernels.append(replace(kernel, overlaps_previous=overlaps))
 
@@ -65,9 +71,21 @@ def _problem(inliner: Inliner) -> Problem:
     group = inliner.group
     if group.absorption:
         return MatrixLowering(inliner, group.absorption).problem()
+    if isinstance(group.anchor.op, ops.Custom) and not inliner.fusion.is_loaded(group.anchor, group):
+        return _custom(inliner, group.anchor.op)
     if recurrence := recurrence_problem(inliner):
         return recurrence
     return sequence_problem(inliner) or (_loop_nest(inliner) if group.kind is Kind.LOOP else _row_nest(inliner))
+
+
+def _custom(inliner: Inliner, op: ops.Custom) -> CustomProblem:
+    node, memory = inliner.group.anchor, inliner.memory
+    inliner.computed[node] = None
+    operands = tuple((inliner.slot(memory.source(x).buffer), x.type.elements) for x in node.inputs)
+    (result,), element = memory.destinations(node), ix.variable("element", node.type.elements)
+    store = Store(inliner.slot(result.buffer, Access.WRITE), element, sc.argument(0, node.dtype.arithmetic))
+    geometry = op.rules.geometry([x.type for x in node.inputs])
+    return CustomProblem(inliner.slots, (store,), True, element, op.title, operands, geometry, op.cuda, op.cpp)
 
 
 def _loop_nest(inliner: Inliner) -> LoopNest:
@@ -75,7 +93,11 @@ def _loop_nest(inliner: Inliner) -> LoopNest:
     axes = _unreduced_axes(inliner.group)
     if stores:
         axes = _adjacent_last(axes, stores[0].offset)
-    return LoopNest(inliner.slots, stores, inliner.is_exact, axes)
+    nest = LoopNest(inliner.slots, stores, inliner.is_exact, axes)
+
+    windows = windows_of(inliner.group) if isinstance(inliner.group.anchor.op, ops.Conv) else None
+    stencil = stencil_problem(inliner, windows) if windows else None
+    return replace(nest, stencil=stencil) if stencil and set(stencil.sizes) <= set(nest.sizes) else nest
 
 
 def _row_nest(inliner: Inliner) -> RowNest:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -16,11 +17,12 @@ from mlcc.ir.ops.windows import read_window
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import widen
 from mlcc.plan.absorption import Absorption, InMemory
-from mlcc.plan.constants import unpacking_of
+from mlcc.plan.constants import Picked, picked_weights, unpacking_of
 from mlcc.plan.inlining import Inliner
 from mlcc.plan.storage import Storage, weight_storage
 from mlcc.problems import (
     ACCUMULATOR,
+    Access,
     AttentionProblem,
     Codes,
     Gemm,
@@ -28,6 +30,7 @@ from mlcc.problems import (
     Operand,
     Patches,
     Problem,
+    Store,
     Strided,
     Weights,
     extent_of,
@@ -55,6 +58,8 @@ class MatrixLowering:
 
         def right_operand(product: Node) -> Operand:
             node = first_right if product is self.anchor else product.inputs[1]
+            if picked := picked_weights(product):
+                return self._picked(product, picked, batch, column, depth)
             if unpacking := unpacking_of(product):
                 return self._codes(node, unpacking, batch, column, depth)
             if node.array is None or node.shape[:-2] not in (tuple(batches), (1,) * len(batches)):
@@ -105,7 +110,19 @@ class MatrixLowering:
     ) -> Gemm:
         batch, row, column, depth = axes
         stores, inliner = self.inliner.stores(position), self.inliner
-        return Gemm(inliner.slots, stores, inliner.is_exact, self.format, batch, row, column, depth, left, rights)
+        moments = self._moments(row, column)
+        return Gemm(
+            inliner.slots, stores, inliner.is_exact, self.format, batch, row, column, depth, left, rights, moments
+        )
+
+    def _moments(self, row: Index, column: Index) -> Store | None:
+        inliner = self.inliner
+        if (moments := inliner.group.moments) is None:
+            return None
+        inliner.computed[moments] = None
+        storage, value = inliner.memory.source(moments), inliner.element(moments.inputs[0], (row, column))
+        offset = storage.offset((0, column // ops.Moments.STRIP, row))
+        return Store(inliner.slot(storage.buffer, Access.WRITE), offset, value)
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:
         inliner = self.inliner
@@ -135,6 +152,17 @@ class MatrixLowering:
         )  # fmt: skip
 
     # ---- Operands ----
+
+    def _picked(self, product: Node, picked: Picked, batch: Index, column: Index, depth: Index) -> Operand:
+        pick = sc.lookup(self.inliner.tensor(picked.picks)[batch, 0, 0], picked.matrices)
+        self.inliner.computed[product.inputs[1]] = None
+        if unpacking := unpacking_of(product):
+            operand = self._codes(picked.table, unpacking, pick, column, depth)
+        elif picked.table.array is not None:
+            operand = self._weights(picked.table.array.swapaxes(1, 2), pick, column, depth)
+        else:
+            return Operand(self.inliner.tensor(picked.table)[pick, depth, column])
+        return replace(operand, layout=replace(cast(Weights | Codes, operand.layout), pick=pick))
 
     def _weights(self, array: Array, batch: Index, column: Index, depth: Index) -> Operand:
         storage = weight_storage(array.astype(self.format.right_dtype.numpy, copy=False))

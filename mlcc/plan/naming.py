@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from mlcc.ir import Node, ops
@@ -28,6 +29,8 @@ def _word_for(node: Node) -> str:
         case ops.Elementwise(expression=expression):
             used = {scalar.name for scalar in sc.walk(expression) if isinstance(scalar, sc.Call)}
             return next((name for name in (*_TELLING_PRIMITIVES, *sorted(used)) if name in used), "")
+        case ops.Custom(title=title):
+            return "custom_" + re.sub(r"[^a-z0-9]", "", title.rpartition(".")[2].lower())
         case ops.View() | ops.Stored():
             return ""
     return node.op.name.lower()

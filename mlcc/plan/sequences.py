@@ -22,7 +22,7 @@ def sequence_problem(inliner: Inliner) -> Problem | None:
     """The group's problem, if its anchor is such an operator."""
     group = inliner.group
     anchor, op = group.anchor, group.anchor.op
-    if not isinstance(op, _ON_ROWS) or inliner.fusion.is_loaded(anchor, group):
+    if not isinstance(op, _ON_ROWS) or isinstance(op, ops.Merge) or inliner.fusion.is_loaded(anchor, group):
         return None
     if isinstance(op, ops.Suppress):
         return _suppression(inliner)

@@ -40,6 +40,8 @@ class Memory:
         self.outputs = tuple(self._port(name, node, Home.OUTPUT) for name, node in outputs.items())
 
     def _port(self, name: str, node: Node, home: Home) -> Port:
+        if isinstance(node.op, ops.Update):
+            return Port(name, node.type, self.source(node).buffer)
         if home is Home.OUTPUT and isinstance(node.op, ops.Constant):
             self.source(node)
         buffer = Buffer(home, node.dtype, node.type.elements)
@@ -49,6 +51,8 @@ class Memory:
 
     def source(self, node: Node) -> Storage:
         """Where the node is read from."""
+        if isinstance(node.op, ops.Update):
+            return self.source(node.inputs[0])
         if node not in self._storage:
             shape = self._fusion.storage_shape(node)
             arena = Storage(Buffer(Home.ARENA, node.dtype, ix.product(shape)), shape)
@@ -57,5 +61,7 @@ class Memory:
 
     def destinations(self, node: Node) -> list[Storage]:
         """Where the node is written: several places, if it is several outputs."""
+        if isinstance(node.op, ops.Update):
+            return [self.source(node)]
         self.source(node)
         return [storage for storage in self._storage[node] if storage.buffer.home in (Home.ARENA, Home.OUTPUT)]

@@ -7,6 +7,8 @@ the integer 0; `extent_of` works for both.
 
 from mlcc.problems.attention import AttentionProblem
 from mlcc.problems.base import ACCUMULATOR, Access, Problem, Slot, Store, Work, accumulator, extent_of
+from mlcc.problems.chains import Chain
+from mlcc.problems.custom import CustomProblem
 from mlcc.problems.formats import Format
 from mlcc.problems.gemm import Gemm
 from mlcc.problems.nests import LoopNest, RowNest
@@ -20,12 +22,15 @@ from mlcc.problems.sequences import (
     SortProblem,
     SuppressionProblem,
 )
+from mlcc.problems.stencils import Stencil
 
 __all__ = [
     "ACCUMULATOR",
     "Access",
     "AttentionProblem",
+    "Chain",
     "Codes",
+    "CustomProblem",
     "Format",
     "Gemm",
     "Image",
@@ -41,6 +46,7 @@ __all__ = [
     "SequenceProblem",
     "Slot",
     "SortProblem",
+    "Stencil",
     "Store",
     "Strided",
     "SuppressionProblem",

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, Sizes
 from mlcc.ir.index import Index
 from mlcc.ir.ops.matrices import attention_weights
 from mlcc.ir.types import Array
-from mlcc.problems.base import Problem, count_points
+from mlcc.problems.base import Problem, count_points, extent_of
 from mlcc.problems.formats import Format
 from mlcc.problems.keys import Part
 from mlcc.problems.operands import Operand, Strided
+
+_MOST_SHARING = 128
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,18 @@ class AttentionProblem(Problem):
         """Those of the three operands if all are matrices in memory, and otherwise none."""
         layouts = tuple(operand.layout for operand in self.operands if isinstance(operand.layout, Strided))
         return layouts if len(layouts) == len(self.operands) else ()
+
+    @cached_property
+    def sharing(self) -> int:
+        """How many consecutive batches have the same keys and values, as grouped heads do."""
+        batches = extent_of(self.batch)
+        for count in range(_MOST_SHARING, 1, -1):
+            if ix.divides(count, batches):
+                member = ix.variable("member", count)
+                batch = ix.bind([self.batch], [ix.variable("group", batches // count) * count + member])
+                if not any(sc.substitute(x.element, batch).depends_on(member) for x in (self.keys, self.values)):
+                    return count
+        return 1
 
     def axis_groups(self) -> tuple[tuple[Index, ...], ...]:
         return (self.batch,), (self.query,), (self.column,)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -105,6 +105,8 @@ class Problem(ABC):
     slots: tuple[Slot, ...]
     stores: tuple[Store, ...]
     exact: bool  # Whether division, exp and the like must be as accurate as the C library's.
+    # Of a problem that is only a part of a kernel: the whole one's sizes, which it numbers as that does.
+    outer_sizes: tuple[ix.Size, ...] = field(default=(), kw_only=True)
 
     # ---- Its loops and expressions ----
 
@@ -127,6 +129,10 @@ class Problem(ABC):
         """Everything that the kernel evaluates."""
         return (store.value for store in self.stores)
 
+    def all_stores(self) -> Sequence[Store]:
+        """One for each result of `reference`."""
+        return self.stores
+
     def layout_dims(self) -> Sequence[Dim]:
         """Dimensions that a kernel may need although no expression has them."""
         return ()
@@ -135,6 +141,7 @@ class Problem(ABC):
     def sizes(self) -> tuple[ix.Size, ...]:
         """The run-time dimensions that the kernel needs, by name."""
         indices = [*map(extent_of, (*self.variables(), *self.inner_variables())), *self.layout_dims()]
+        indices += [size.expression for size in self.outer_sizes]
         for store in self.stores:
             indices += [store.offset, *store.mask]
         for node in sc.walk(*self.expressions()):

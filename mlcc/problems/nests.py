@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
 from mlcc.problems.base import Problem
 from mlcc.problems.keys import Part
+from mlcc.problems.stencils import Stencil
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class LoopNest(Problem):
     """
 
     axes: tuple[Index, ...]
+    stencil: Stencil | None = field(default=None, compare=False)  # The same, if it is a depthwise convolution.
 
     title = "Loop nest"
     tag = "LoopNest"

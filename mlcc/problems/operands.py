@@ -106,16 +106,21 @@ class Image:
 
 @dataclass(frozen=True)
 class Weights:
-    """A constant array `[1 or batches, outer, depth]` in a buffer of its own, which a template may repack."""
+    """A constant array `[1 or batches, outer, depth]` in a buffer of its own, which a template may repack.
+
+    If it is `shared` with other problems, every template of a backend must pack it alike.
+    """
 
     buffer: int
     batched: bool
+    shared: bool = False
+    pick: Index | None = None  # The matrix that a batch multiplies by, if data chooses it.
 
     tag = "Weights"
 
     @property
     def key(self) -> str:
-        return tagged(self.tag, self.buffer, self.batched)
+        return tagged(self.tag, self.buffer, self.batched, *["shared"] * self.shared, *_pick_key(self.pick))
 
 
 @dataclass(frozen=True)
@@ -131,13 +136,15 @@ class Codes:
     parameters: int
     has_zero: bool  # Whether a zero point follows each scale.
     codebook: int | None
+    pick: Index | None = None  # As for `Weights`.
 
     tag = "Codes"
 
     @property
     def key(self) -> str:
         packing = self.op.bits, self.op.group, self.parameters, self.has_zero, self.codebook
-        return tagged(self.tag, self.buffer, self.batched, *packing)
+        flags = *["bytes"] * self.op.byte_inputs, *_pick_key(self.pick)
+        return tagged(self.tag, self.buffer, self.batched, *packing, *flags)
 
 
 @dataclass(frozen=True)
@@ -194,6 +201,10 @@ def _linear_load(element: sc.Scalar, variables: Sequence[Index]) -> tuple[int, I
 def _is_aligned(start: Index, strides: Sequence[Dim], vector: int) -> bool:
     goes_forwards = ix.never_negative(start) and all(ix.never_negative(stride) and stride != 0 for stride in strides)
     return goes_forwards and all(ix.divides(vector, offset) for offset in (start, *strides))
+
+
+def _pick_key(pick: Index | None) -> list[str]:
+    return [] if pick is None else ["picked"]  # The operand's element has the rest.
 
 
 def _window_keys(windows: Sequence[Window]) -> list[str]:

@@ -17,7 +17,9 @@ from mlcc.report.tables import print_kernels
 from mlcc.report.terminal import print_json, print_table, say
 from mlcc.runtime import Gpu, Model, find_gpu
 from mlcc.runtime.cpu import CPU_TARGETS, find_cpu
+from mlcc.runtime.members import find_member, find_members
 from mlcc.verify.inputs import feeds_for
+from mlcc.verify.running import set_state
 
 log = logging.getLogger("mlcc")
 
@@ -25,9 +27,13 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 MODES = {"on_device": "on the GPU", "with_host_copies": "with host copies"}
 
 
-def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bool) -> Json:
+def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bool, target: str | None = None) -> Json:
     """The measurements, as `--json` prints them. With `profile`, each kernel's time is also stored in the build."""
-    manifest = read_manifest(location)
+    if len(find_members(location, target)) > 1:
+        with load(location, target=target) as model:
+            target = model.target
+    member = find_member(location, target)
+    manifest = read_manifest(member)
     feeds = feeds_for(location, inputs)
     if profile and manifest.get("megakernel"):
         raise InputError(
@@ -40,7 +46,8 @@ def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bo
     result = {key: manifest[key] for key in ("name", "target", "precision", "launches")}
     result |= {"device": device, "iterations": iterations, "shapes": shapes}
 
-    with load(location) as model:
+    with load(location, target=target) as model:
+        feeds = set_state(model, feeds) if manifest.get("state") else feeds
         for mode, words in _modes(manifest).items():
             log.info("timing runs %s", words)
             result[mode] = _timings(model, feeds, iterations, copies=mode == "with_host_copies")
@@ -48,7 +55,7 @@ def measure(location: Path, inputs: Path | None, iterations: int, *, profile: bo
             log.info("timing each kernel")
             times = model.profile(feeds)
             result["kernels"] = with_times(manifest, device, times)["kernels"]
-            _store(build_folder(location), manifest, device, times, feeds)
+            _store(build_folder(member), manifest, device, times, feeds)
     return result
 
 

@@ -17,6 +17,7 @@ from mlcc.options import Options, Vetting
 from mlcc.report.page import render_page
 from mlcc.report.tables import print_description
 from mlcc.report.terminal import print_json, print_verbatim
+from mlcc.runtime.members import find_member
 
 if TYPE_CHECKING:
     from mlcc.targets.backend import Backend
@@ -32,14 +33,17 @@ class Inspection:
     trace: Callable[[], Json]
 
 
-def inspect(path: Path, options: Options, target: str, records: Sequence[Path] = ()) -> Inspection:
+def inspect(path: Path, options: Options, target: str | None, records: Sequence[Path] = ()) -> Inspection:
     """Reads a build's folder, or takes an ONNX file through the stages of `compile`, short of linking."""
-    folder = build_folder(path)
-    if not folder.is_dir():
-        return _inspect_file(path, options, target, records)
+    if not build_folder(path).is_dir():
+        return _inspect_file(path, options, target or "sm_90", records)
     if options != Options() or records:
         log.warning("compile flags apply to an ONNX file; a build is shown as it was compiled")
-    return Inspection(with_profile(folder, read_manifest(path)), lambda: read_trace(folder))
+
+    whole = read_manifest(path)
+    member = find_member(path, target) if "targets" in whole else path
+    folder = build_folder(member)
+    return Inspection(whole | with_profile(folder, read_manifest(member)), lambda: read_trace(folder))
 
 
 def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str | None) -> None:
@@ -63,7 +67,7 @@ def _inspect_file(path: Path, options: Options, target_name: str, records: Seque
     from mlcc.targets.backend import find_backend
 
     backend, name = find_backend(target_name), library_name(path, None)
-    summary = describe(path, options.from_tensors, options.to_tensors)
+    summary = describe(path, options.from_tensors, options.to_tensors, options.plugins)
     contents = {
         "file": {"producer": summary.producer, "ir_version": summary.ir_version, "opsets": dict(summary.opsets)},
         "operators": dict(summary.operators),

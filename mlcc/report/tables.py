@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 
 from mlcc.description import Json
+from mlcc.description.reading import file_sizes, kernels_of_a_run, state_of
 from mlcc.report.terminal import print_table, say
 from mlcc.report.units import counted, format_bytes, format_flops, format_names, format_type
 from mlcc.runtime.cpu import CPU_TARGETS
 
 
 def print_compiled(folder: Path, manifest: Json) -> None:
-    """One line about a fresh build."""
-    memory = manifest["memory"]
-    say(
-        f"{folder / ('lib' + manifest['name'] + '.so')}: {manifest['target']}, {manifest['precision']}, "
-        f"{counted(manifest['launches'], 'launch', 'launches')}, {format_bytes(memory['weights_bytes'])} of weights, "
-        f"{format_bytes(memory['arena_bytes'])} of arena"
-    )
+    """One line about each target of a fresh build."""
+    for own in manifest.get("targets", [manifest]):
+        memory = own["memory"]
+        say(
+            f"{folder / ('lib' + manifest['name'] + '.so')}: {own['target']}, {own['precision']}, "
+            f"{counted(own['launches'], 'launch', 'launches')}, {format_bytes(memory['weights_bytes'])} of weights, "
+            f"{format_bytes(memory['arena_bytes'])} of arena"
+        )
 
 
 def print_description(description: Json) -> None:
@@ -27,6 +30,7 @@ def print_description(description: Json) -> None:
         opsets = ", ".join(f"{domain} {version}" for domain, version in file["opsets"].items())
         say(f"from {file['producer'] or 'an unnamed producer'}; IR version {file['ir_version']}; opsets {opsets}")
 
+    _print_needs(description)
     _print_ports(description)
     _print_steps(description)
     if operators := description.get("operators"):
@@ -48,13 +52,15 @@ def print_description(description: Json) -> None:
 
 def print_kernels(manifest: Json) -> None:
     """A row for each launch."""
-    total = sum(kernel["time_us"] for kernel in manifest["kernels"])
+    totals: Counter[str | None] = Counter()
+    for kernel in manifest["kernels"]:
+        totals[kernel.get("plan")] += kernel["time_us"]
     rows = [
         (
             number,
-            ": ".join([*kernel.get("within", ()), kernel["name"]]) + (" *" if _is_untried(kernel) else ""),
+            _title(kernel),
             f"{kernel['time_us']:.1f}",
-            _percent(kernel["time_us"], total),
+            _percent(kernel["time_us"], totals[kernel.get("plan")]),
             _percent(kernel["roofline_us"], kernel["time_us"]),
             kernel["time_source"],
             kernel.get("registers") or "-",
@@ -69,8 +75,15 @@ def print_kernels(manifest: Json) -> None:
 
     if any("within" in kernel for kernel in manifest["kernels"]):
         say("Totals count each kernel once, whichever branches a run takes and however many trips it makes.")
+    if totals.keys() - {None}:
+        say("Shares are of each kernel's own plan. Totals are for a run at the usual sizes, with no sampling.")
     if untried := sum(map(_is_untried, manifest["kernels"])):
         say(f"* {counted(untried, 'kernel')} of a form never run on hardware: use `mlcc verify` on a GPU", "yellow")
+
+
+def _title(kernel: Json) -> str:
+    words = kernel.get("plan"), *kernel.get("within", ()), kernel["name"]
+    return ": ".join(filter(None, words)) + (" *" if _is_untried(kernel) else "")
 
 
 def _print_steps(description: Json) -> None:
@@ -86,6 +99,22 @@ def _is_untried(kernel: Json) -> bool:
     return not kernel.get("run_on_hardware", True)
 
 
+def _print_needs(description: Json) -> None:
+    if not (needs := description.get("needs")):
+        return
+    gpus = needs["gpus"] and f"{', '.join(needs['gpus'])}, with driver {needs['driver']} or later"
+    rows = {
+        "system": f"Linux on {needs['machine']}, with glibc {needs['glibc']} or later",
+        "GPU": gpus,
+        "or else CPU" if gpus else "CPU": ", ".join(needs["cpus"]),
+        "libraries": ", ".join(needs.get("libraries", ())),
+        "files": ", ".join(needs["files"]),
+    }
+    print_table(["kind", "needed"], [row for row in rows.items() if row[1]], "To deploy")
+    if "targets" in description:
+        say(f"what follows is of {description['target']}; -t shows another of the library's targets")
+
+
 def _print_ports(description: Json) -> None:
     rows = [
         (f"{kind} (optional)" if port.get("optional") else kind, port["name"], _type_of(port))
@@ -93,8 +122,12 @@ def _print_ports(description: Json) -> None:
         for port in description[kind + "s"]
     ]
     rows += [
+        (f"state ({tensor['writing']})", tensor["name"], format_type(tensor["stored_as"], tensor["shape"]))
+        for tensor in state_of(description)
+    ]
+    rows += [
         ("dimension", size["name"], f"{size['low']} to {size['high']}, usually {size['usual']}")
-        for size in description.get("sizes", ())
+        for size in file_sizes({"sizes": (), **description})
     ]
     print_table(["kind", "name", "type"], rows, "Interface")
 
@@ -123,7 +156,7 @@ def _rewrite_row(rewrite: Json) -> tuple[str, ...]:
 
 
 def _print_totals(manifest: Json) -> None:
-    kernels, memory = manifest["kernels"], manifest["memory"]
+    kernels, memory = kernels_of_a_run(manifest), manifest["memory"]
     sources = " and ".join(sorted({kernel["time_source"] for kernel in kernels})) or "predicted"
     is_tuned_cpu = manifest["target"] in CPU_TARGETS and "measured" in sources
     device = manifest.get("measured_on", "the tuning machine" if is_tuned_cpu else manifest["gpu"]["card"])
@@ -136,6 +169,8 @@ def _print_totals(manifest: Json) -> None:
         ("arena", format_bytes(memory["arena_bytes"])),
         ("live at the peak", format_bytes(memory["peak_live_bytes"])),
     ]
+    if state := manifest.get("state"):
+        rows.insert(-1, ("state in the arena", format_bytes(state["bytes"])))
     if megakernel := manifest.get("megakernel"):
         tasks = f"{counted(megakernel['tasks'], 'task')} on {counted(megakernel['blocks'], 'block')}"
         rows.insert(2, ("as a megakernel", f"{megakernel['time_us']:.1f} us, {megakernel['time_source']}: {tasks}"))

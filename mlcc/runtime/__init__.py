@@ -4,6 +4,7 @@ from mlcc.runtime.arrays import DeviceArray
 from mlcc.runtime.context import Context
 from mlcc.runtime.gpu import Gpu, find_gpu, has_gpu, native_target
 from mlcc.runtime.model import Model, find_library, is_for_cpu, load
+from mlcc.runtime.state import State
 from mlcc.runtime.tensors import Dimension, Tensor
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Dimension",
     "Gpu",
     "Model",
+    "State",
     "Tensor",
     "find_gpu",
     "find_library",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -73,6 +73,22 @@ class ModelInfo(Structure):
     )
 
 
+class StateInfo(Structure):
+    _fields_ = (
+        ("tensor_count", c_int),
+        ("size_count", c_int),
+        ("tensors", POINTER(TensorInfo)),
+        ("sizes", POINTER(DimensionInfo)),
+        ("most_length", c_int64),
+        ("pads_in_front", c_int),
+        ("can_sample", c_int),
+    )
+
+
+class Sampling(Structure):
+    _fields_ = (("temperature", c_float), ("top_k", c_int), ("top_p", c_float))
+
+
 _HANDLE = _STREAM = c_void_p
 _POINTERS = POINTER(c_void_p)
 
@@ -101,11 +117,24 @@ PLAIN_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "context_destroy": (None, (_HANDLE,)),
     "device_free": (None, (c_void_p,)),
 }
-# Older libraries of this version lack these. They have no random draws, bounds or threads, so 0 is their answer.
+# Older libraries of this version lack these. They have no random draws, bounds, threads or state, so 0 is their answer.
 LATER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "model_create_for": (c_char_p, c_char_p, _POINTERS),
     "seed": (_HANDLE, c_uint64),
     "has_bounded_outputs": (),
     "model_set_threads": (_HANDLE, c_int),
+    "output_bound": (_HANDLE, c_int, POINTER(c_int64), POINTER(c_size_t)),
+    "reset": (_HANDLE,),
+    "state_length": (_HANDLE, POINTER(c_int64), POINTER(c_int64)),
+    "state_truncate": (_HANDLE, c_int64),
+    "state_copy": (_HANDLE, _HANDLE),
+    "state_shape": (_HANDLE, c_int, POINTER(c_int64)),
+    "state_read": (_HANDLE, c_int, c_void_p),
+    "state_write": (_HANDLE, c_int, POINTER(c_int64), c_void_p),
+    "row_length": (_HANDLE, c_int64, POINTER(c_int64)),
+    "row_reset": (_HANDLE, c_int64),
+    "row_copy": (_HANDLE, c_int64, _HANDLE, c_int64),
+    "next_tokens": (_HANDLE, _POINTERS, POINTER(Sampling), c_void_p),
 }
 
 

@@ -1,4 +1,4 @@
-"""Arrays and streams, from NumPy, PyCUDA and anything with the CUDA array interface."""
+"""Arrays and streams, from NumPy, PyCUDA and anything with the CUDA array interface or DLPack."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mlcc.errors import InputError
+from mlcc.runtime import dlpack
+from mlcc.runtime.gpu import ordinal_of
 from mlcc.runtime.library import Library
 from mlcc.runtime.memory import Allocation, Lease
 from mlcc.runtime.tensors import Tensor
@@ -33,7 +35,7 @@ class ArrayView(NamedTuple):
 
 
 class DeviceArray:
-    """GPU memory, released with this object. `torch.as_tensor(array, device="cuda")` and `cupy.asarray` share it."""
+    """GPU memory, released with this object. Any framework's `from_dlpack` shares it, as does `cupy.asarray`."""
 
     def __init__(
         self, library: Library, memory: Allocation | Lease, shape: Shape, dtype: np.dtype[Any], stream: Any = None
@@ -54,6 +56,20 @@ class DeviceArray:
             "strides": None,
             "stream": stream,
         }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self._library.is_emulated else (dlpack.CUDA, ordinal_of(self.pointer))
+
+    def __dlpack__(
+        self, *, stream: int | None = None, dl_device: Any = None, copy: bool | None = None, **_: Any
+    ) -> Any:
+        """If the consumer's stream is another than the run's, this waits for the run."""
+        if copy or tuple(dl_device or self.__dlpack_device__()) != self.__dlpack_device__():
+            raise BufferError("the array can only be shared where it is; get() copies it to the host")
+        if self._stream is not None and self.nbytes and stream not in (-1, stream_handle(self._stream)):
+            byte = np.empty(1, np.uint8)
+            self._library.call("device_copy", byte.ctypes.data, self.pointer, 1, stream_handle(self._stream))
+        return dlpack.lend(self, self.pointer, self.dtype, self.shape, self.__dlpack_device__())
 
     def set(self, array: Array) -> None:
         """Copies a host array of the same shape into this one."""
@@ -116,6 +132,8 @@ def view_of(value: Any, tensor: Tensor) -> ArrayView:
         return _device_view(value, tensor, pointer, value.dtype, tuple(value.shape), value.strides, None)
 
     interface = None if isinstance(value, np.ndarray) else getattr(value, "__cuda_array_interface__", None)
+    if not interface and not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        return _borrowed_view(value, tensor)
     if not interface:
         array = _host_array(value, tensor)
         return ArrayView(array, array.ctypes.data, array.shape, on_device=False)
@@ -130,6 +148,25 @@ def view_of(value: Any, tensor: Tensor) -> ArrayView:
     pointer, read_only = interface["data"]
     view = _device_view(value, tensor, pointer or 0, dtype, shape, strides, interface.get("stream"))
     return view._replace(read_only=read_only)
+
+
+def _borrowed_view(value: Any, tensor: Tensor) -> ArrayView:
+    """DLPack's producer orders its work before a stream that it is told of, which the run then follows."""
+    kind, _ = value.__dlpack_device__()
+    if kind not in (dlpack.CPU, dlpack.PINNED, dlpack.CUDA, dlpack.MANAGED):
+        raise InputError(f"{tensor.name!r} is on a device that is neither the CPU nor an NVIDIA GPU")
+    on_device = kind in (dlpack.CUDA, dlpack.MANAGED)
+    try:
+        lent = dlpack.borrow(value, LEGACY_STREAM if on_device else None)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise InputError(f"{tensor.name!r} cannot be shared through DLPack", found=str(error)) from error
+
+    if on_device:
+        return _device_view(lent.capsule, tensor, lent.pointer, lent.dtype, lent.shape, lent.strides, LEGACY_STREAM)
+    array = _host_array(lent.on_host(), tensor)
+    return ArrayView(
+        array, array.ctypes.data, array.shape, on_device=False, read_only=array.ctypes.data != lent.pointer
+    )
 
 
 def _host_array(value: Any, tensor: Tensor) -> Array:

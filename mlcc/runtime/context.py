@@ -25,10 +25,12 @@ from mlcc.runtime.arrays import (
     stream_handle,
     view_of,
 )
+from mlcc.runtime.counters import Counters
 from mlcc.runtime.gpu import is_capturing
 from mlcc.runtime.library import Library
 from mlcc.runtime.memory import Allocation, MemoryPool
 from mlcc.runtime.repeats import RepeatedRun
+from mlcc.runtime.state import State
 from mlcc.runtime.tensors import Tensor
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -40,10 +42,12 @@ _MOST_REPLAYS = 200
 class Context:
     """The working memory of a run. Each of a model's contexts can run at the same time as the others."""
 
-    def __init__(self, library: Library, model: int, *, exact_memory: bool = False) -> None:
+    def __init__(
+        self, library: Library, model: int, *, exact_memory: bool = False, counters: Counters | None = None
+    ) -> None:
         """With `exact_memory`, each run's host arrays go to fresh device memory of just their size."""
         self._library, self._interface = library, library.interface
-        self._exact_memory = exact_memory
+        self._exact_memory, self._counters = exact_memory, counters
         self._handle = library.create("context_create", model)
         self._destroy = library.release_with(self, library.call, "context_destroy", self._handle)
         self._lock = threading.RLock()
@@ -53,9 +57,40 @@ class Context:
         self._output_shapes: dict[str, Shape] = {}
         self._repeated: RepeatedRun | None = None
         self._is_running = False  # The context's event marks the end of a run that nothing has waited for.
+        self._keeps_shapes = not library.state.dimensions  # A state's sizes change the shapes from run to run.
+
+    @property
+    def state(self) -> State:
+        """The tensors that `--state` has moved into the context."""
+        return State(self._library, self._handle, self._lock, self._settle)
+
+    def reset(self) -> None:
+        """Makes the state empty again, or zeros where its size is fixed."""
+        self.state.reset()
 
     def run(self, output_names: Sequence[str] | None, feeds: Feeds, *, stream: Any = None) -> list[Any]:
         """As `Model.run`."""
+        if not self._counters:  # `with` would double a small model's time.
+            return self._run(output_names, feeds, stream)
+        with self._counters.counting():
+            return self._run(output_names, feeds, stream)
+
+    def next_tokens(self, feeds: Feeds, *, temperature: float = 0, top_k: int = 0, top_p: float = 1) -> list[int]:
+        """Runs a language model on NumPy arrays, and gives one token for each row. The logits stay on the device.
+
+        A temperature of 0 takes the likeliest. Otherwise it draws, from the `top_k` likeliest if that is not 0, and of
+        those from the fewest that have the share `top_p` of the probability. `seed` makes the draws repeatable.
+        """
+        if not self._library.state.can_sample:
+            raise InputError("the model cannot sample", needed="a language model that was compiled with --state")
+        sampling = abi.Sampling(temperature, min(top_k, 2**31 - 1), top_p)
+        with self._lock, self._counters.counting() if self._counters else nullcontext():
+            inputs = self._prepare_from_host(feeds)
+            tokens = (ctypes.c_int64 * self._output_shapes[self._interface.logits][0])()
+            self._call_when_idle("next_tokens", self._input_pointers(inputs), sampling, tokens)
+        return list(tokens)
+
+    def _run(self, output_names: Sequence[str] | None, feeds: Feeds, stream: Any) -> list[Any]:
         with self._lock:
             if self._repeated and not self._is_running and (results := self._repeated.run(output_names, feeds)):
                 return results
@@ -72,7 +107,7 @@ class Context:
                 outputs = self._host_outputs(names)
                 self._call_when_idle("run", self._input_pointers(inputs), self._host_pointers(outputs))
                 outputs = self._cut_to_size(outputs)
-                if len(outputs) == len(names) and not self._library.has_bounded_outputs:
+                if len(outputs) == len(names) and self._keeps_shapes and not self._library.has_bounded_outputs:
                     shapes = {name: view.shape for name, view in inputs.items()}
                     self._repeated = RepeatedRun(self._library, self._handle, output_names, shapes, self._output_shapes)
         return [outputs[name] for name in names]
@@ -182,15 +217,20 @@ class Context:
         if not self._destroy.alive:
             raise InputError("the model, or this context of it, has been closed")
 
+    def _settle(self) -> None:
+        self._check_open()
+        self._wait()
+        self._sizes = self._repeated = None
+
     def _prepare(self, feeds: Feeds) -> dict[str, ArrayView]:
         """Checks the inputs, and sets the dimensions from their shapes."""
         self._check_open()
-        self._interface.check_feed_names(feeds)
+        self._interface.check_feed_names(feeds, self._library.state.tensors)
         inputs = {
             name: view_of(feeds[name], tensor) for name, tensor in self._interface.inputs.items() if name in feeds
         }
         sizes = self._interface.sizes_for({name: view.shape for name, view in inputs.items()})
-        if sizes != self._sizes:
+        if sizes != self._sizes or not self._keeps_shapes:
             self._set_sizes(sizes)
         self._check_shapes(inputs, self._interface.inputs, self._input_shapes)
         return inputs
@@ -198,7 +238,7 @@ class Context:
     def _prepare_from_host(self, feeds: Feeds) -> dict[str, ArrayView]:
         inputs = self._prepare(feeds)
         if any(view.on_device for view in inputs.values()):
-            raise InputError("measuring takes its inputs from the host", needed="NumPy arrays")
+            raise InputError("measuring and sampling take their inputs from the host", needed="NumPy arrays")
         return inputs
 
     def _set_sizes(self, sizes: dict[str, int]) -> None:
@@ -206,7 +246,8 @@ class Context:
         for name, value in sizes.items():
             self._library.call("set_dimension", self._handle, abi.c_text(name), value)
         self._input_shapes = self._read_shapes("input_shape", self._interface.inputs)
-        self._output_shapes = self._read_shapes("output_shape", self._interface.outputs)
+        function = "output_shape" if self._keeps_shapes else "output_bound"  # The first would be the last run's.
+        self._output_shapes = self._read_shapes(function, self._interface.outputs)
         self._sizes = sizes
 
     def _read_shapes(self, function: str, tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
@@ -234,8 +275,9 @@ class Context:
     ) -> None:
         for name, view in views.items():
             if view.shape != shapes[name]:
-                sizes = ", ".join(f"{dimension} = {value}" for dimension, value in (self._sizes or {}).items())
-                note = f" with {sizes}" if sizes else ""
+                sizes = [f"{dimension} = {value}" for dimension, value in (self._sizes or {}).items()]
+                sizes += [] if self._keeps_shapes else [f"a state of length {self.state.length}"]
+                note = f" with {', '.join(sizes)}" if sizes else ""
                 raise tensors[name].mismatch("shape", tensors[name].dtype, view.shape, note)
 
     # ---- Running ----
@@ -260,8 +302,9 @@ class Context:
         if any(view.on_device for view in (*inputs.values(), *results.values())):
             self._refuse_on_cpu()
         for name, view in results.items():
-            if view.owner is not given[name] or not view.owner.flags.writeable:
-                raise InputError(f"output {name!r} cannot be written in place", needed="a contiguous NumPy array")
+            is_lent = not isinstance(given[name], np.ndarray) and hasattr(given[name], "__dlpack__")
+            if view.read_only or not (is_lent or (view.owner is given[name] and view.owner.flags.writeable)):
+                raise InputError(f"output {name!r} cannot be written in place", needed="a contiguous array")
         self._enqueue(inputs, results, 0)
         return self._true_shapes()
 

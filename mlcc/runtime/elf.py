@@ -12,7 +12,8 @@ from mlcc.errors import DeviceError, InputError
 
 _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _MACHINES = {62: "x86_64", 183: "aarch64"}
-_DYNAMIC_SYMBOLS = 11  # A type of section.
+_DYNAMIC_SYMBOLS, _DEFINED_VERSIONS, _VERSIONS_OF_SYMBOLS = 11, 0x6FFFFFFD, 0x6FFFFFFF  # Types of section.
+_FUNCTIONS = (2, 10)  # Types of symbol: plain, and chosen on loading.
 
 
 def symbol_prefix(path: Path) -> str:
@@ -53,6 +54,37 @@ def has_section(path: Path, name: bytes) -> bool:
         return name in content[offset : offset + size].split(b"\0")
 
 
+def dynamic_names(path: Path) -> list[bytes]:
+    """All that the system's loader looks up: libraries, symbols and their versions."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return _dynamic_names(content).split(b"\0")
+
+
+def defined_functions(path: Path) -> list[tuple[str, str]]:
+    """The name and the version of each, in a library that has versions."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        names = _dynamic_names(content)
+        symbols, numbers, definitions = (
+            _section(content, x) for x in (_DYNAMIC_SYMBOLS, _VERSIONS_OF_SYMBOLS, _DEFINED_VERSIONS)
+        )
+
+    def name_at(offset: int) -> str:
+        return names[offset : names.index(0, offset)].decode()
+
+    versions = {}
+    while definitions:
+        number, to_name, to_next = struct.unpack_from("<4xH6xII", definitions)
+        versions[number] = name_at(*struct.unpack_from("<I", definitions, to_name))
+        definitions = definitions[to_next:] if to_next else b""
+
+    entries = zip(struct.iter_unpack("<IBxH16x", symbols), struct.iter_unpack("<H", numbers), strict=True)
+    return [
+        (name_at(name), versions[number & 0x7FFF])
+        for (name, kind, home), (number,) in entries
+        if home and kind & 15 in _FUNCTIONS
+    ]
+
+
 def _not_a_library(path: Path, evidence: str) -> InputError:
     message = f"{path} is not a library that mlcc wrote, or it is damaged"
     return InputError(message, found=evidence, hint="compile the model again")
@@ -70,11 +102,16 @@ def _stated_length(content: mmap.mmap) -> int:
     return int(max(ends))
 
 
-def _dynamic_names(content: mmap.mmap) -> bytes:
+def _section(content: mmap.mmap, wanted: int, *, linked: bool = False) -> bytes:
+    """The first of that type, or the one that it is `linked` to."""
     table, entry_bytes, count = struct.unpack_from("<40xQ10xHH", content)
     sections = [struct.unpack_from("<4xI16xQQI20x", content, table + index * entry_bytes) for index in range(count)]
-    for kind, _, _, strings in sections:
-        if kind == _DYNAMIC_SYMBOLS:
-            _, offset, size, _ = sections[strings]
-            return content[offset : offset + size]
+    for kind, offset, size, link in sections:
+        if kind == wanted:
+            start, length = sections[link][1:3] if linked else (offset, size)
+            return content[start : start + length]
     return b""
+
+
+def _dynamic_names(content: mmap.mmap) -> bytes:
+    return _section(content, _DYNAMIC_SYMBOLS, linked=True)

@@ -8,8 +8,10 @@ from functools import cache
 
 from mlcc.errors import DeviceError
 
+OLDEST_DRIVER = 580  # The first branch that has `_OLDEST_CUDA`.
 _OLDEST_CUDA = 13
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_POINTER_ORDINAL = 9
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,14 @@ def is_capturing(stream: int) -> bool:
     if driver is None or driver.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)):
         return False
     return status.value != 0
+
+
+def ordinal_of(pointer: int) -> int:
+    """The number of the GPU whose memory this is. An empty array has none, and counts as the first's."""
+    driver, ordinal = _loaded_driver(), ctypes.c_int()
+    if driver and pointer:
+        driver.cuPointerGetAttribute(ctypes.byref(ordinal), _POINTER_ORDINAL, ctypes.c_uint64(pointer))
+    return ordinal.value
 
 
 def has_gpu() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 import os
@@ -15,7 +16,7 @@ from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
 from mlcc.runtime.cpu import CPU_TARGETS
 from mlcc.runtime.elf import check_machine, symbol_prefix
-from mlcc.runtime.tensors import ModelInterface
+from mlcc.runtime.tensors import ModelInterface, StateInterface
 
 _NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
 
@@ -51,8 +52,30 @@ class Library:
 
         self.has_bounded_outputs = bool(self._functions["has_bounded_outputs"]())
         self.interface = ModelInterface.read(self._functions["info"]().contents)
-        self.is_for_cpu = self.interface.target in CPU_TARGETS
+        self.state = self._read_state()
         self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
+        self.can_choose = hasattr(self._native, f"{self._prefix}_model_create_for")
+        self._whole: Library | None = None
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.interface.target in CPU_TARGETS
+
+    def as_used_by(self, model: int) -> Library:
+        """A library of several targets, with the interface of the one that a model took."""
+        if "," not in self.interface.target:
+            return self
+        view = copy.copy(self)
+        view._whole = self
+        view.interface = ModelInterface.read(
+            self._function("model_info", ctypes.POINTER(abi.ModelInfo), (ctypes.c_void_p,))(model).contents
+        )
+        return view
+
+    def _read_state(self) -> StateInterface:
+        if not hasattr(self._native, f"{self._prefix}_state_info"):
+            return StateInterface.read(abi.StateInfo(most_length=-1))
+        return StateInterface.read(self._function("state_info", ctypes.POINTER(abi.StateInfo), ())().contents)
 
     def _function(self, name: str, result: Any, parameters: tuple[Any, ...]) -> Any:
         function = self._native[f"{self._prefix}_{name}"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import threading
@@ -14,13 +13,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlcc.errors import DeviceError, InputError
+from mlcc.runtime import abi
 from mlcc.runtime.context import Context, Feeds
+from mlcc.runtime.counters import Counters
 from mlcc.runtime.cpu import CPU_SECTION, CPU_TARGETS
 from mlcc.runtime.elf import has_section
 from mlcc.runtime.library import open_library
-from mlcc.runtime.tensors import Dimension, Tensor
-
-_COUNTERS = ("launches", "tensor_core_macs", "wgmma_macs")
+from mlcc.runtime.members import find_member, is_target
+from mlcc.runtime.state import State
+from mlcc.runtime.tensors import Dimension, StateInterface, Tensor
 
 
 class Model:
@@ -33,27 +34,42 @@ class Model:
         folder: Path | None = None,
         strict: bool = False,
         threads: int | None = None,
+        target: str | None = None,
+        weights: str | os.PathLike[str] | None = None,
     ) -> None:
         """Loads a library, whether built for a GPU, a CPU or the emulator. `threads` matters only on a CPU.
 
         `folder` holds a large model's weights file, if that is not beside the library. `strict` suits the strict
         emulator: each run gets fresh memory of just the right size, so that a stray or missing store shows.
+        For `target` and `weights`, see `mlcc.load`.
         """
         if threads is not None and (not isinstance(threads, Integral) or not 0 <= threads < 2**31):
             raise InputError(f"threads is {threads!r}", needed="a positive integer, or None for the default")
         self._library = open_library(Path(library))
-        self._interface = self._library.interface
         self._strict = strict
         if self.is_emulated:
             self._library.emulator_function("clear_fault")()
 
-        self._handle = self._library.create("model_create_from", os.fsencode(folder) if folder else None)
+        self._handle = self._create(folder, target, weights)
+        self._library = self._library.as_used_by(self._handle)
+        self._interface = self._library.interface
         self._destroy = self._library.release_with(self, self._library.call, "model_destroy", self._handle)
         self._library.call("model_set_threads", self._handle, int(threads or 0))
         self._lock = threading.Lock()
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+        self._counters = Counters(self._library) if self.is_emulated else None
         self._idle = [self.context()]
-        self._counters = dict.fromkeys(_COUNTERS, 0)
+        self._keeper = self._idle[0] if self._library.state.tensors else None
+
+    def _create(self, folder: Path | None, target: str | None, weights: str | os.PathLike[str] | None) -> int:
+        if not self._library.can_choose and is_target(self._library.interface.target, target):
+            target = None
+        if not target and not weights:
+            return self._library.create("model_create_from", os.fsencode(folder) if folder else None)
+        if not self._library.can_choose:
+            raise InputError("the library is too old to take another target or other weights", hint="compile it again")
+        name = abi.c_text(target.strip().lower()) if target else None
+        return self._library.create("model_create_for", name, os.fsencode(find_weights(weights)) if weights else None)
 
     # ---- What it is ----
 
@@ -63,6 +79,7 @@ class Model:
 
     @property
     def target(self) -> str:
+        """Of a library's several, the one that runs this model."""
         return self._interface.target
 
     @property
@@ -88,6 +105,16 @@ class Model:
         """The sizes that may vary between runs. Each run takes them from its inputs' shapes."""
         return list(self._interface.dimensions.values())
 
+    @property
+    def state_interface(self) -> StateInterface:
+        """What each context keeps, if the model was compiled with `--state`."""
+        return self._library.state
+
+    @property
+    def vocabulary(self) -> int:
+        """The tokens of a model that can sample."""
+        return int(self._interface.outputs[self._interface.logits].shape[-1])
+
     # ---- Running ----
 
     def run(self, output_names: Sequence[str] | None, feeds: Feeds, *, stream: Any = None) -> list[Any]:
@@ -99,29 +126,38 @@ class Model:
         """
         context = self._take_context()  # Not by `with`, which would double a small model's time.
         try:
-            if not self._library.is_emulated:
-                return context.run(output_names, feeds, stream=stream)
-            before = self._emulator_totals()
-            outputs = context.run(output_names, feeds, stream=stream)
-            self._counters = {name: total - before[name] for name, total in self._emulator_totals().items()}
-            return outputs
+            return context.run(output_names, feeds, stream=stream)
         finally:
-            self._idle.append(context)
+            self._give_back(context)
+
+    @property
+    def state(self) -> State:
+        """That of the one context which `run` uses, in a model with state. Others come from `context`."""
+        with self._borrowed_context() as context:
+            return context.state
+
+    def reset(self) -> None:
+        """Makes that state empty again."""
+        self.state.reset()
 
     def context(self) -> Context:
         """New working memory, for a thread or a stream of the caller's own."""
         with self._lock:
             if not self._destroy.alive:
                 raise InputError("the model has been closed")
-            context = Context(self._library, self._handle, exact_memory=self._strict)
+            context = Context(self._library, self._handle, exact_memory=self._strict, counters=self._counters)
             self._contexts.add(context)
             return context
 
     def _take_context(self) -> Context:
         try:
-            return self._idle.pop()  # Atomic. The one used last has the graphs and staging memory.
+            return self._keeper or self._idle.pop()  # Atomic. The one used last has the graphs and staging memory.
         except IndexError:
             return self.context()
+
+    def _give_back(self, context: Context) -> None:
+        if context is not self._keeper:
+            self._idle.append(context)
 
     @contextmanager
     def _borrowed_context(self) -> Iterator[Context]:
@@ -129,7 +165,7 @@ class Model:
         try:
             yield context
         finally:
-            self._idle.append(context)
+            self._give_back(context)
 
     def close(self) -> None:
         """Frees the GPU memory of the model and its contexts, once their runs have finished."""
@@ -172,14 +208,16 @@ class Model:
 
     def counters(self) -> dict[str, int]:
         """What an emulated model's last `run` executed: `launches`, `tensor_core_macs`, and of those `wgmma_macs`."""
-        if not self.is_emulated:
-            raise InputError("only an emulated model counts what it executes")
-        return dict(self._counters)
+        return dict(self._emulator_counters().last)
 
-    def _emulator_totals(self) -> dict[str, int]:
-        totals = (ctypes.c_uint64 * len(_COUNTERS))()
-        self._library.emulator_function("counters")(totals)
-        return dict(zip(_COUNTERS, totals, strict=True))
+    def written_bytes(self) -> int:
+        """How many the kernels of the last run stored in the GPU's memory. Only the strict emulator sees that."""
+        return self._emulator_counters().written_bytes
+
+    def _emulator_counters(self) -> Counters:
+        if not self._counters:
+            raise InputError("only an emulated model counts what it executes")
+        return self._counters
 
 
 def find_library(location: str | os.PathLike[str]) -> Path:
@@ -200,6 +238,17 @@ def find_library(location: str | os.PathLike[str]) -> Path:
     return libraries[0]
 
 
+def find_weights(location: str | os.PathLike[str]) -> Path:
+    """The weights file at `location`, which is the file itself or a build's folder."""
+    path = Path(location)
+    try:
+        return (
+            path / str(json.loads((path / "manifest.json").read_bytes())["weights"]["file"]) if path.is_dir() else path
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} holds no weights", needed="a folder that `mlcc refit` wrote") from error
+
+
 def is_for_cpu(location: str | os.PathLike[str]) -> bool:
     """Whether the folder or the library is a build for a CPU. It loads nothing."""
     path = Path(location)
@@ -217,15 +266,18 @@ def load(
     emulate: bool = False,
     build: Callable[[Path], Path] | None = None,
     threads: int | None = None,
+    target: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads the folder that `mlcc compile` wrote, or its library alone.
 
     Emulating takes a compiler, which this package does not import: `build` turns the model's folder into the path of
     an emulated library. `mlcc.load` supplies it. A library for a CPU runs natively in any case.
     """
-    if not emulate or is_for_cpu(location):
-        return Model(find_library(location), threads=threads)
+    member = find_member(Path(location), target) if emulate else Path(location)
+    if not emulate or is_for_cpu(member):
+        return Model(find_library(location), threads=threads, target=target, weights=weights)
     if build is None:
         raise InputError("mlcc.runtime cannot build an emulated library", hint="use mlcc.load(folder, emulate=True)")
     folder = Path(location).parent if Path(location).is_file() else Path(location)
-    return Model(build(folder), folder=folder)
+    return Model(build(member if member.is_dir() else folder), folder=folder, weights=weights)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,9 +76,16 @@ class ModelInterface:
             info.launch_count,
         )
 
-    def check_feed_names(self, feeds: Mapping[str, object]) -> None:
+    @property
+    def logits(self) -> str:
+        """The output that a language model samples from."""
+        return "logits" if len(self.outputs) != 1 else next(iter(self.outputs))
+
+    def check_feed_names(self, feeds: Mapping[str, object], state: Container[str] = ()) -> None:
         if not isinstance(feeds, Mapping):
             raise InputError("the inputs must be a dict of arrays by name", found=type(feeds).__name__)
+        if kept := [name for name in feeds if name in state]:
+            raise InputError(f"{kept[0]!r} is state, so it is no input", hint="set it with context.state.write")
         _check_known("input", list(feeds), self.inputs)
         if missing := [name for name, tensor in self.inputs.items() if name not in feeds and not tensor.optional]:
             raise InputError(f"no value was given for input {_listed(missing)}", found=_listed(list(feeds)))
@@ -98,6 +105,27 @@ class ModelInterface:
                 if isinstance(declared, str) and declared in self.dimensions:
                     sizes.setdefault(declared, extent)
         return {name: sizes.get(name, dimension.usual) for name, dimension in self.dimensions.items()}
+
+
+@dataclass(frozen=True)
+class StateInterface:
+    """What each context keeps: tensors by their inputs' names, and the sizes that only those have."""
+
+    tensors: Mapping[str, Tensor]
+    dimensions: Mapping[str, Dimension]
+    most_length: int | None  # Of a sequence that is sure to fit.
+    pads_in_front: bool  # Whether a batch's shorter rows end where its longest does.
+    can_sample: bool
+
+    @staticmethod
+    def read(info: abi.StateInfo) -> StateInterface:
+        return StateInterface(
+            {tensor.name: tensor for tensor in map(Tensor.read, info.tensors[: info.tensor_count])},
+            {dimension.name: dimension for dimension in map(Dimension.read, info.sizes[: info.size_count])},
+            None if info.most_length < 0 else info.most_length,
+            bool(info.pads_in_front),
+            bool(info.can_sample),
+        )
 
 
 def _check_known(role: str, names: Sequence[str], known: Mapping[str, Tensor]) -> None:

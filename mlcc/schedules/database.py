@@ -88,10 +88,12 @@ class Database:
         race = self.own.latest_race(plan) or self.shipped.latest_race(plan)
         return race is not None and race.megakernel_won
 
-    def warn_of_unused_files(self, tasks: Sequence[Task]) -> None:
+    def warn_of_unused_files(self, tasks: Sequence[Task], *, of_other_targets: bool = True) -> None:
         """A file that says nothing of any of a model's tasks was tuned for something else."""
         for path, lines in self.files.items():
             index = RecordIndex(lines, self.backend.target)
+            if not index.records and not of_other_targets:
+                continue
             if tasks and not any(index.about(task.key) or index.lookalikes(task) for task in tasks):
                 targets = sorted({line.target for line in lines})
                 cause = "tune with the same model, target, precision and sizes"

@@ -27,7 +27,7 @@ def estimate(task: Task, schedule: Schedule, backend: Backend) -> float:
 
 @lru_cache(_CACHED_TASKS)
 def estimates(task: Task, backend: Backend) -> Mapping[Schedule, float]:
-    """Every legal schedule with its template's estimate, the fastest first."""
+    """Every legal schedule with its template's estimate, the best first."""
     schedules = [
         Schedule(template.name, knobs)
         for template in backend.templates_for(task.problem)
@@ -36,7 +36,14 @@ def estimates(task: Task, backend: Backend) -> Mapping[Schedule, float]:
     if not schedules:
         raise InternalError(f"no template solves {task.description} on {backend.target}")
     times = {schedule: estimate(task, schedule, backend) for schedule in schedules}
-    return dict(sorted(times.items(), key=lambda pair: pair[1]))
+    return by_promise(times, backend)
+
+
+def by_promise(times: Mapping[Schedule, float], backend: Backend) -> dict[Schedule, float]:
+    """Predicted times in their order, with the templates' handicaps."""
+    return dict(
+        sorted(times.items(), key=lambda pair: (pair[1] * backend.templates[pair[0].template].handicap, pair[1]))
+    )
 
 
 def ranked(task: Task, database: Database, plan: str = "") -> list[Candidate]:

@@ -128,7 +128,10 @@ def read_records(path: Path, backend: Backend, *, warn: bool = True) -> list[Rec
         text = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the tuning records {path}: {error.strerror}", hint="run mlcc tune") from error
+    return parse_records(text, path, backend, warn=warn)
 
+
+def parse_records(text: bytes, path: Path, backend: Backend, *, warn: bool) -> list[Record | Race]:
     # Editors add byte order marks, and concatenating puts them at the start of any line.
     lines = [line.removeprefix(BOM_UTF8).strip() for line in text.splitlines()]
 
@@ -139,7 +142,10 @@ def read_records(path: Path, backend: Backend, *, warn: bool = True) -> list[Rec
         try:
             records.append(_parse_line(line, backend))
         except _Stale:
-            skipped["stale"].append(number)
+            if (
+                json.loads(line).get("target", backend.target) == backend.target
+            ):  # Another's templates are unknown here.
+                skipped["stale"].append(number)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             skipped["torn"].append(number)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
@@ -18,11 +18,14 @@ from mlcc.schedules.ranking import bad_schedules, ranked
 from mlcc.schedules.tasks import Task, plan_key, tasks_of
 from mlcc.schedules.tying import tie_tables
 from mlcc.targets.executable import Candidate, Chooser, Executable, Launch, Variant
-from mlcc.targets.template import KernelCode
+from mlcc.targets.template import KernelCode, Schedule
 
 log = logging.getLogger("mlcc")
 
 Variants: TypeAlias = tuple[Variant, ...]
+Schedules: TypeAlias = Mapping[
+    str, Sequence[tuple[int, Schedule]]
+]  # By the task's key: each variant's, with its limit.
 
 _MOST_REPLACEMENTS = 8  # That are compiled for a schedule that spills.
 _KERNELS_PER_MESSAGE = 4
@@ -36,11 +39,16 @@ def schedule_plan(
     buckets: bool = True,
     choose: Chooser | None = None,
     vet: Vetting = Vetting.NONE,
+    has_cache: bool = False,
+    handicaps: bool = True,
+    earlier: Schedules | None = None,
 ) -> Executable:
     """A launch for each kernel, or one `megakernel`; None leaves that to the records.
 
     With `choose`, which overrides the ranking, or no `buckets`, a launch has one variant. Of those that are
     vetted, one that spills gives way to another: templates estimate their registers, but only the compiler knows.
+    Without `handicaps`, a template that has one takes a kernel if it is predicted to be faster.
+    With `earlier` ones nothing is ranked, and a task that they lack is a `LookupError`.
     """
     tasks = tasks_of(plan)
     key = plan_key(tasks)
@@ -49,12 +57,32 @@ def schedule_plan(
     if megakernel and plan.kernels:
         return database.backend.schedule_megakernel(plan, partial(_usable, database), choose)
 
-    bucketed = worth_variants(tasks, database, key) if buckets and not choose else set()
-    chosen = {task.problem: _variants(task, database, key, task in bucketed, choose) for task in dict.fromkeys(tasks)}
+    if earlier is None:
+        bucketed = worth_variants(tasks, database, key) if buckets and not choose else set()
+        choose = choose or (None if handicaps else partial(_regardless_of_handicaps, database, key))
+        chosen = {x.problem: _variants(x, database, key, x in bucketed, choose) for x in dict.fromkeys(tasks)}
+    else:
+        chosen = {x.problem: _repeated(x.problem, earlier[x.key], database) for x in dict.fromkeys(tasks)}
     if vet is not Vetting.NONE:
         chosen = _without_spills(plan, chosen, database, vet)
     launches = (Launch(kernel, work_dimension(kernel.problem), chosen[kernel.problem]) for kernel in plan.kernels)
-    return Executable(plan, tie_tables(list(launches), database.backend))
+    return Executable(plan, tie_tables(list(launches), database.backend, has_cache=has_cache))
+
+
+def schedules_of(executable: Executable) -> Schedules:
+    pairs = zip(tasks_of(executable.plan), executable.launches, strict=True)
+    return {task.key: [(variant.limit, variant.schedule) for variant in launch.variants] for task, launch in pairs}
+
+
+def _repeated(problem: Problem, schedules: Sequence[tuple[int, Schedule]], database: Database) -> Variants:
+    return tuple(_generated(problem, Candidate(schedule, 0), limit, database) for limit, schedule in schedules)
+
+
+def _regardless_of_handicaps(database: Database, plan: str, problem: Problem, _: Sequence[Schedule]) -> Schedule:
+    first, *others = ranked(Task.of(problem), database, plan)
+    bad, templates = bad_schedules(Task.of(problem), database), database.backend.templates
+    held_back = [x for x in others if templates[x.schedule.template].handicap > 1 and x.schedule not in bad]
+    return min([first, *held_back], key=lambda candidate: candidate.time_us).schedule
 
 
 def _usable(database: Database, problem: Problem) -> list[Candidate]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from mlcc.errors import DeviceError
 from mlcc.schedules.database import Database
 from mlcc.schedules.races import Race
-from mlcc.schedules.ranking import ranked
+from mlcc.schedules.ranking import by_promise, ranked
 from mlcc.schedules.records import Choice, Record, append_records
 from mlcc.targets.backend import Backend
 from mlcc.targets.measuring import Build, Builder, Status
@@ -111,7 +111,7 @@ def _predict(session: Session, path: Path, database: Database) -> None:
     model = CostModel([*read_experience(backend), *(example for space in spaces for example in space.examples())])
 
     for space in spaces:
-        schedule, time_us = next(iter(space.predictions(model).items()))
+        schedule, time_us = next(iter(by_promise(space.predictions(model), backend).items()))
         record = Record.of(space.task, backend, schedule, Status.PREDICTED, float(f"{time_us:.5g}"))
         if record not in database.own.about(space.task.key):
             append_records(path, [record])

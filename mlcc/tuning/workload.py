@@ -9,10 +9,14 @@ from functools import cached_property
 
 from mlcc.compiler import Program, lower
 from mlcc.costing import Costing
+from mlcc.crossing import may_cross, plan_across_layers
 from mlcc.ir import DType, Graph
 from mlcc.ir import index as ix
 from mlcc.options import Options
+from mlcc.passes.pipeline import group_kernels
 from mlcc.plan.kernels import Buffer, Home, Plan
+from mlcc.plan.lowering import make_plan
+from mlcc.problems import CustomProblem
 from mlcc.schedules.database import Database
 from mlcc.schedules.ranking import estimates
 from mlcc.schedules.tasks import Task, plan_key, tasks_of
@@ -37,7 +41,7 @@ class TracedBuffer:
 
 @dataclass(frozen=True)
 class TracedLaunch:
-    """`time_us` is what the compiler expected of it, or 0 if it has nothing to do at the usual sizes."""
+    """`time_us` is what the compiler expected of it, or 0 if it has nothing to do at the usual sizes or to tune."""
 
     name: str
     task: Task
@@ -77,10 +81,16 @@ class Workload:
 
 
 def workload_of(name: str, graph: Graph, options: Options, database: Database) -> Workload:
-    """The model as `compile` would build it with these records, with what the graph search would like measured."""
+    """The model as `compile` would build it with these records, with the other forms that it would like measured."""
     options = replace(options, megakernel=False)  # Schedules are tuned as launches of their own.
     program = lower(graph, options, database)
-    return Workload.of(name, program, database.backend, map(Costing(options, database).plan, program.alternatives))
+    costing = Costing(options, database, program.regimes)
+    backend, alternatives = database.backend, list(map(costing.plan, program.alternatives))
+    if may_cross(options, backend) and not options.fuse_layers:
+        for block in program.unfused:
+            alternatives += [make_plan(group_kernels(block, options, backend), backend)]
+            alternatives += [plan_across_layers(block, options, backend)]
+    return Workload.of(name, program, backend, alternatives)
 
 
 def _estimates(plan: Plan, backend: Backend) -> list[float]:
@@ -101,7 +111,8 @@ def _trace(plan: Plan, times_us: Sequence[float], backend: Backend) -> tuple[Tra
 
     prefetches = backend.plan_prefetches(plan.kernels)
     launches = []
-    for position, (kernel, task, time_us) in enumerate(zip(plan.kernels, tasks_of(plan), times_us, strict=True)):
+    for position, (kernel, task, expected_us) in enumerate(zip(plan.kernels, tasks_of(plan), times_us, strict=True)):
+        time_us = 0.0 if isinstance(task.problem, CustomProblem) else expected_us
         buffers, prefetch = tuple(map(trace_buffer, kernel.buffers)), prefetches.get(position)
         launches.append(TracedLaunch(kernel.name, task, buffers, kernel.overlaps_previous, time_us, prefetch))
     return tuple(launches)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlcc.description import Json
 from mlcc.description.domains import LEAST_KEPT_SHARE, Domain
+from mlcc.description.reading import file_inputs, state_of
 from mlcc.description.stored import read_manifest
 from mlcc.files import read_arrays
 from mlcc.ir import Array, DType
@@ -28,13 +29,27 @@ def feeds_for(build: Path, path: Path | None) -> dict[str, Array]:
 
 
 def seeded_feeds(manifest: Json) -> dict[str, Array]:
-    """The required inputs at their usual sizes, drawn from the domains that the manifest gives."""
+    """The required inputs and any state, at their usual sizes, drawn from the domains that the manifest gives."""
     random = np.random.default_rng(SEED)
     return {
         port["name"]: draw(_stated_domain(port), DType(port["dtype"]), tuple(port["usual_shape"]), random)
-        for port in manifest["inputs"]
+        for port in file_inputs(manifest)
         if not port["optional"]
     }
+
+
+def with_first_state(feeds: dict[str, Array], manifest: Json) -> dict[str, Array]:
+    """The feeds, and what a new context has for any state that they lack: nothing, or zeros."""
+    sizes = {size["name"]: 0 for size in (manifest.get("state") or {}).get("sizes", ())}
+    for port in (port for port in file_inputs(manifest) if port["name"] in feeds):
+        sizes |= {
+            dim: n for dim, n in zip(port["shape"], feeds[port["name"]].shape, strict=False) if isinstance(dim, str)
+        }
+    first = {
+        x["name"]: np.zeros([sizes.get(*pair) for pair in zip(x["shape"], x["usual_shape"], strict=True)], x["dtype"])
+        for x in state_of(manifest)
+    }
+    return first | feeds
 
 
 def _stated_domain(port: Json) -> Domain:

@@ -7,7 +7,7 @@ an output. Each is compared with what the interpreter gives for the same node wh
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ import numpy as np
 
 from mlcc.building import analyse, write_build
 from mlcc.description import Json
-from mlcc.flags import parse_options
+from mlcc.flags import stored_options
 from mlcc.ir import Array, Graph, Node, ops
 from mlcc.ir.blocks import Block, Partition
 from mlcc.ir.interpreter import Machine, implied_sizes
@@ -57,12 +57,14 @@ class KernelCheck:
         return self.comparison.passed and not self.overflows
 
 
-def check_kernels(model: Path, verification: Verification) -> list[KernelCheck]:
+def check_kernels(model: Path, verification: Verification, plugins: Sequence[Path] = ()) -> list[KernelCheck]:
     """A check for each tensor between kernels, in launch order, on the inputs that were verified."""
     manifest, feeds = verification.manifest, verification.feeds
-    options = parse_options(manifest["precision"], manifest["flags"])
+    options = stored_options(manifest, plugins)
     analysis = analyse(model, manifest["name"], options, find_backend(manifest["target"]), expose=True)
-    if _fused_nodes(analysis.manifest) != _fused_nodes(manifest):
+    if manifest.get("state") or manifest.get("usual_plan"):
+        log.warning("the kernels below are those of one plan with no state, whose tensors can all be seen")
+    elif _fused_nodes(analysis.manifest) != _fused_nodes(manifest):
         log.warning("%s now compiles to other kernels than the build has; the numbers below are the new ones'", model)
 
     with TemporaryDirectory(prefix="mlcc-") as scratch:

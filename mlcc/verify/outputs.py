@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from mlcc.description import Json
+from mlcc.description.reading import file_inputs, file_outputs
 from mlcc.description.stored import read_manifest
-from mlcc.errors import InputError
+from mlcc.errors import DeviceError, InputError
+from mlcc.flags import stored_options
+from mlcc.importer import import_model
 from mlcc.ir import Array, DType
 from mlcc.options import Precision
+from mlcc.runtime.cpu import CPU_TARGETS
+from mlcc.runtime.members import find_member, find_members
+from mlcc.targets.backend import find_backend
 from mlcc.verify.comparison import BOUNDS, HALF_PRECISIONS, Comparison, compare
-from mlcc.verify.inputs import feeds_for
+from mlcc.verify.gradients import GradientReference
+from mlcc.verify.inputs import feeds_for, with_first_state
+from mlcc.verify.plugged import PluggedReference, open_reference
 from mlcc.verify.quantised import MARGIN, USUAL_SHARE, quantisation_spread
 from mlcc.verify.randomness import compare_random_outputs
 from mlcc.verify.reference import Reference, compiled_part
@@ -43,28 +51,38 @@ class Verification:
         return [name for name, comparison in self.comparisons.items() if not comparison.passed]
 
 
-def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bool = False) -> Verification:
+def verify(
+    model: Path,
+    folder: Path,
+    inputs: Path | None = None,
+    *,
+    emulate: bool = False,
+    target: str | None = None,
+    plugins: Sequence[Path] = (),
+) -> Verification:
     """Runs the build in `folder` and the file that it came from on the same inputs: those given, or seeded ones.
 
     The result is that of the first trial that fails, or else of the first trial.
     """
-    manifest = read_manifest(folder)
-    feeds = feeds_for(folder, inputs) if inputs else None
+    manifest = read_manifest(find_member(folder, target))
+    feeds = with_first_state(feeds_for(folder, inputs), manifest) if inputs else None
     log.info("loading %s into onnxruntime", model)
     part = compiled_part(model, manifest)
-    reference = Reference(model, part.SerializeToString() if part else None)
+    reference = open_reference(model, part, plugins)
+    if (options := stored_options(manifest, plugins)).gradient_of is not None:
+        reference = GradientReference(reference, import_model(model, options).graph)
     _check_same_interface(reference, manifest, f"{folder} was not compiled from {model}")
 
-    with load_build(folder, emulate=emulate) as build:
+    with load_build(folder, emulate=emulate, target=manifest["target"]) as build:
         if feeds is not None:
-            run = run_model(build, feeds)  # First, since its errors say more about wrong inputs.
+            run = run_model(build, feeds, manifest)  # First, since its errors say more about wrong inputs.
             return judge(model, manifest, Trial(feeds, reference.run(feeds)), run, reference)
 
         log.warning("these inputs are seeded; real ones are a better test, so pass some with --inputs IN.npz")
         passed: list[Verification] = []
-        for trial in seeded_trials(model, manifest, reference):
+        for trial in seeded_trials(model, manifest, reference, plugins):
             try:
-                run = run_model(build, trial.feeds)
+                run = run_model(build, trial.feeds, manifest)
             except InputError as refusal:
                 if not manifest.get("waits"):
                     raise
@@ -81,6 +99,23 @@ def verify(model: Path, folder: Path, inputs: Path | None = None, *, emulate: bo
     return replace(passed[0], also_passed=tuple(later.sizes for later in passed[1:]))
 
 
+def targets_to_verify(folder: Path, wanted: str | None) -> list[str | None]:
+    """Any GPU's code can be emulated, but a processor's runs only where its instructions do."""
+    members = find_members(folder, wanted)
+    if len(members) < 2:
+        return [wanted]
+
+    targets: list[str | None] = []
+    for target in members:
+        try:
+            if target in CPU_TARGETS:
+                find_backend(target).check_device()
+            targets.append(target)
+        except DeviceError:
+            log.warning("%s is not verified, since this processor cannot run it", target)
+    return targets or [wanted]
+
+
 def judge(
     model: Path, manifest: Json, trial: Trial, run: RunResult, reference: Reference | None = None
 ) -> Verification:
@@ -88,13 +123,15 @@ def judge(
     expected = trial.expected
     comparisons = {
         port["name"]: compare(run.outputs[port["name"]], expected[port["name"]], bound_of(port, manifest))
-        for port in manifest["outputs"]
+        for port in file_outputs(manifest)
     }
 
     if reference and manifest.get("random"):
         comparisons |= compare_random_outputs(reference, trial.feeds, expected, run.outputs, comparisons)
 
-    if not all(comparison.passed for comparison in comparisons.values()):
+    if not all(comparison.passed for comparison in comparisons.values()) and not isinstance(
+        reference, PluggedReference
+    ):
         noise = BOUNDS[Precision(manifest["precision"])] * USUAL_SHARE
         spreads = quantisation_spread(model, trial.feeds, expected, noise, compiled_part(model, manifest))
         for name, spread in spreads.items():
@@ -137,8 +174,8 @@ def bound_of(port: Json, manifest: Json) -> float:
 
 
 def _check_same_interface(reference: Reference, manifest: Json, message: str) -> None:
-    required = [port["name"] for port in manifest["inputs"] if not port["optional"]]
-    inputs, outputs = ([port["name"] for port in manifest[key]] for key in ("inputs", "outputs"))
+    required = [port["name"] for port in file_inputs(manifest) if not port["optional"]]
+    inputs, outputs = ([port["name"] for port in ports(manifest)] for ports in (file_inputs, file_outputs))
     if not set(reference.inputs) <= set(inputs) or set(reference.outputs) != set(outputs):
         raise InputError(
             message,

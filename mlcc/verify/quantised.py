@@ -3,6 +3,7 @@
 Quantising is a step function. A value within rounding error of a step may land on either side, the whole step then
 moves other values across theirs, and a deep model ends as far from the reference as its quantisation noise. So the
 bound is measured: it is how far onnxruntime's own outputs move when what it quantises is changed by rounding noise.
+Where the file only permits quantising, as MatMulNBits' `accuracy_level` does, it is how far they move without it.
 """
 
 from __future__ import annotations
@@ -62,6 +63,10 @@ def _add_noise(graph: onnx.GraphProto, outer: set[str], noise: float, opset: int
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _add_noise(attribute.g, given, noise, opset, numbers)
+        for attribute in node.attribute if node.op_type == "MatMulNBits" else ():
+            if attribute.name == "accuracy_level" and attribute.i > 1:  # A build may take that leave, or not.
+                attribute.i = 1
+                next(numbers)
         if node.op_type in _QUANTISERS and node.input[0] not in given:
             added = _noisy_copy(node.input[0], noise, opset, next(numbers))
             node.input[0] = added[-1].output[0]

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlcc.api import load
+from mlcc.description import Json
 from mlcc.description.integrity import check_library, check_weights
+from mlcc.description.reading import state_of
 from mlcc.description.stored import build_folder, read_manifest
 from mlcc.errors import DeviceError
-from mlcc.ir import Array
+from mlcc.ir import Array, DType
 from mlcc.runtime import Model, find_gpu, is_for_cpu
+from mlcc.runtime.cpu import CPU_TARGETS
+from mlcc.runtime.members import find_member, find_members
 
 log = logging.getLogger("mlcc")
 
@@ -29,35 +33,57 @@ class RunResult:
         return self.counters is not None
 
 
-def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool) -> RunResult:
+def run_build(folder: Path, feeds: Mapping[str, Array], *, emulate: bool, target: str | None = None) -> RunResult:
     """Loads a build as `load_build` does, and runs it once."""
-    with load_build(folder, emulate=emulate) as model:
-        return run_model(model, feeds)
+    with load_build(folder, emulate=emulate, target=target) as model:
+        return run_model(model, feeds, read_manifest(folder) if model.state_interface.tensors else {})
 
 
-def load_build(location: Path, *, emulate: bool) -> Model:
+def load_build(location: Path, *, emulate: bool, threads: int | None = None, target: str | None = None) -> Model:
     """Loads a build whose files are sound: onto its device, or the emulator if that is asked for or needed."""
-    emulate = not is_for_cpu(location) and (emulate or _lacks_gpu())
+    members = find_members(location, target)
+    has_cpu = any(name in CPU_TARGETS for name in members)
+    is_named_gpu = bool(target) and len(members) == 1 and len(find_members(location)) > 1
+    needed_gpu = next(iter(members)) if is_named_gpu else None
+    emulate = not is_for_cpu(find_member(location, target)) and (emulate or (not has_cpu and _lacks_gpu(needed_gpu)))
     if emulate:
         folder, manifest = build_folder(location), read_manifest(location)
         check_weights(folder, manifest)  # First, since the library is compared with them.
         check_library(folder, manifest)
         log.info("building the model for the emulator")
-    elif is_for_cpu(location) and location.is_dir():  # Damaged code would run in this very process.
+    elif has_cpu and location.is_dir():  # Damaged code would run in this very process.
         check_library(location, read_manifest(location))
-    return load(location, emulate)
+
+    model = load(location, emulate, threads=threads, target=target)
+    if len(members) > 1:
+        log.info("of the library's targets, %s is used", model.target)
+    return model
 
 
-def run_model(model: Model, feeds: Mapping[str, Array]) -> RunResult:
+def run_model(model: Model, feeds: Mapping[str, Array], manifest: Json) -> RunResult:
+    """As the file would run: the state starts as any feeds of its names, and is among the outputs."""
     log.info("running on the %s", "emulator" if model.is_emulated else "CPU" if model.is_for_cpu else "GPU")
-    outputs = dict(zip((tensor.name for tensor in model.get_outputs()), model.run(None, feeds), strict=True))
+    results = model.run(None, set_state(model, feeds))
+    outputs = dict(zip((tensor.name for tensor in model.get_outputs()), results, strict=True))
+    state = model.state.read()
+    outputs |= {x["output"]: state[x["name"]].astype(DType(x["dtype"]).numpy) for x in state_of(manifest)}
     return RunResult(outputs, model.counters() if model.is_emulated else None)
 
 
-def _lacks_gpu() -> bool:
+def set_state(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Resets the model's state and writes any that is among the feeds. Returns the rest of them."""
+    state = model.state_interface.tensors
+    model.reset()
+    model.state.write({name: array for name, array in feeds.items() if name in state})
+    return {name: array for name, array in feeds.items() if name not in state}
+
+
+def _lacks_gpu(target: str | None) -> bool:
     try:
-        find_gpu()
+        found = find_gpu().target
     except DeviceError as error:
         log.warning("using the emulator, since there is no GPU to use (%s)", error.message)
         return True
-    return False
+    if target and found != target:
+        log.warning("using the emulator for %s, since this GPU is %s", target, found)
+    return target not in (None, found)

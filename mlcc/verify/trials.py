@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from mlcc.description import Json
 from mlcc.description.domains import Domain, find_domains
+from mlcc.description.reading import file_inputs, file_sizes
 from mlcc.errors import InputError
-from mlcc.flags import parse_options
+from mlcc.flags import stored_options
 from mlcc.importer import import_model
 from mlcc.ir import Array, Graph
 from mlcc.ir import index as ix
@@ -32,18 +33,18 @@ class Trial:
     sizes: str = ""
 
 
-def seeded_trials(model: Path, manifest: Json, reference: Reference) -> Iterator[Trial]:
+def seeded_trials(model: Path, manifest: Json, reference: Reference, plugins: Sequence[Path] = ()) -> Iterator[Trial]:
     """The trial at the usual sizes, then those at other sizes that onnxruntime accepts."""
     try:
         # The file has the last word: an older manifest has no domains, and no manifest has them at other sizes.
-        graph = import_model(model, parse_options(manifest["precision"], manifest["flags"])).graph
+        graph = import_model(model, stored_options(manifest, plugins)).graph
     except InputError as error:
         log.warning("only the usual sizes are tried, since %s does not import as it did: %s", model, error.message)
         feeds = seeded_feeds(manifest)
         yield Trial(feeds, reference.run(feeds))
         return
 
-    allowed = (nearest_allowed(graph, sizes) for sizes in sizes_to_try(manifest["sizes"]))
+    allowed = (nearest_allowed(graph, sizes) for sizes in sizes_to_try(file_sizes(manifest)))
     distinct = {tuple(sizes.items()): sizes for sizes in allowed}
     usual, *others = distinct.values()
     yield _trial(graph, manifest, usual, reference)
@@ -96,7 +97,7 @@ def _trial(graph: Graph, manifest: Json, sizes: Mapping[str, int], reference: Re
 def _feeds(graph: Graph, manifest: Json, sizes: Mapping[str, int], domains: Mapping[str, Domain]) -> dict[str, Array]:
     random = np.random.default_rng(SEED)
     feeds = {}
-    for port in manifest["inputs"]:
+    for port in file_inputs(manifest):
         if node := graph.inputs.get(port["name"]):
             shape = tuple(max(ix.concrete(dim, sizes), 0) for dim in node.shape)
             default_fits = port["optional"] and list(shape) == port["usual_shape"]

@@ -8,6 +8,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator, grid
 from mlcc.ir.index import Index
+from mlcc.ir.replaceable import may_change
 from mlcc.ir.types import Array, DType, widen
 
 
@@ -28,12 +29,20 @@ def same_bits(left: Array, right: Array) -> bool:
 
 def without_repeats(array: Array) -> Array:
     """The array with extent 1 on each axis along which it does not change."""
+    if may_change(array):
+        return array
     for axis in range(array.ndim):
         if array.shape[axis] > 1:
             first = array[(*[slice(None)] * axis, slice(1))]
             if array.strides[axis] == 0 or same_bits(array, np.broadcast_to(first, array.shape)):
                 array = first
     return array
+
+
+def uniform_value(array: Array) -> Array | None:
+    """The one value that all the elements have, if that may be relied on."""
+    least = without_repeats(array)
+    return least if least.size == 1 and not may_change(array) else None
 
 
 def as_literal(array: Array) -> sc.Scalar:

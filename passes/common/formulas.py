@@ -10,7 +10,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.scalar import Scalar
 from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in
-from mlcc.passes.common.constants import as_literal, without_repeats
+from mlcc.passes.common.constants import as_literal, uniform_value, without_repeats
 
 
 class OperandTable:
@@ -58,7 +58,7 @@ def least_operand(builder: Builder, x: Node) -> Node | Scalar:
     match x.op:
         case ops.Constant(array=array) if array.size:
             least = without_repeats(array)
-            if least.size == 1:
+            if uniform_value(least) is not None:
                 return as_literal(least)
             return x if least.shape == array.shape else builder.constant(least)
         case ops.Generate(expression=expression):

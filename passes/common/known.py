@@ -7,7 +7,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.interpreter import evaluate_node
 from mlcc.ir.types import widen
 from mlcc.passes.common import views
-from mlcc.passes.common.constants import without_repeats
+from mlcc.passes.common.constants import uniform_value
 
 _MOST_DEPTH = 6
 
@@ -36,7 +36,7 @@ def known_value(node: Node, depth: int = _MOST_DEPTH) -> Array | None:
 
 def known_number(node: Node) -> sc.Number | None:
     """The value that all of a known tensor's elements have, if there is one."""
-    if (value := known_value(node)) is None or (least := without_repeats(value)).size != 1:
+    if (value := known_value(node)) is None or (least := uniform_value(value)) is None:
         return None
     number: sc.Number = widen(least).item()
     return number

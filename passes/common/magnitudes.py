@@ -146,7 +146,7 @@ def _of_node(node: Node, inputs: Sequence[Magnitude]) -> Magnitude:
             return _of_sum(inputs[0], ix.product(window.taps for window in windows), counts=False)
         case ops.Concat():
             return _largest(inputs)
-        case ops.Scatter():
+        case ops.Scatter() | ops.Update():
             return _largest(inputs[:2])
     return inputs[0]
 

@@ -11,6 +11,7 @@ import numpy as np
 from mlcc.ir import Array, Builder, Node, ops
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator
+from mlcc.ir.replaceable import may_change
 from mlcc.ir.scalar import Call, Scalar
 from mlcc.ir.types import widen
 from mlcc.passes.common.algebra import arguments_in, calls_in
@@ -79,7 +80,7 @@ class Layer:
 
         if not np.isfinite(bias).all():
             return None
-        return Layer(self.product, weights, bias if bias.any() else None)
+        return Layer(self.product, weights, bias if bias.any() or may_change(bias) else None)
 
     def build(self, builder: Builder, x: Node) -> Node:
         """Applies the layer to `x`. A convolution takes its bias as an input, and a matrix product adds it after."""
@@ -101,6 +102,7 @@ class Affine:
 
     scale: Array
     shift: Array
+    may_scale: bool = False  # Its scale comes from weights that may be replaced.
 
     @staticmethod
     def identity() -> Affine:
@@ -108,11 +110,12 @@ class Affine:
 
     @property
     def is_shift(self) -> bool:
-        return bool((self.scale == 1).all())
+        return not self.may_scale and bool((self.scale == 1).all())
 
     def then(self, later: Affine) -> Affine:
         with np.errstate(all="ignore"):
-            return Affine(self.scale * later.scale, self.shift * later.scale + later.shift)
+            shift = self.shift * later.scale + later.shift
+            return Affine(self.scale * later.scale, shift, self.may_scale or later.may_scale)
 
 
 def affine_steps(node: Node, position: int) -> Iterator[tuple[Scalar, Affine]]:
@@ -147,8 +150,8 @@ def _affine_step(node: Node, call: Call, x: Scalar) -> Affine | None:
         case "subtract":
             return Affine(ones, -other) if comes_first else Affine(-ones, other)
         case "multiply":
-            return Affine(other, zeros)
-    return Affine(1 / other, zeros) if comes_first and other.all() else None
+            return Affine(other, zeros, may_change(other))
+    return Affine(1 / other, zeros, may_change(other)) if comes_first and other.all() else None
 
 
 def _by_channel(node: Node, value: Scalar) -> Array | None:

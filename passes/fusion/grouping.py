@@ -19,30 +19,32 @@ from mlcc.ir.index import Index
 from mlcc.passes.common.sensitivity import Sensitivity
 from mlcc.passes.common.views import broadcast_index
 from mlcc.passes.fusion import prologues
-from mlcc.passes.fusion.pieces import pieces_of
+from mlcc.passes.fusion.pieces import pieces_of, updates_behind
 from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
 from mlcc.plan.absorption import Absorption, InMemory, Prologue
-from mlcc.plan.constants import weights_form
-from mlcc.plan.groups import Fusion, Group, Kind
+from mlcc.plan.constants import picked_weights, weights_form
+from mlcc.plan.groups import Crossing, Fusion, Group, Kind, Piece
 from mlcc.targets.backend import Backend
 
 _MOST_MEMBERS = 64
 _MOST_REDUCTIONS = 6  # In one group. Each may double the size of its formulas.
 _MOST_INDEX_GROWTH = 64  # How many times over a chain of views may repeat an index.
-_MOST_TOGETHER = 16
+_MOST_TOGETHER, _MOST_LARGE_TOGETHER, _LARGE_ELEMENTS = 16, 3, 1 << 19
 _MOST_LAZY_COST = 96  # Scalar operations, past which a formula is worth a kernel of its own.
 _MOST_REPEATED_COST = 12  # The same, if its reader evaluates each element many times.
 
 _POINTWISE = ops.Elementwise | ops.BatchNorm
-_LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate | ops.Unpack
+_LAZY = ops.Elementwise | ops.BatchNorm | ops.View | ops.Concat | ops.Gather | ops.Generate | ops.Unpack | ops.Update
 
 
-def fuse(graph: Graph, backend: Backend, sensitivity: Sensitivity, *, enabled: bool = True) -> Fusion:
+def fuse(
+    graph: Graph, backend: Backend, sensitivity: Sensitivity, *, enabled: bool = True, crosses: Crossing | None = None
+) -> Fusion:
     """Groups in launch order. If not `enabled`, every node has a kernel of its own."""
     offers = {
         node: offer for node in graph.nodes if (offer := backend.absorption(node, exact=node in sensitivity.strict))
     }
-    grouping = _Grouping(graph, offers, enabled)
+    grouping = _Grouping(graph, offers, enabled, crosses)
     for node in _breadth_first(graph, offers):
         grouping.place(node)
     grouping.require_together(graph.outputs.values())
@@ -50,7 +52,7 @@ def fuse(graph: Graph, backend: Backend, sensitivity: Sensitivity, *, enabled: b
     stored = choose_stored(grouping.groups, grouping.owner, grouping.required)
     used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
     groups = tuple(group for group in grouping.groups if group in used)
-    return Fusion(graph, groups, stored, grouping.padded, sensitivity.exact | sensitivity.strict)
+    return Fusion(graph, groups, stored, grouping.padded, sensitivity.exact | sensitivity.strict, crosses)
 
 
 def _breadth_first(graph: Graph, offers: Mapping[Node, Absorption]) -> list[Node]:
@@ -63,8 +65,10 @@ def _breadth_first(graph: Graph, offers: Mapping[Node, Absorption]) -> list[Node
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, offers: Mapping[Node, Absorption], enabled: bool) -> None:
-        self.graph, self.offers, self.enabled = graph, offers, enabled
+    def __init__(
+        self, graph: Graph, offers: Mapping[Node, Absorption], enabled: bool, crosses: Crossing | None
+    ) -> None:
+        self.graph, self.offers, self.enabled, self.crosses = graph, offers, enabled, crosses
         self.read_in_place = prologues.read_in_place(offers)
         self.groups: list[Group] = []
         self.owner: dict[Node, Group] = {}
@@ -80,10 +84,19 @@ class _Grouping:
         if isinstance(node.op, ops.Stored):
             self.latest[node] = -1
             return
+        if not prologues.only_moves(node) and not isinstance(node.op, ops.Update):
+            self._write_in_place(update for update in updates_behind(node) if update not in self.read_in_place)
+
         if offer := self.offers.get(node):
             self._place_matrix(node, offer)
+        elif isinstance(node.op, ops.Reduce) and node.op.in_line:
+            self.latest[node], self.lazy_cost[node] = self._latest_input(node), 1  # Once for a row, it costs little.
+        elif isinstance(node.op, ops.Moments) and (writer := self._leaving_moments(node.inputs[0])):
+            writer.moments, self.required[node], self.latest[node] = node, writer, writer.order
         elif isinstance(node.op, ops.Reduce) and _combines_several(node.op, node.inputs[0]):
             self._place_reduction(node, node.op)
+        elif isinstance(node.op, ops.Custom):
+            self._place_alone(node)
         elif isinstance(node.op, _LAZY):
             self._place_lazily(node)
         else:
@@ -97,22 +110,26 @@ class _Grouping:
         """Makes sure that the node itself is in memory."""
         if node in self.required or isinstance(node.op, ops.Stored):
             return
-        if node not in self.owner and not self._write_in_pieces(node):
+        if isinstance(node.op, ops.Update):
+            self._write_in_place([node])
+        elif node not in self.owner and not self._write_in_pieces(node):
             self._adopt(self._start(Kind.LOOP, node, node.shape), node)
         self.required.setdefault(node, self.groups[self.latest[node]])
 
     def require_together(self, wanted: Iterable[Node]) -> None:
         """Those of one shape that are still formulas, such as every layer's new key and value, share a kernel."""
         alike: defaultdict[ix.Shape, list[Node]] = defaultdict(list)
-        for node in dict.fromkeys(wanted):
+        wanted = list(dict.fromkeys(wanted))
+        self._write_in_place(node for node in wanted if isinstance(node.op, ops.Update))
+        for node in wanted:
             has_pieces = isinstance(node.op, ops.Concat) and node not in self.read_in_place
             if self.enabled and node in self.lazy_cost and not has_pieces:
                 alike[node.shape].append(node)
             else:
                 self.require(node)
-        for nodes in alike.values():
-            for first in range(0, len(nodes), _MOST_TOGETHER):
-                self._share_kernel([node for node in nodes[first : first + _MOST_TOGETHER] if node not in self.owner])
+        for shape, nodes in alike.items():
+            for first in range(0, len(nodes), most := _most_together(shape)):
+                self._share_kernel([node for node in nodes[first : first + most] if node not in self.owner])
             for node in nodes:
                 self.require(node)
 
@@ -130,7 +147,13 @@ class _Grouping:
         self.lazy_cost.pop(node, None)
 
     def _has_room(self, group: Group) -> bool:
-        return self.enabled and len(group.places) < _MOST_MEMBERS
+        return self.enabled and len(group.places) < _MOST_MEMBERS and not isinstance(group.anchor.op, ops.Custom)
+
+    def _place_alone(self, node: Node) -> None:
+        """Code that is not ours reads memory, and writes nothing but its own result there."""
+        self.require_together(node.inputs)
+        self._start(Kind.LOOP, node, node.shape)
+        self.require(node)
 
     def _adopt(self, group: Group, reader: Node) -> None:
         """Lazy nodes that the group evaluates once per element become members, so that later readers can load them."""
@@ -196,6 +219,9 @@ class _Grouping:
         if isinstance(node.op, ops.View):
             inverse = node.op.inverse(inside[0].shape)
             return inverse.locate(group.places[inside[0]])[0] if inverse else None
+        if isinstance(node.op, ops.Gather):  # The values that a sort has found the positions of.
+            is_in_step = isinstance(group.anchor.op, ops.Sort) and inside == [*node.inputs[1:]]
+            return group.places[inside[0]] if is_in_step and [x.shape for x in inside] == [node.shape] else None
         if not isinstance(node.op, _POINTWISE) or (isinstance(node.op, ops.BatchNorm) and inside != [node.inputs[0]]):
             return None
 
@@ -222,6 +248,8 @@ class _Grouping:
         key = (x.shape, op.axes, self.latest[x])
 
         group = self.owner.get(x)
+        if group and self._may_take_mean(group, node):
+            group.kind, group.anchor, group.reduced = Kind.ROWS, node, op.axes
         if not (group and (group.shape, group.reduced) == (x.shape, op.axes) and group.places[x] == axes):
             group = self.row_groups.get(key)  # A sibling, as when a variance is E[x²] - E[x]².
 
@@ -230,6 +258,24 @@ class _Grouping:
         else:
             group = self.row_groups[key] = self._start(Kind.ROWS, node, x.shape, op.axes)
         self._adopt(group, node)
+
+    def _may_take_mean(self, group: Group, reduction: Node) -> bool:
+        """A depthwise convolution's kernel may become the reduction over its pixels that a squeeze-and-excite has."""
+        (x,) = reduction.inputs
+        is_window = group.kind is Kind.LOOP and isinstance(group.anchor.op, ops.Conv | ops.Pool) and not group.pieces
+        is_in_step = group.shape == x.shape and group.places[x] == ix.axes_of(x.shape) and self._has_room(group)
+        keeps_channels = reduction.shape[-1] == x.shape[-1]
+        return is_window and is_in_step and keeps_channels and self.crosses is not None and self.crosses(reduction)
+
+    def _leaving_moments(self, x: Node) -> Group | None:
+        """The plain GEMM that has the rows of `x` as its own, and stores them."""
+        group = self.owner.get(x)
+        if not group or not group.absorption or not group.absorption.leaves_moments or group.moments:
+            return None
+        if group.shape != x.shape or group.places[x] != ix.axes_of(x.shape):
+            return None
+        self.require(x)
+        return group
 
     # ---- Matrix operators, and their prologues ----
 
@@ -249,6 +295,8 @@ class _Grouping:
 
     def _start_matrix(self, node: Node, offer: Absorption) -> Group:
         intakes = list(zip(node.inputs, offer.operands, strict=True))
+        if picked_weights(node):  # However dear the picks are, their matrices must not be copied.
+            intakes[1] = node.inputs[1], Prologue(reads_once=True)
         unlimited = [
             operand
             for operand, intake in intakes
@@ -302,7 +350,8 @@ class _Grouping:
             return False
         pieces = pieces_of(whole, self.owner)
         missing = [piece.node for piece in pieces if piece.node not in self.owner]
-        if len(missing) > 1 or len(missing) == len(pieces):
+        has_custom = any(isinstance(piece.node.op, ops.Custom) for piece in pieces)
+        if len(missing) > 1 or len(missing) == len(pieces) or has_custom:
             return False
 
         writers = []
@@ -318,12 +367,37 @@ class _Grouping:
         self.lazy_cost.pop(whole)
         return True
 
+    # ---- State ----
+
+    def _write_in_place(self, updates: Iterable[Node]) -> None:
+        """Only the new entries are written. Those of one shape, such as a layer's keys and values, share a kernel."""
+        pending = [update for update in dict.fromkeys(updates) if update not in self.required]
+        if earlier := [update.inputs[0] for update in pending if isinstance(update.inputs[0].op, ops.Update)]:
+            self._write_in_place(earlier)
+
+        open_groups: dict[ix.Shape, Group] = {}
+        for update in (update for update in pending if update not in self.required):
+            entries = update.inputs[1]
+            group = open_groups.get(entries.shape)
+            if group is None or len(group.pieces) == _most_together(entries.shape):
+                group = open_groups[entries.shape] = Group(Kind.LOOP, len(self.groups), entries, entries.shape)
+                self.groups.append(group)
+            group.places[entries] = ix.axes_of(group.shape)
+            group.pieces.append(Piece(entries, update, ()))
+            self.required[update], self.latest[update] = group, group.order
+            self.lazy_cost.pop(update, None)
+
 
 def _element_if_stored(operand: Node, source: Node) -> sc.Scalar:
     """The element of `operand`, which is `source` or a view of it, if `source` were dense in memory."""
     dense = ops.Tensor(source.type, lambda index: sc.load(source.dtype, 0, ix.flatten(index, source.shape)))
     axes = ix.axes_of(operand.shape)
     return dense[axes] if operand is source else operand.op.element([dense], axes)
+
+
+def _most_together(shape: ix.Shape) -> int:
+    """Sharing saves launches, which large tensors do not notice. Too many streams at once slow memory down."""
+    return _MOST_TOGETHER if ix.concrete(ix.product(shape)) < _LARGE_ELEMENTS else _MOST_LARGE_TOGETHER
 
 
 def _reductions_in(group: Group) -> int:

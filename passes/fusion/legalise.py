@@ -6,7 +6,7 @@ from collections.abc import Container
 
 import numpy as np
 
-from mlcc.ir import Graph, Node, Rewriter, ops, rewrite
+from mlcc.ir import Builder, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import scalar as sc
 from mlcc.targets.backend import Backend
 
@@ -25,7 +25,17 @@ def legalise(graph: Graph, backend: Backend, strict: Container[Node]) -> Graph:
             return _merge_groups(builder, node, node.op, offer.tile_depth) if offer else None
         return None if offer else _split_attention(builder, node, node.op)
 
-    return rewrite(graph, rule)
+    return _with_copies(rewrite(graph, rule))
+
+
+def _with_copies(graph: Graph) -> Graph:
+    """A plugin's kernel writes to one place, so any further output of its result is a copy."""
+    builder, outputs = Builder(), dict(graph.outputs)
+    first_names = {node: name for name, node in reversed(outputs.items())}
+    for name, node in graph.outputs.items():
+        if isinstance(node.op, ops.Custom) and name != first_names[node]:
+            outputs[name] = builder.map(lambda value: value, node, dtype=node.dtype)
+    return Graph(graph.inputs, outputs, (*graph.nodes, *builder.nodes)) if builder.nodes else graph
 
 
 def _split_attention(builder: Rewriter, node: Node, op: ops.Attention) -> Node:

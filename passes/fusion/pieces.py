@@ -1,4 +1,4 @@
-"""Takes a concatenation apart, so that its parts can be written in place."""
+"""Finds what can be written in place: the parts of a concatenation, and the updates of a state."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Container
 from mlcc.ir import Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir.ops.base import replaced
+from mlcc.passes.fusion.prologues import only_moves
 from mlcc.plan.groups import Piece
 
 
@@ -23,3 +24,14 @@ def pieces_of(whole: Node, computed: Container[Node]) -> list[Piece]:
         return pieces
 
     return split(whole, (0,) * whole.rank)
+
+
+def updates_behind(reader: Node) -> list[Node]:
+    """Those that the node reads, through whatever only moves data."""
+    found, pending = [], list(reversed(reader.inputs))
+    while pending:
+        if isinstance((node := pending.pop()).op, ops.Update):
+            found.append(node)
+        elif only_moves(node) and not isinstance(node.op, ops.Concat):
+            pending += node.inputs
+    return found

@@ -39,18 +39,20 @@ def widely_shared(graph: Graph, operands: Iterable[Node], lazy: Container[Node])
 def read_in_place(offers: Mapping[Node, Absorption]) -> set[Node]:
     """The nodes that only move data on the way into an operand that is read once, as when a cache is appended to."""
     pending = [
-        operand
+        (operand, intake)
         for node, offer in offers.items()
         for operand, intake in zip(node.inputs, offer.operands, strict=True)
         if isinstance(intake, Prologue) and intake.reads_once
     ]
     found: set[Node] = set()
     while pending:
-        if (node := pending.pop()) not in found and _only_moves(node):
+        node, intake = pending.pop()
+        is_appended = isinstance(node.op, ops.Update) and not node.op.is_indexed and intake.reads_appended
+        if node not in found and (only_moves(node) or is_appended):
             found.add(node)
-            pending += node.inputs
+            pending += [(operand, intake) for operand in node.inputs]
     return found
 
 
-def _only_moves(node: Node) -> bool:
+def only_moves(node: Node) -> bool:
     return isinstance(node.op, ops.View | ops.Concat) or (isinstance(node.op, ops.Elementwise) and node.op.is_copy)

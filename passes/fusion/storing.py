@@ -32,7 +32,7 @@ def choose_stored(
 ) -> dict[Node, Group]:
     """The required nodes, and those that later groups read. A view is read through, and not stored for that."""
     stored = dict(required)
-    roots: dict[Group, list[Node]] = {group: [piece.node for piece in group.pieces] for group in groups}
+    roots: dict[Group, list[Node]] = {group: [x for piece in group.pieces for x in piece.reads] for group in groups}
     for node in required:
         if node in owner:
             roots[owner[node]].append(node)

@@ -12,6 +12,7 @@ from mlcc.ir import Builder, DType, Graph, Node, TensorType, ops
 from mlcc.ir import index as ix
 from mlcc.passes.common.packed import is_packed
 from mlcc.passes.common.products import multiplies_codes
+from mlcc.plan.constants import picked_weights
 
 Extents: TypeAlias = tuple[int, ...]
 
@@ -75,7 +76,7 @@ def cut(graph: Graph) -> Iterator[tuple[Node, Product]]:
     for node in graph.nodes:
         if not isinstance(node.op, ops.Conv | ops.MatMul) or node.dtype.arithmetic is not DType.FLOAT32:
             continue
-        if multiplies_codes(node) or is_packed(node.inputs[1]):
+        if multiplies_codes(node) or is_packed(node.inputs[1]) or picked_weights(node):
             continue
 
         windows = node.op.windows if isinstance(node.op, ops.Conv) else ()

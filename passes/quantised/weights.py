@@ -15,6 +15,7 @@ from mlcc.passes.common.known import known_value
 from mlcc.passes.quantised.motion import of_codes
 
 GROUP_MULTIPLE = 8  # Kernels unpack this many weights of a column with one scale.
+_BYTE_BLOCKS = (16, 32, 64, 128, 256)
 _FEWEST_CHANNELS = 8  # A depthwise or first convolution has few weights, and uses each very often.
 
 
@@ -27,26 +28,31 @@ class _Matrices:
     zeros: Array
 
 
-def pack_weights(graph: Graph) -> Graph:
+def pack_weights(graph: Graph, *, byte_blocks: bool = False) -> Graph:
     """Afterwards, the dequantised weights of products, and the tables of gathers, are views of an `Unpack`.
 
     Left for constant folding to widen are those that no kernel would be fast with: their scales change more often along
     the sum than every 8 weights, or they belong to another operator.
+
+    With `byte_blocks`, a product's leave to round its rows goes to the `Unpack`. No product keeps it.
     """
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         position = 0 if isinstance(node.op, ops.Gather) else 1
         if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Gather):
             return None
-        if not (packed := _packed(rewriter, node.op, node.inputs[position])):
-            return None
+        block = node.op.byte_block if isinstance(node.op, ops.MatMul) else 0
+        op = ops.MatMul() if block else node.op
+        packed = _packed(rewriter, op, node.inputs[position], block if byte_blocks else 0)
+        if not packed:
+            return rewriter.add(op, *node.inputs, dtype=node.dtype) if block else None
         inputs = (packed if place == position else operand for place, operand in enumerate(node.inputs))
-        return rewriter.add(node.op, *inputs, dtype=node.dtype)
+        return rewriter.add(op, *inputs, dtype=node.dtype)
 
     return rewrite(graph, rule)
 
 
-def _packed(rewriter: Rewriter, reader: ops.Op, weights: Node) -> Node | None:
+def _packed(rewriter: Rewriter, reader: ops.Op, weights: Node, byte_block: int) -> Node | None:
     conversion = of_codes(weights)
     if not conversion or weights.dtype.arithmetic is not DType.FLOAT32 or weights.rank < 2 or 0 in weights.shape:
         return None
@@ -66,7 +72,9 @@ def _packed(rewriter: Rewriter, reader: ops.Op, weights: Node) -> Node | None:
         arrays.append(_as_matrix(array.transpose(order), shape, split))
 
     origins, rewriter.origins = rewriter.origins, weights.origins
-    unpacked = _unpacking(rewriter, _Matrices(*arrays), weights.dtype, is_table=isinstance(reader, ops.Gather))
+    unpacked = _unpacking(
+        rewriter, _Matrices(*arrays), weights.dtype, byte_block, is_table=isinstance(reader, ops.Gather)
+    )
     result = unpacked and views.viewed(rewriter, views.transposition(shape, order), rewriter.reshape(unpacked, shape))
     rewriter.origins = origins
     return result
@@ -79,7 +87,9 @@ def _as_matrix(array: Array, shape: tuple[int, ...], split: int) -> Array:
     return np.broadcast_to(array, (*rows, *depth)).reshape(int(np.prod(rows)), -1)
 
 
-def _unpacking(rewriter: Rewriter, matrices: _Matrices, dtype: DType, *, is_table: bool) -> Node | None:
+def _unpacking(
+    rewriter: Rewriter, matrices: _Matrices, dtype: DType, byte_block: int, *, is_table: bool
+) -> Node | None:
     rows, depth = matrices.codes.shape
     group = _group_length(depth, matrices.scales, matrices.zeros)
     scales, zeros = matrices.scales[:, ::group], without_repeats(matrices.zeros[:, ::group]).astype(np.float32)
@@ -98,7 +108,9 @@ def _unpacking(rewriter: Rewriter, matrices: _Matrices, dtype: DType, *, is_tabl
         codes = codes[:, ::2] | codes[:, 1::2] << 4
 
     arrays = np.ascontiguousarray(codes), parameters, *([] if codebook is None else [codebook])
-    return rewriter.add(ops.Unpack(depth, bits, group), *map(rewriter.constant, arrays), dtype=dtype)
+    is_linear = codes.dtype == np.uint8 and codebook is None
+    byte_inputs = is_linear and group == byte_block and group in _BYTE_BLOCKS and depth % group == 0
+    return rewriter.add(ops.Unpack(depth, bits, group, byte_inputs), *map(rewriter.constant, arrays), dtype=dtype)
 
 
 def _group_length(depth: int, *parameters: Array) -> int:

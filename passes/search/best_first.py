@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from mlcc.errors import MlccError
 from mlcc.ir import Graph
 from mlcc.passes.search.costs import Cost, Kernels, QuickEstimates
-from mlcc.passes.search.moves import Move, MoveSource
+from mlcc.passes.search.moves import Move, MoveSource, Turn
 from mlcc.passes.search.structure import structure
 
 log = logging.getLogger("mlcc")
@@ -110,16 +110,16 @@ class Explorer:
             self._savings.setdefault(move.signature, saving)
         return None if time_us is None else SearchState(graph, key, kernels, time_us, state, move.signature)
 
-    def replay(self, end: SearchState, graph: Graph, moves: MoveSource) -> tuple[Graph, list[Move]] | None:
+    def replay(self, end: SearchState, graph: Graph, moves: MoveSource) -> tuple[Graph, list[tuple[Move, Turn]]] | None:
         """Makes the moves that led to `end` on a graph like the start, with its own weights and names."""
         made = []
         for state in end.path:
-            for move in moves(graph):
-                if move.signature == state.signature and structure(result := self._tidy(move.apply())) == state.key:
+            for number, move in enumerate(move for move in moves(graph) if move.signature == state.signature):
+                if structure(result := self._tidy(move.apply())) == state.key:
+                    made.append((move, Turn(move.kind, move.signature, number)))
                     break
             else:
                 return None
-            made.append(move)
             graph = result
         return graph, made
 

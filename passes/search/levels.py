@@ -9,9 +9,9 @@ from mlcc.ir import Graph
 from mlcc.options import Options
 from mlcc.passes import mutation, substitution
 from mlcc.passes.search.costs import Cost
-from mlcc.passes.search.moves import MoveSource
+from mlcc.passes.search.moves import MoveSource, Round
 from mlcc.passes.search.mutants import Appraisal, appraise, force
-from mlcc.passes.search.rounds import Budget, Outcome, search
+from mlcc.passes.search.rounds import Budget, Outcome, repeat, search
 from mlcc.targets.backend import Backend
 
 BUDGETS = {
@@ -29,7 +29,9 @@ BUDGETS = {
 }
 
 
-def improve(graphs: Sequence[Graph], options: Options, cost: Cost, backend: Backend) -> list[Outcome]:
+def improve(
+    graphs: Sequence[Graph], options: Options, cost: Cost, backend: Backend, *, mutates: bool = True
+) -> list[Outcome]:
     """Searches from each canonical block. With a forced mutant that is the only change, so that nothing undoes it."""
     if options.force_mutant is not None:
         levels = dict.fromkeys((max(options.level, 2), 3))
@@ -39,8 +41,13 @@ def improve(graphs: Sequence[Graph], options: Options, cost: Cost, backend: Back
     if options.level not in BUDGETS:
         return [Outcome(graph) for graph in graphs]
 
-    budget, mutants = BUDGETS[options.level], [_mutants(options.level)]
+    budget, mutants = BUDGETS[options.level], [_mutants(options.level)] if mutates else []
     return [search(graph, [substitution.moves], cost, backend, budget, mutants) for graph in graphs]
+
+
+def improve_again(graph: Graph, rounds: Sequence[Round], options: Options, backend: Backend) -> Outcome:
+    sources: dict[str, MoveSource] = {"substitution": substitution.moves, "mutation": _mutants(options.level)}
+    return Outcome(repeat(graph, rounds, sources, backend), rounds=tuple(rounds))
 
 
 def list_mutants(graph: Graph, options: Options, cost: Cost, backend: Backend) -> Iterator[Appraisal]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from mlcc.ir import Graph
 
@@ -23,6 +23,17 @@ class Move:
 
 
 MoveSource: TypeAlias = Callable[[Graph], Iterable[Move]]
+
+
+class Turn(NamedTuple):
+    """How to find a move again, on the graph that it was made on."""
+
+    kind: str
+    signature: str
+    number: int  # Among the moves that have that signature.
+
+
+Round: TypeAlias = Sequence[tuple[int, Sequence[Turn]]]  # For some windows, by their positions, the moves made in each.
 
 
 @dataclass(frozen=True)

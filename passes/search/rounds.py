@@ -13,7 +13,7 @@ from mlcc.passes.manager import PassManager
 from mlcc.passes.pipeline import DCE, FOLD_SCALES, LOCAL, SHAPING
 from mlcc.passes.search.best_first import UPHILL, Explorer, SearchState
 from mlcc.passes.search.costs import Cost, Gain, difference, total_us
-from mlcc.passes.search.moves import Move, MoveSource, Rewrite
+from mlcc.passes.search.moves import Move, MoveSource, Rewrite, Round, Turn
 from mlcc.passes.search.windows import SearchWindow, cut_windows, splice
 from mlcc.targets.backend import Backend
 
@@ -41,6 +41,7 @@ class Outcome:
     graph: Graph
     rewrites: tuple[Rewrite, ...] = ()
     alternatives: tuple[Graph, ...] = ()  # Windows, before and after moves. Measuring their kernels settles the choice.
+    rounds: tuple[Round, ...] = ()  # What `repeat` takes.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,23 @@ def search(
     return _GraphSearch(sources, reshaping, cost, backend, budget).run(graph)
 
 
+def repeat(graph: Graph, rounds: Sequence[Round], sources: Mapping[str, MoveSource], backend: Backend) -> Graph:
+    """Makes the moves of an earlier search, and costs nothing. `LookupError` if this graph lacks one of them."""
+    for made in rounds:
+        windows, edits = cut_windows(graph, backend), []
+        for position, turns in made:
+            window = windows[position]
+            rewritten = window.graph
+            for kind, signature, number in turns:
+                alike = [x for x in _admitted(window, [sources[kind]], rewritten) if x.signature == signature]
+                rewritten = tidy(alike[number].apply())
+            edits.append((window, rewritten))
+        if (spliced := splice(graph, edits)) is None:
+            raise LookupError("the windows depend on each other")
+        graph = tidy(spliced)
+    return graph
+
+
 class _GraphSearch:
     def __init__(
         self,
@@ -96,22 +114,25 @@ class _GraphSearch:
     def run(self, graph: Graph) -> Outcome:
         rewrites: list[Rewrite] = []
         alternatives: list[Graph] = []
+        rounds: list[Round] = []
         for number in range(self._budget.rounds):
-            repeats = _equal_windows(cut_windows(graph, self._backend))
+            windows = cut_windows(graph, self._backend)
+            repeats = _equal_windows(windows)
             self._explore(repeats, self._budget.steps >> number)
             contenders = self._shortlist(repeats)
             alternatives += [state.graph for contender in contenders for state in (contender.start, contender.end)]
 
             winners = sorted(filter(None, map(_confirmed, contenders)), key=lambda winner: -winner.gain.us)
-            outcome = self._applied(graph, winners)
+            outcome = self._applied(graph, windows, winners)
             if outcome is None and len(winners) > 1:  # Winners may get in each other's way.
-                outcome = self._applied(graph, winners[:1])
+                outcome = self._applied(graph, windows, winners[:1])
             if outcome is None:
                 break
 
             graph = outcome.graph
             rewrites += outcome.rewrites
-        return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)))
+            rounds += outcome.rounds
+        return Outcome(graph, tuple(rewrites), tuple(dict.fromkeys(alternatives)), tuple(rounds))
 
     def _explore(self, repeats: Sequence[Sequence[SearchWindow]], steps: int) -> None:
         """Searches the new windows. Moves that can remove a launch are few and pay best, so they go first in all."""
@@ -179,10 +200,11 @@ class _GraphSearch:
         doubtful.sort(key=lambda contender: -contender.best_case_us)
         return clear + doubtful[: self._budget.contenders]
 
-    def _applied(self, graph: Graph, winners: Sequence[_Contender]) -> Outcome | None:
+    def _applied(self, graph: Graph, windows: list[SearchWindow], winners: Sequence[_Contender]) -> Outcome | None:
         """The graph with the winners made, if it then costs less. Of two that overlap, one waits for a later round."""
         edits: list[tuple[SearchWindow, Graph]] = []
         rewrites: list[Rewrite] = []
+        turns: list[tuple[int, Sequence[Turn]]] = []
         claimed: set[Node] = set()
         everything = [*self._sources, *self._reshaping]
         for winner in winners:
@@ -193,14 +215,15 @@ class _GraphSearch:
                     rewritten, moves = replayed
                     claimed |= window.covered
                     edits.append((window, rewritten))
-                    rewrites += _records(winner.start, winner.end, moves)
+                    rewrites += _records(winner.start, winner.end, [move for move, _ in moves])
+                    turns.append((windows.index(window), [turn for _, turn in moves]))
 
         spliced = splice(graph, edits) if edits else None
         if spliced is None:
             return None
         result = tidy(spliced)
         gone, new = difference(self._cost(graph), self._cost(result))
-        return Outcome(result, tuple(rewrites)) if total_us(new) < total_us(gone) else None
+        return Outcome(result, tuple(rewrites), rounds=(turns,)) if total_us(new) < total_us(gone) else None
 
 
 def _equal_windows(windows: Sequence[SearchWindow]) -> list[list[SearchWindow]]:

@@ -9,7 +9,7 @@ window and comes back, as a residual block's may: the window cannot see it, and 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,13 +62,19 @@ def cut_windows(graph: Graph, backend: Backend) -> list[SearchWindow]:
     return [cutter.around(products) for products in cores.values()]
 
 
+def cut_kernels(graph: Graph, backend: Backend, is_wanted: Callable[[Node], bool]) -> dict[Node, SearchWindow]:
+    """A window of one kernel alone, for each wanted node that starts one."""
+    cutter = _Cutter(graph, backend)
+    return {node: cutter.alone(group) for node, group in cutter.group_of.items() if is_wanted(node)}
+
+
 class _Cutter:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self._graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._activations = _activations(graph)
         fusion = fuse(graph, backend, Sensitivity())
-        self._group_of = {group.anchor: group for group in fusion.groups}
+        self.group_of = {group.anchor: group for group in fusion.groups}
 
         self._writer: dict[Node, Group] = {}
         for node, group in fusion.stored.items():
@@ -92,7 +98,7 @@ class _Cutter:
                 self._consumers[producer].append(group)
 
     def around(self, products: Sequence[Node]) -> SearchWindow:
-        core = [self._group_of[node] for node in products if node in self._group_of]
+        core = [self.group_of[node] for node in products if node in self.group_of]
         producers = [producer for group in core for producer in self._producers[group]]
         consumers = [consumer for node in self._written_by(core) for consumer in self._consumers[self._writer[node]]]
         groups = [*core, *producers, *consumers]
@@ -101,6 +107,9 @@ class _Cutter:
         groups += [writer for node in self._written_by(groups) for writer in self._piece_writers[node]]
         computed, read = self._closure([*products, *self._written_by(groups)])
         return self._extract(products, computed, read)
+
+    def alone(self, group: Group) -> SearchWindow:
+        return self._extract([], *self._closure([piece.node for piece in group.pieces] or self._written[group]))
 
     def _written_by(self, groups: Iterable[Group]) -> list[Node]:
         return [node for group in groups for node in self._written[group]]

@@ -48,7 +48,7 @@ class Bridge:
     def _read(self, node: Node) -> Reading | None:
         last: Node | None = None
         match node.op:
-            case ops.MatMul():
+            case ops.MatMul() if not isinstance(node.inputs[1].op, ops.Gather):  # Experts must stay whole, to group.
                 last = self.piece(node, "matmul", None, *node.inputs)
             case ops.Conv(windows=windows, groups=1):
                 last = self.piece(node, "conv", tuple(map(Sliding.of, windows)), *node.inputs[:2])

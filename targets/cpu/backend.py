@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, Self
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.options import Precision
@@ -15,14 +15,18 @@ from mlcc.problems import Format, Problem
 from mlcc.runtime.cpu import find_cpu
 from mlcc.targets.backend import Backend, Emitted, Progress
 from mlcc.targets.common import limits
-from mlcc.targets.cpu import library, toolchain
+from mlcc.targets.cpu import library, openblas, toolchain
 from mlcc.targets.cpu.kernel import CpuKernel
 from mlcc.targets.cpu.levels import Level, find_level, runs_here
 from mlcc.targets.cpu.measuring.builder import CpuBuilder
 from mlcc.targets.cpu.measuring.device import CpuDevice, open_library
 from mlcc.targets.cpu.templates import costs, sequences
-from mlcc.targets.cpu.templates.attention import DecodeAttention, FlashAttention
+from mlcc.targets.cpu.templates.attention import FlashAttention
 from mlcc.targets.cpu.templates.base import CpuTemplate
+from mlcc.targets.cpu.templates.blas import BlasGemm
+from mlcc.targets.cpu.templates.byte_blocks import ByteBlockGemm
+from mlcc.targets.cpu.templates.custom import CustomTemplate
+from mlcc.targets.cpu.templates.decode_attention import DecodeAttention
 from mlcc.targets.cpu.templates.gemm import GemmTemplate
 from mlcc.targets.cpu.templates.long_rows import LongRowsTemplate
 from mlcc.targets.cpu.templates.loop_nest import LoopNestTemplate
@@ -32,11 +36,12 @@ from mlcc.targets.cpu.templates.unpacking import UnpackingGemm
 from mlcc.targets.cpu.templates.winograd import WinogradTemplate
 from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
 from mlcc.targets.measuring import Build
-from mlcc.targets.spelling import c_identifier
+from mlcc.targets.toolchain.linking import Unlinked
+from mlcc.targets.weights import WeightFile
 
 TEMPLATES: tuple[type[CpuTemplate[Any]], ...] = (
-    GemmTemplate, UnpackingGemm, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence, LoopNestTemplate,
-    RowNestTemplate, LongRowsTemplate,
+    GemmTemplate, UnpackingGemm, ByteBlockGemm, WinogradTemplate, FlashAttention, DecodeAttention, Recurrence,
+    LoopNestTemplate, RowNestTemplate, LongRowsTemplate, CustomTemplate,
     sequences.Scan, sequences.Scatter, sequences.Search, sequences.Sort, sequences.Suppress,
 )  # fmt: skip
 
@@ -48,6 +53,7 @@ def for_target(name: str) -> CpuBackend:
 @dataclass(frozen=True)
 class CpuBackend(Backend[CpuKernel]):
     level: Level
+    has_blas: bool = False
 
     is_host = True
     default_precision = Precision.FP32
@@ -62,6 +68,14 @@ class CpuBackend(Backend[CpuKernel]):
     @property
     def card(self) -> str:
         return f"{costs.CORES} cores at {costs.CLOCK_GHZ} GHz"
+
+    @property
+    def machine(self) -> str:
+        return self.level.machine
+
+    @property
+    def preference(self) -> int:
+        return self.level.lanes
 
     def peak_tflops(self, format: Format) -> float:
         terms = self.level.lanes * (4 if format is Format.INT8 else 1)
@@ -79,9 +93,17 @@ class CpuBackend(Backend[CpuKernel]):
     def check_limits(self, plan: Plan) -> None:
         limits.check_limits(plan)
 
+    @property
+    def multiplies_byte_blocks(self) -> bool:
+        return self.level.machine == "x86_64"  # Plain NEON has no dot product of bytes.
+
     @cached_property
     def templates(self) -> Mapping[str, CpuTemplate[Any]]:
-        return {template.name: template(self.level) for template in TEMPLATES}
+        kinds: Sequence[type[CpuTemplate[Any]]] = (*TEMPLATES, BlasGemm) if self.has_blas else TEMPLATES
+        return {kind.name: kind(self.level) for kind in kinds}
+
+    def with_libraries(self, names: Sequence[str]) -> Self:
+        return replace(self, has_blas=openblas.NAME in names and bool(openblas.find_openblas()))
 
     # ---- Launches run one after another ----
 
@@ -107,13 +129,11 @@ class CpuBackend(Backend[CpuKernel]):
             toolchain.compile_kernels(toolchain.find_compiler(self.level), sources, self.level, progress)
         return set()
 
-    def emit(self, name: str, executable: Executable[CpuKernel], weights: BinaryIO) -> Emitted:
+    def emit(self, name: str, executable: Executable[CpuKernel], weights: WeightFile) -> Emitted:
         return library.emit(name, executable, weights, self.level)
 
-    def link(self, folder: Path, name: str, emitted: Emitted) -> Emitted:
-        gxx = toolchain.find_compiler(self.level)
-        toolchain.link_library(gxx, folder / "src", folder / f"lib{name}.so", c_identifier(name), self.level)
-        return emitted
+    def compile(self, folder: Path, emitted: Emitted) -> tuple[Emitted, Unlinked]:
+        return emitted, toolchain.compile_library(folder / "src", self.level, emitted.libraries)
 
     def build_emulated(self, folder: Path, *, strict: bool = False) -> Path:
         raise InputError(f"a build for {self.target} runs natively, and has no emulator")

@@ -38,7 +38,7 @@ class CpuKernel(KernelCode):
             f'extern "C" void {symbol}(mlcc::Team& team, void* const* buffers, [[maybe_unused]] const int64_t* sizes)'
         )
         lines = [f"const Parameters p = {braced(arguments)};", *(f"{phase}::run(p, team);" for phase in self.phases)]
-        return f"#include <mlcc/{self.header}>\n\n{namespace('', parts)}\n\n{block(head, lines)}\n"
+        return f"{self.preamble}#include <mlcc/{self.header}>\n\n{namespace('', parts)}\n\n{block(head, lines)}\n"
 
     def _parameters(self) -> list[tuple[str, str]]:
         """The declaration and the value of each: buffers by slot, and then sizes as the problem orders them."""

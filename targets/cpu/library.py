@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from dataclasses import replace
+from typing import Any
 
 from mlcc.targets.backend import Emitted
 from mlcc.targets.common.source import block
 from mlcc.targets.cpu.kernel import CpuKernel
 from mlcc.targets.cpu.levels import Level
+from mlcc.targets.cpu.openblas import find_openblas
 from mlcc.targets.cpu.toolchain import BACKEND_FOLDER
 from mlcc.targets.executable import Executable, Launch
 from mlcc.targets.host.library import gather_files
 from mlcc.targets.host.model_source import BaseModelSource
-from mlcc.targets.weights import WeightWriter
+from mlcc.targets.weights import WeightFile, WeightWriter
 
 
 class ModelSource(BaseModelSource[CpuKernel]):
@@ -47,11 +49,14 @@ class ModelSource(BaseModelSource[CpuKernel]):
         return f"to.launch({self.symbols[code.digest]}, {self._arguments(launch, code)});"
 
 
-def emit(name: str, executable: Executable[CpuKernel], weights: BinaryIO, level: Level) -> Emitted:
-    source = ModelSource(executable, WeightWriter(weights), level)
+def emit(name: str, executable: Executable[CpuKernel], weights: WeightFile, level: Level) -> Emitted:
+    source = ModelSource(executable, WeightWriter(weights, executable.plan, in_place=True), level)
     entries = {digest: _manifest_entry(code, source.symbols[digest]) for digest, code in source.codes.items()}
     kernels = {entry["source"]: source.codes[digest].source(entry["symbol"]) for digest, entry in entries.items()}
-    return gather_files(name, level.name, executable.plan, source, kernels, BACKEND_FOLDER, entries)
+    emitted = gather_files(name, level.name, executable.plan, source, kernels, BACKEND_FOLDER, entries)
+    return replace(
+        emitted, libraries={x: find_openblas().file for code in source.codes.values() for x in code.libraries}
+    )
 
 
 def _manifest_entry(code: CpuKernel, symbol: str) -> dict[str, Any]:

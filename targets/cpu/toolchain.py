@@ -1,16 +1,18 @@
-"""Compiles kernels, each on its own so that each is cached on its own, and links them."""
+"""Compiles kernels, each on its own so that each is cached on its own, and a library's host code."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from mlcc.targets.backend import Progress
 from mlcc.targets.cpu.levels import Level
+from mlcc.targets.cpu.openblas import find_openblas
 from mlcc.targets.toolchain import build_cache
-from mlcc.targets.toolchain.linking import Gxx
+from mlcc.targets.toolchain.linking import Gxx, Unlinked
 from mlcc.targets.toolchain.sources import included_headers, read_files
 from mlcc.targets.toolchain.tools import find_gxx, in_parallel, run_tool
 
@@ -21,11 +23,12 @@ _KERNEL_FLAGS = (
     *("-O2", "-ffp-contract=fast", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
     *("-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-Wno-psabi", "-Iinclude", "-I."),
 )
-_LIBRARIES = ("-pthread", "-Wl,--as-needed", "-ldl")
 
 
-def find_compiler(level: Level) -> Gxx:
-    """This machine's g++, or else a cross compiler."""
+def find_compiler(level: Level, libraries: Collection[str] = ()) -> Gxx:
+    """This machine's g++, or else a cross compiler, which links with these vendors' libraries."""
+    if libraries:
+        return replace(find_compiler(level), link_flags=find_openblas().link_flags)
     if level.machine == platform.machine():
         return _examine(find_gxx())
     return _examine(find_gxx(f"{level.machine}-linux-gnu-g++", f"g++-{level.machine.replace('_', '-')}-linux-gnu"))
@@ -34,7 +37,7 @@ def find_compiler(level: Level) -> Gxx:
 @cache
 def _examine(program: str) -> Gxx:
     versions = run_tool([program, "--version"], BACKEND_FOLDER) + run_tool([program, "-dumpmachine"], BACKEND_FOLDER)
-    return Gxx(program, versions, link_flags=_LIBRARIES)
+    return Gxx(program, versions)
 
 
 def compile_kernel(gxx: Gxx, source: str, level: Level) -> bytes:
@@ -49,6 +52,7 @@ def compile_kernels(gxx: Gxx, sources: Sequence[str], level: Level, progress: Pr
     return objects
 
 
-def link_library(gxx: Gxx, source_folder: Path, library: Path, prefix: str, level: Level) -> None:
+def compile_library(source_folder: Path, level: Level, libraries: Collection[str]) -> Unlinked:
+    gxx = find_compiler(level, libraries)
     kernels = compile_kernels(gxx, list(read_files(source_folder, "kernels/*.cpp").values()), level)
-    gxx.link_model(source_folder, library, prefix, kernels)
+    return Unlinked(gxx, [*gxx.compile_host_code(source_folder), *kernels])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Self
 
-from mlcc.errors import DeviceError
+from mlcc.errors import DeviceError, InputError
 from mlcc.plan.kernels import Kernel, Plan
-from mlcc.problems import Format, Problem
+from mlcc.problems import CustomProblem, Format, Problem
 from mlcc.runtime import gpu
 from mlcc.targets.backend import Backend, Emitted, Progress
 from mlcc.targets.common import limits
@@ -21,12 +21,15 @@ from mlcc.targets.cuda.measuring.device import CudaDevice, open_library
 from mlcc.targets.cuda.megakernel.scheduling import schedule_megakernel
 from mlcc.targets.cuda.templates.base import CudaTemplate
 from mlcc.targets.cuda.templates.catalogue import template_types
+from mlcc.targets.cuda.templates.gemm.cublas import CublasGemm
 from mlcc.targets.cuda.toolchain.nvcc import compile_kernels
 from mlcc.targets.cuda.toolchain.tools import find_toolchain
 from mlcc.targets.emulator.build import build_emulated
 from mlcc.targets.executable import Candidate, Chooser, Executable, Prefetch
 from mlcc.targets.gpus import Target, find_target, target_of_gpu
 from mlcc.targets.measuring import Build
+from mlcc.targets.toolchain.linking import Unlinked
+from mlcc.targets.weights import WeightFile
 
 
 def for_target(name: str) -> CudaBackend:
@@ -41,6 +44,7 @@ class CudaBackend(Backend[CudaKernel]):
 
     least_launch_us = 1.0
     buffer_alignment = 256
+    fuses_layers = True
 
     @property
     def target(self) -> str:
@@ -50,11 +54,22 @@ class CudaBackend(Backend[CudaKernel]):
     def card(self) -> str:
         return self.architecture.card
 
+    @property
+    def preference(self) -> int:
+        return self.architecture.capability  # Any is above a processor's.
+
     def peak_tflops(self, format: Format) -> float:
         card = self.architecture
         if format is Format.FLOAT32:
             return round(2 * card.float32_lanes * card.multiprocessors * card.clock_ghz / 1e3, 1)
         return card.tensor_tflops * 2 / format.dtype.bytes
+
+    @property
+    def parallel_rows(self) -> int:
+        return 4 * self.architecture.multiprocessors
+
+    def multiplies(self, format: Format) -> bool:
+        return self.architecture.capability >= 80 or format not in (Format.TFLOAT32, Format.BFLOAT16)
 
     @property
     def multiplies_float8(self) -> bool:
@@ -75,6 +90,10 @@ class CudaBackend(Backend[CudaKernel]):
     def templates(self) -> Mapping[str, CudaTemplate]:
         return {template.name: template(self.architecture) for template in self.template_types}
 
+    def with_libraries(self, names: Sequence[str]) -> Self:
+        is_new = CublasGemm.name in names and CublasGemm not in self.template_types
+        return replace(self, template_types=(*self.template_types, CublasGemm)) if is_new else self
+
     # ---- Programmatic dependent launch ----
 
     def may_be_overlapped(self, kernel: Kernel) -> bool:
@@ -92,7 +111,15 @@ class CudaBackend(Backend[CudaKernel]):
     def schedule_megakernel(
         self, plan: Plan, rank: Callable[[Problem], Sequence[Candidate]], choose: Chooser | None
     ) -> Executable[CudaKernel]:
-        return schedule_megakernel(plan, self.templates, self.architecture, rank, choose)
+        if self.architecture.capability < 80:
+            raise InputError("a megakernel needs the barriers of sm_80 or later", hint="leave --megakernel out")
+        if any(isinstance(kernel.problem, CustomProblem) for kernel in plan.kernels):
+            raise InputError("a plugin's kernel cannot be a part of a megakernel", hint="leave --megakernel out")
+
+        def own(problem: Problem) -> list[Candidate]:
+            return [candidate for candidate in rank(problem) if candidate.schedule.template != CublasGemm.name]
+
+        return schedule_megakernel(plan, self.templates, self.architecture, own, choose)
 
     # ---- Emitting and building ----
 
@@ -104,11 +131,11 @@ class CudaBackend(Backend[CudaKernel]):
         compiled = compile_kernels(sources, self.architecture, progress)
         return {symbol for symbol, kernel in zip(kernels, compiled, strict=True) if kernel.faults}
 
-    def emit(self, name: str, executable: Executable[CudaKernel], weights: BinaryIO) -> Emitted:
+    def emit(self, name: str, executable: Executable[CudaKernel], weights: WeightFile) -> Emitted:
         return library.emit(name, executable, weights, self.architecture)
 
-    def link(self, folder: Path, name: str, emitted: Emitted) -> Emitted:
-        return library.link(folder, name, emitted, self.architecture)
+    def compile(self, folder: Path, emitted: Emitted) -> tuple[Emitted, Unlinked]:
+        return library.compile(folder, emitted, self.architecture)
 
     def build_emulated(self, folder: Path, *, strict: bool = False) -> Path:
         return build_emulated(folder / "src", strict=strict, target=self.architecture)

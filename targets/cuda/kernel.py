@@ -80,6 +80,7 @@ class CudaKernel(KernelCode):
     maps: tuple[TensorMap, ...] = ()
     registers: int = 0  # An estimate of what a thread needs to do without spills, or 0 if that is few.
     grid: PersistentGrid | None = None
+    product: tuple[Dim, ...] = ()  # A `LibraryProduct` that hardware runs in its place. See runtime/cublas.h.
 
     @cached_property
     def signature(self) -> KernelSignature:
@@ -107,7 +108,7 @@ class CudaKernel(KernelCode):
             *self.definitions,
             *more,
         ]
-        return f"#include <mlcc/{self.header}>\n\n{namespace(space, definitions)}"
+        return f"{self.preamble}#include <mlcc/{self.header}>\n\n{namespace(space, definitions)}"
 
     @property
     def _accuracy(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,10 @@ from mlcc.plan.kernels import Plan
 from mlcc.targets.backend import Emitted
 from mlcc.targets.host.header import RUNTIME_FOLDER, header_source
 from mlcc.targets.host.model_source import BaseModelSource
-from mlcc.targets.toolchain.linking import WEIGHTS_FILE, weights_assembly
+from mlcc.targets.toolchain.linking import assembly, data_symbol
 from mlcc.targets.toolchain.sources import included_headers, read_files
 
+WEIGHTS_FILE, WEIGHTS_ASSEMBLY = "src/weights.bin", "src/weights.S"
 MOST_EMBEDDED_BYTES = 1 << 30  # Code must reach all of a library's data with 32-bit offsets.
 
 
@@ -25,19 +28,35 @@ def gather_files(
     backend_folder: Path,
     entries: Mapping[str, Mapping[str, Any]],
 ) -> Emitted:
-    """Ends the weights. `kernels` has their source by path, and `backend_folder` has `include/` and `runtime/`."""
-    digest = source.weights.finish()
-    separate_file = f"{name}.weights" if source.weights.bytes > MOST_EMBEDDED_BYTES else None
+    """`kernels` has their source by path, and `backend_folder` has `include/` and `runtime/`."""
+    source.weights.finish()
     headers = included_headers(kernels.values(), backend_folder / "include")
     files = {
         f"{name}.h": header_source(name, plan, target),
-        "src/model.cpp": source.text(name, target, separate_file, digest),
-        "src/weights.S": weights_assembly(not separate_file, digest),
+        "src/model.cpp": source.text(name, target),
         **kernels,
         **{f"src/include/{path}": text for path, text in headers.items()},
         **{f"src/{path}": text for path, text in runtime_sources(backend_folder).items()},
     }
-    return Emitted(files, separate_file or f"src/{WEIGHTS_FILE}", source.weights.bytes, entries)
+    return Emitted(files, source.weights.bytes, entries)
+
+
+def weights_path(name: str, stored_bytes: int) -> str:
+    """Where the weights belong in a build's folder: among the source that embeds them, or beside the library."""
+    return WEIGHTS_FILE if stored_bytes <= MOST_EMBEDDED_BYTES else f"{name}.weights"
+
+
+def weights_assembly(path: str, stored_bytes: int, digest: str, folder: str = ".") -> str:
+    """`weights.S`, for the source of the target whose `folder` is somewhere in the build's."""
+    is_embedded = path == WEIGHTS_FILE
+    relative = posixpath.relpath(f"/{path}", f"/{folder}/src")
+    values = {
+        "mlcc_weights": f'.incbin "{relative}"' if is_embedded else f'.ascii "{digest}"',
+        "mlcc_weights_bytes": f".quad {stored_bytes}",
+        "mlcc_weights_file": ".byte " + ", ".join(map(str, b"\0" if is_embedded else os.fsencode(path) + b"\0")),
+    }
+    lines = [x for name, value in values.items() for x in (*data_symbol(name, '.rodata.mlcc_weights, "a"', 256), value)]
+    return assembly(f"The weights, of digest {digest}.", lines)
 
 
 def runtime_sources(backend_folder: Path) -> dict[str, str]:

@@ -15,34 +15,21 @@ from mlcc.ir.control import Read, split_prelude
 from mlcc.plan.kernels import Buffer, Home, Kernel, Plan, Port
 from mlcc.targets.common.source import block, braced
 from mlcc.targets.executable import Launch
+from mlcc.targets.host.state_tables import StateTables
 from mlcc.targets.host.steps import StepSpeller
+from mlcc.targets.host.tables import initialised, named, size_row, table, tensor_tables
 from mlcc.targets.spelling import GENERATED_MARK, c_identifier, c_string, comment, quoted
 from mlcc.targets.template import Code
 from mlcc.targets.weights import WeightWriter
 
 _LAUNCHES_PER_FUNCTION = 200  # A C++ compiler's time grows faster than a function's length.
 _MOST_ORIGINS = 12
+_FOLLOWING = "void following([[maybe_unused]] const int64_t* size, [[maybe_unused]] int64_t* kept)"
 _DIMENSION_FUNCTIONS = {ix.Quotient: "floor_divide", ix.Remainder: "modulo", ix.Minimum: "minimum"}
 
 
 def _spell_operation(operation: ix.Binary, left: str, right: str) -> str:
     return f"{_DIMENSION_FUNCTIONS[type(operation)]}({left}, {right})"
-
-
-def table(type_name: str, name: str, rows: Sequence[str]) -> str:
-    """C++ has no empty arrays."""
-    if not rows:
-        return f"constexpr const {type_name}* {name} = nullptr;"
-    return block(f"const {type_name} {name}[] =", (f"{row}," for row in rows), ";")
-
-
-def initialised(declaration: str, fields: Mapping[str, object]) -> str:
-    return block(f"{declaration} =", _named(fields), ";")
-
-
-def _named(fields: Mapping[str, object]) -> Iterator[str]:
-    """C++17 has no designated initialisers, so the names are comments."""
-    return (f"/* {field} */ {value}," for field, value in fields.items())
 
 
 class BaseModelSource(ABC, Generic[Code]):
@@ -52,7 +39,8 @@ class BaseModelSource(ABC, Generic[Code]):
 
     def __init__(self, plan: Plan, launches: Sequence[Launch[Code]], weights: WeightWriter) -> None:
         self._plan, self.weights = plan, weights
-        self._sizes = {size: f"size[{position}]" for position, size in enumerate((*plan.sizes, *plan.inner_sizes))}
+        sizes = *plan.given_sizes, *plan.inner_sizes
+        self._sizes = {size: f"size[{position}]" for position, size in enumerate(sizes)}
         self._speller = ix.Speller(self._size, _spell_operation, "derived.s{}")
 
         self._ports = {port.buffer: f"input({index})" for index, port in enumerate(plan.inputs)}
@@ -68,15 +56,15 @@ class BaseModelSource(ABC, Generic[Code]):
         is_bounded = any(plan.bound_of(port) != port.type.shape for port in plan.outputs)
         self._bounds = self._extents(map(plan.bound_of, ports)) if is_bounded else None
 
+        self._state = StateTables(plan, self._dim)
         self._positions = {kernel: position for position, kernel in enumerate(plan.kernels)}
         self._stretches: list[range] = []
-        prelude, body = split_prelude(plan.steps, plan.sizes)
+        prelude, body = split_prelude(plan.steps, plan.given_sizes)
         self._prelude = StepSpeller(self._dim, self._source, self._stretch, "broken.add").function_body(prelude)
         self._steps = StepSpeller(self._dim, self._source, self._stretch, "refuse").function_body(body)
 
-    def text(self, name: str, target: str, weights_file: str | None, weights_digest: str) -> str:
-        """The whole file. `weights_file` names the file beside the library, if the weights are not inside it."""
-        size_rows = [braced([c_string(size.name), size.low, size.usual, size.high]) for size in self._plan.sizes]
+    def text(self, name: str, target: str) -> str:
+        """The whole file."""
         preamble = [
             f"{GENERATED_MARK} The tables and launches of one model.",
             f"#define MLCC_EXPORTED_NAME(function) {c_identifier(name)}_##function",
@@ -89,14 +77,16 @@ class BaseModelSource(ABC, Generic[Code]):
             *self._port_tables("input", self._plan.inputs),
             *self._port_tables("output", self._plan.outputs),
             table("DefaultValue", "defaults", self._defaults),
-            table("mlcc_dimension_info", "dimensions", size_rows),
+            table("mlcc_dimension_info", "dimensions", list(map(size_row, self._plan.sizes))),
+            *self._state.tables(),
             *self._kernel_tables(),
             *self._derived_sizes(),
             block("void prelude(int64_t* size, [[maybe_unused]] Objections& broken)", self._prelude),
             *self._all_shapes(),
+            self._function_of_sizes(_FOLLOWING, self._state.following),
             *self._launch_all(),
             "}  // namespace",
-            self._description(name, target, weights_file, weights_digest),
+            self._description(name, target),
             "}  // namespace mlcc",
         ]
         return "\n\n".join(parts) + "\n"
@@ -111,15 +101,7 @@ class BaseModelSource(ABC, Generic[Code]):
 
     @staticmethod
     def _port_tables(role: str, ports: Sequence[Port]) -> Iterator[str]:
-        rows = []
-        for index, port in enumerate(ports):
-            dtype, axes = port.type.dtype, f"{role}{index}_axes"
-            shape = port.type.shape
-            extents = [(dim, "nullptr") if isinstance(dim, int) else (-1, c_string(str(dim))) for dim in shape]
-            yield table("mlcc_axis_info", axes, [", ".join(map(braced, extents))] if extents else [])
-            optional = int(port.default is not None)
-            rows.append(braced([c_string(port.name), f"MLCC_{dtype.name}", dtype.bytes, len(extents), axes, optional]))
-        yield table("mlcc_tensor_info", f"{role}s", rows)
+        return tensor_tables(role, [(port.name, port.type, port.default is not None) for port in ports])
 
     def _derived_sizes(self) -> Iterator[str]:
         """A function that computes each long size expression once."""
@@ -142,7 +124,7 @@ class BaseModelSource(ABC, Generic[Code]):
         if self._bounds is not None:
             yield self._function_of_sizes(f"void all_bounds{parameters}", self._bounds)
 
-    def _description(self, name: str, target: str, weights_file: str | None, weights_digest: str) -> str:
+    def _description(self, name: str, target: str) -> str:
         plan = self._plan
         counts = len(plan.inputs), len(plan.outputs), len(plan.sizes), len(self._launches)
         tables = "inputs", "outputs", "dimensions"
@@ -150,8 +132,6 @@ class BaseModelSource(ABC, Generic[Code]):
         fields = {
             "info": braced(info),
             "defaults": "defaults",
-            "weights_file": c_string(weights_file) if weights_file else "nullptr",
-            "weights_digest": c_string(weights_digest) if weights_file else "nullptr",
             "size_count": len(self._sizes),
             "prelude": "prelude",
             "all_shapes": "all_shapes",
@@ -160,8 +140,9 @@ class BaseModelSource(ABC, Generic[Code]):
             "waits": str(bool(plan.reads)).lower(),
             "loops": str(plan.has_loop).lower(),
             "random_state": plan.arena.offsets[plan.random_state] if plan.random_state else -1,
+            "state": self._state.initialiser(),
         }
-        shared = block("", _named(fields)).lstrip()
+        shared = block("", named(fields)).lstrip()
         return initialised("const Description description", {"tables": shared, **self._own_fields()})
 
     @abstractmethod

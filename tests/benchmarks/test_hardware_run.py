@@ -6,14 +6,18 @@ import time
 from typing import ClassVar
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks import cases, hardware, peers, publish
+from benchmarks.cases import Case
 from benchmarks.jobs import JobFailed, Jobs, OutOfTime
 from benchmarks.runs import DATA_FOLDER, load_runs
+from mlcc.files import write_arrays
 from mlcc.runtime import Gpu
 from mlcc.schedules.database import Database
 from tests.support.backends import BACKEND
+from tests.support.language_models import Oracle, language_model
 
 TWO_TESTS = """
 from tests.support import execution
@@ -34,6 +38,7 @@ def run_hardware(folder, *flags):
     return status, json.loads(output.read_text())
 
 
+@pytest.mark.slow
 def test_a_rehearsal_checks_a_model_after_a_failed_test_and_times_nothing(tmp_path):
     (tmp_path / "test_two.py").write_text(TWO_TESTS)
     flags = ["--emulate", "--only", "tests", "untuned", f"--tests={tmp_path}/test_two.py", "--commit=abc1234"]
@@ -126,3 +131,14 @@ def test_a_run_on_a_new_card_survives_failures_and_can_be_published(tmp_path, mo
 
     files = publish.generated_files(load_runs(tmp_path / "data") + load_runs())
     assert "on an NVIDIA H200" in files[publish.ROOT / "README.md"]
+
+
+@pytest.mark.slow
+def test_a_decoder_is_checked_with_its_cache_as_state(tmp_path):
+    case, oracle = Case("decoder", "fp32", "state"), Oracle(language_model("concat"))
+    oracle.run(oracle.feeds([[3, 1, 4]], 0))
+    write_arrays(tmp_path / "decoder" / "inputs.npz", oracle.feeds([[1]], 3) | oracle.state)
+    onnx.save(language_model("concat"), tmp_path / "decoder" / "model.onnx")
+    cases.export(tmp_path, case.model)
+    cases.build(tmp_path, case, "cpu")
+    assert cases.measure(tmp_path, case, {})["status"] == "right"

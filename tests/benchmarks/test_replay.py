@@ -19,6 +19,7 @@ def test_only_the_launches_that_differ_are_listed():
     assert differences(before, after) == ["+   1 copy: wgmma", "-   2 matmul: wgmma", "+   3 matmul: wgmma"]
 
 
+@pytest.mark.slow
 def test_machine_code_follows_the_formula_and_not_the_names_or_weights(tmp_path):
     def compiled(operator, name, weight):
         ports = [helper.make_tensor_value_info(f"{name}_{role}", TensorProto.FLOAT, [64]) for role in "xy"]

@@ -21,7 +21,7 @@ class Stopwatch:
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr("mlcc.report.benchmark.find_gpu", lambda: Gpu("Stand-in", 90))
-    monkeypatch.setattr("mlcc.report.benchmark.load", lambda _: nullcontext(Stopwatch()))
+    monkeypatch.setattr("mlcc.report.benchmark.load", lambda _, target: nullcontext(Stopwatch()))
 
 
 def test_it_refuses_without_a_gpu(build, no_gpu):

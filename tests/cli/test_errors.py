@@ -32,7 +32,7 @@ def test_a_broken_model_is_explained_and_touches_nothing(name, tmp_path):
         ("compile m.onnx", "--dim seq=N"),
         ("compile m.onnx --dim seq=x", "MIN:USUAL:MAX"),
         ("compile m.onnx --shape idz=1x4", "'idz'"),
-        ("compile m.onnx -t sm_75", "sm_80"),
+        ("compile m.onnx -t sm_70", "sm_80"),
         ("compile m.onnx --precision int8", "bf16"),
         ("compile m.onnx -O7", "0<=x<=3"),
         ("compile m.onnx --name my-model", "--name my_model"),

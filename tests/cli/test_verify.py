@@ -57,7 +57,7 @@ def test_seeded_inputs_are_tried_at_three_sizes_with_advice(model, folder):
     ],
 )
 def test_a_fault_that_shows_only_on_some_inputs_is_found(is_wrong, where, model, build, monkeypatch):
-    def run_with_a_fault(loaded, feeds):
+    def run_with_a_fault(loaded, feeds, manifest):
         (scores,) = loaded.run(None, feeds)
         return RunResult({"scores": scores + np.float32(is_wrong(feeds))}, {})
 

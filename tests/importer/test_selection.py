@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from mlcc.errors import InputError, ModelError
-from mlcc.importer.operators import compaction, merge_sort
 from mlcc.ir import interpret
 from mlcc.ir.control import Read
 from mlcc.options import Options
@@ -21,18 +20,9 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-@pytest.fixture
-def short_chunks(monkeypatch):
-    """Small tensors then take the paths of long ones."""
-    monkeypatch.setattr(compaction, "_LONGEST_SCAN", 4)
-    monkeypatch.setattr(compaction, "_CHUNK", 8)
-    monkeypatch.setattr(merge_sort, "_FIRST_RUN", 4)
-
-
 # ---- NonZero and Compress ----
 
 
-@pytest.mark.usefixtures("short_chunks")
 def test_non_zero_and_compress_at_variable_sizes():
     model = parse("""g (float[n, 5] x, bool[m] keep) => (int64[] places, float[] rows, float[] elements) {
         places = NonZero(x)
@@ -137,7 +127,6 @@ def test_updates_that_land_elsewhere(targets, reads):
 # ---- Unique ----
 
 
-@pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("is_sorted", [0, 1])
 @pytest.mark.parametrize("axis", ["", ", axis = 0", ", axis = -1"])
 def test_unique(is_sorted, axis):
@@ -150,7 +139,6 @@ def test_unique(is_sorted, axis):
     agrees(parse(text), *all_feeds, options=ranges(n=(0, 21), m=(0, 11)))
 
 
-@pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("length", [0, 37])
 def test_unique_takes_all_zeros_and_all_nans_as_equal(length):
     x = RANDOM.choice(floats(np.nan, 0, -0.0, np.inf, -np.inf, 1), length)

@@ -51,6 +51,8 @@ CASES = {
         b.constant([[-2, 2, 4, np.nan], [0, 0.5, 5, np.nan]], DType.FLOAT32),
     ),
     "sort": lambda b: b.add(ops.Sort(1, 4, True), b.constant([[1, np.nan, 3, 1, 3, -2]], DType.FLOAT32)),
+    "merge": lambda b: b.add(ops.Merge(0, 8, False, 3), b.constant([1, 3, np.nan, 1, 2, 3, -2, 0], DType.FLOAT32)),
+    "moments": lambda b: b.add(ops.Moments(), normal(b, 3, 64)),
     "matmul": lambda b: b.matmul(normal(b, 2, 1, 3, 4), normal(b, 5, 4, 2)),
     "conv": lambda b: b.add(ops.Conv(WINDOWS, 2), normal(b, 2, 5, 6, 4), normal(b, 6, 3, 2, 2), normal(b, 6)),
     "pool": lambda b: b.add(ops.Pool("maximum", WINDOWS), normal(b, 1, 5, 6, 2)),

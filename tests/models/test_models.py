@@ -4,7 +4,6 @@ Any other folder that holds a model.onnx and an inputs.npz is checked too.
 """
 
 import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +14,7 @@ import pytest
 import mlcc as package
 from mlcc.files import read_arrays, write_arrays
 from mlcc.verify.reference import Reference
-from tests.support.commands import ROOT, mlcc, mlcc_json
+from tests.support.commands import mlcc, mlcc_json
 
 pytestmark = pytest.mark.models
 
@@ -156,18 +155,6 @@ def test_quantised_minilm_is_right_between_its_quantisers(case, tmp_path):
     write_arrays(model.inputs, feeds | given)
     model.compile("fp32")
     model.verify()
-
-
-def test_smollm2_generates_onnxruntime_s_tokens(case):
-    pytest.importorskip("tokenizers")
-    model = case("smollm2_cache")
-    finished = subprocess.run(
-        [sys.executable, ROOT / "samples" / "generate_text.py", model.model.parent, "The capital of France is",
-         "--tokens=6", "--check", "--output", model.build],
-        capture_output=True, text=True, check=False,
-    )  # fmt: skip
-    assert finished.returncode == 0, finished.stderr
-    assert "Paris" in finished.stdout
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

@@ -32,7 +32,9 @@ def test_random_graphs_keep_their_meaning_and_settle(first):
 
 def test_random_graphs_cover_every_operator():
     seen = {type(node.op) for seed in range(100) for node in random_graph(seed)[0].nodes}
-    others = {"Op", "Stored", "Tensor", "Window", "Local", "Fetch"}  # No pass sees the last two.
+    others = {"Op", "Stored", "Tensor", "Window", "Update", "Local", "Fetch"}  # These three come after the passes,
+    others |= {"Merge", "Moments"}  # and only passes make these.
+    others |= {"Custom"}  # It takes a plugin.
     assert {kind.__name__ for kind in seen} == set(ops.__all__) - others
 
 
@@ -47,7 +49,9 @@ def test_the_records_add_up(b):
         "conv-bn",
         "merge-elementwise",
         "layout",
+        "rows",
         "attention",
+        "pick-weights",
         "fold-scales",
         "substitution",
         "requantising",

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from mlcc.library import write_library
 from mlcc.runtime import has_gpu
 from tests.support.execution import backend_for
 from tests.support.host_cases import write_affine
+from tests.support.language_models import greedy, language_model, lowered
 
 SAMPLE = Path(__file__).resolve().parents[2] / "samples/c/run_model.c"
 EXPECTED = ["model, compiled for {}", "y [2, 8]: 1 1.125 1.5 2.125 3 4.125 5.5 7.125", "total []:"]
@@ -55,3 +57,11 @@ def test_two_models_share_a_program_and_misuse_is_a_status(tmp_path, compiler):
     folders = {name: emulated(tmp_path / name, name) for name in ("model", "other-model")}
     finished = run_program(compiler, Path(__file__).with_name("misuse.c"), folders)
     assert (finished.returncode, finished.stderr) == (0, "")
+
+
+def test_a_program_generates_tokens_from_a_state(tmp_path):
+    model = language_model("concat")
+    write_library(tmp_path, "model", *lowered(model), {})
+    finished = run_program(["gcc", "-std=c99"], Path(__file__).with_name("stateful.c"), {"model": tmp_path})
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert list(map(int, finished.stdout.split())) == 2 * greedy(model, [3, 1, 4, 1, 5], 4)

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlcc.errors import DeviceError
+from mlcc.errors import DeviceError, InputError
+from mlcc.library import write_library
 from mlcc.runtime import Model
 from mlcc.targets.backend import find_backend
 from mlcc.targets.gpus import TARGETS
 from tests.support.host_cases import affine_feeds, check_affine, write_affine
+from tests.support.language_models import VOCABULARY, Oracle, language_model, lowered
 
 STREAM, OTHER_STREAM = 16, 32  # To the emulator, any number is a stream.
 
@@ -150,3 +152,26 @@ def test_measuring_divides_time_among_runs_and_launches(context):
     assert context.profile(affine_feeds(2), seconds=1e-9) == pytest.approx([1, 1])
     assert sorted(context.profile(affine_feeds(0), seconds=1e-9)) == pytest.approx([0, 1])
     assert len(context.benchmark(affine_feeds(2), rounds=4, copies=True)) == 4
+
+
+def test_a_growing_state_patches_one_graph(tmp_path):
+    def write(folder, backend, link):
+        program, backend = lowered(language_model("concat"), backend.target, "fp16", emulate=True)
+        write_library(folder, "model", program, backend, {}, link=link)
+        return folder
+
+    probe, oracle = Probe(tmp_path, write=write), Oracle(language_model("concat"))
+    with probe.model.context() as context:
+        calls = [probe.calls(context.run, None, oracle.feeds([[1]], seen)).split() for seen in range(8)]
+        assert not all("allocate" in later for later in calls[3:])  # The mask's staging grows by half at a time.
+        for later in calls[3:]:
+            assert (later.count("graph"), set(later) - {"allocate", "free"}) == (1, {"patch", "graph", "synchronise"})
+            assert later.count("patch") < calls[0].count("dependent") / 2
+
+        feeds = {name: context.to_device(array) for name, array in oracle.feeds([[1]], 8).items()}
+        outputs = {"logits": context.to_device(np.zeros((1, 1, VOCABULARY), np.float32))}
+        probe.native.probe_begin_capture(ctypes.c_void_p(STREAM))
+        with pytest.raises(InputError, match="cannot be captured"):
+            context.enqueue(feeds, outputs, STREAM)
+        probe.native.probe_end_capture_and_launch(ctypes.c_void_p(STREAM))
+        assert context.state.length == 8

@@ -68,10 +68,13 @@ def _certain_forms(executable, backend):
     return {forms[0] for forms in choices if len(forms) == 1}
 
 
-def load_graph(graph, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True, emulate=False):
+def load_graph(
+    graph, *, precision=Precision.TF32, target="sm_90", level=2, choose=None, strict=True, emulate=False, **flags
+):
     """`(model, program)`. With `emulate` the model is emulated even under --gpu, so that it has `counters()`."""
     backend = backend_for(target, emulate)
-    program = lower(graph, Options(precision=Precision(precision), level=level), Database.load(backend), choose=choose)
+    options = Options(precision=Precision(precision), level=level, **flags)
+    program = lower(graph, options, Database.load(backend), choose=choose)
     return load_executable(program, backend, strict=strict, emulate=emulate), program
 
 

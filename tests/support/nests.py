@@ -45,16 +45,20 @@ class Bench(Builder):
             self.outputs[f"{name}_{len(self.outputs)}"] = node
 
     def check(self, choose=None, sizes=({},), precision=Precision.FP32, compare=None, **settings):
-        """Runs at each of the sizes, and compares every output with the interpreter's."""
+        """Runs at each of the sizes, and compares every output with the interpreter's. Returns the program."""
         graph = self.finish(self.outputs)
-        model, _ = load_graph(graph, precision=precision, choose=choose, **settings)
+        model, program = load_graph(graph, precision=precision, choose=choose, **settings)
         with model:
             for given in sizes:
                 self._compare(graph, model, given, compare or assert_close)
+        return program
+
+    def feeds(self, sizes):
+        shapes = {name: [ix.concrete(dim, sizes) for dim in node.shape] for name, node in self.inputs.items()}
+        return {name: np.asarray(self.makers[name](shapes[name]), self.inputs[name].dtype.numpy) for name in shapes}
 
     def _compare(self, graph, model, given, compare):
-        shapes = {name: [ix.concrete(dim, given) for dim in node.shape] for name, node in self.inputs.items()}
-        feeds = {name: np.asarray(self.makers[name](shapes[name]), self.inputs[name].dtype.numpy) for name in shapes}
+        feeds = self.feeds(given)
         results = run_model(model, feeds)
         for name, expected in interpret(graph, feeds).items():
             compare(results[name], expected, f"{name} at {given}")

@@ -55,5 +55,5 @@ def _run(problem, buffers, sizes):
         if not flat.size:
             return
         points |= dict(zip(variables, np.unravel_index(flat, extents) if extents else (), strict=True))
-    for store, (offsets, values) in zip(problem.stores, problem.reference(sizes, buffers, points), strict=True):
+    for store, (offsets, values) in zip(problem.all_stores(), problem.reference(sizes, buffers, points), strict=True):
         buffers[store.buffer][offsets] = values

@@ -10,6 +10,7 @@ import numpy as np
 from mlcc.ir import DType, ops
 from mlcc.ir.ops import Window
 from mlcc.ir.quantisation import Dequantised
+from mlcc.targets.weights import WeightFile
 from tests.support.products import LENGTH, SIDE, Products, same
 
 U8, S8, E4M3 = DType.UINT8, DType.INT8, DType.FLOAT8_E4M3
@@ -128,7 +129,7 @@ def tied_embeddings(dtype, rows):
 
 def stored_bytes(program, backend):
     weights = io.BytesIO()
-    backend.emit("model", program, weights)
+    backend.emit("model", program, WeightFile(weights))
     return weights.tell()
 
 

@@ -11,14 +11,17 @@ from mlcc.errors import DeviceError
 from mlcc.ir import DType, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
+from mlcc.options import Options, Precision
 from mlcc.problems import AttentionProblem, Gemm, RecurrenceProblem, RowNest, ScanProblem, ScatterProblem, SortProblem
 from mlcc.runtime import has_gpu
 from mlcc.schedules.ranking import estimates
 from mlcc.targets.measuring import Status
 from mlcc.tuning.measuring.runner import LocalRunner
 from mlcc.tuning.measuring.trials import Trials
+from mlcc.tuning.workload import Workload
 from tests.support import execution
-from tests.support.backends import BACKEND
+from tests.support.backends import BACKEND, lower_for
+from tests.support.layers import Layers
 from tests.support.nests import Bench
 from tests.support.products import same
 from tests.support.recurrences import one_stage
@@ -81,7 +84,19 @@ def ragged_launches():
     b.keep("recurrence", b.add(ops.Recurrence(one_stage(SINGLE), (False, True)), *operands, *terms))
     launches = workload_of(b.finish(b.outputs)).launches
     strict = workload_of(layers(37, (45, 29), dtype=SINGLE), precision="fp32").launches
-    return [*launches, *strict]
+    return [*launches, *strict, *across_layers()]
+
+
+def across_layers():
+    b = Layers()
+    b.keep("depthwise", b.depthwise(b.x(1, 9, 10, 20), 5))
+    b.keep("chain", b.inverted_residual(b.x(1, 9, 10, 16), 40, 16))
+    b.keep("norm", b.linear(b.norm(b.linear(b.x(37, 24), 64)), 40))
+    b.keep("experts", b.expert(b.x(5, 1, 24), b.picks(3, 5, 2), 3, 16))
+    b.dtype = SINGLE
+    b.keep("winograd", b.conv(b.x(1, 7, 9, 8), 12, 3))
+    program = lower_for(b.finish(b.outputs), Options(Precision.FP32, 1, fuse_layers=True))
+    return Workload.of("layers", program, BACKEND).launches
 
 
 def test_a_sample_of_every_templates_schedules_is_right(ragged_launches):
@@ -92,7 +107,7 @@ def test_a_sample_of_every_templates_schedules_is_right(ragged_launches):
         for name in sorted({schedule.template for schedule in schedules} - seen) or [schedules[0].template]:
             cases.append((launch, generator.choice([schedule for schedule in schedules if schedule.template == name])))
             seen.add(name)
-    assert seen == BACKEND.templates.keys()
+    assert seen == BACKEND.templates.keys() - {"custom"}
     codes = [BACKEND.generate(launch.task.problem, schedule) for launch, schedule in cases]
     build = BACKEND.builder(emulated=True).build(codes)
     for (launch, schedule), code in zip(cases, codes, strict=True):

@@ -112,6 +112,7 @@ def test_a_graph_that_the_measurements_change_is_the_one_that_is_refined(workloa
     }
 
 
+@pytest.mark.slow
 def test_without_a_gpu_records_are_predicted_and_written_once(workload, path):
     for _ in range(2):
         (result,) = tuned([workload], path, None).results

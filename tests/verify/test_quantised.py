@@ -48,3 +48,14 @@ def test_a_model_with_no_quantiser_has_no_allowance(tmp_path):
     model = parse_model("g (float[64] x) => (float[64] y) { y = Add(x, offsets) }", offsets=normal(64))
     onnx.save(model, tmp_path / "m.onnx")
     assert spread_of(tmp_path / "m.onnx") == {}
+
+
+def test_a_file_that_only_permits_quantising_allows_the_exact_answer_too(tmp_path):
+    text = """g (float[1, 64] x) => (float[1, 4] y) {
+        y = com.microsoft.MatMulNBits<K = 64, N = 4, block_size = 32, accuracy_level = 4>(x, codes, scales)
+    }"""
+    model = parse_model(text, codes=np.arange(128, dtype=np.uint8).reshape(4, 2, 16), scales=normal(8))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path := tmp_path / "m.onnx")
+    feeds = {"x": normal(1, 64)}
+    assert 1e-4 < quantisation_spread(path, feeds, Reference(path).run(feeds), 1e-5)["y"] < 0.03

@@ -19,38 +19,10 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
 from mlcc.ir.index import Dim, Index
 
-_LONGEST_SCAN = 1 << 14  # One block walks a scan's row, so a longer vector is cut into chunks.
-_CHUNK = 1 << 11
-
 
 def running_total(b: Lowering, counts: Node) -> Node:
     """The inclusive sums of a tensor's elements, as an int32 vector."""
-    length = counts.type.elements
-    counts = b.cast(b.reshape(counts, [length]), DType.INT32)
-    if ix.upper(length) <= _LONGEST_SCAN:
-        return b.add(ops.Scan("add", 0), counts)
-
-    chunks = in_chunks(b, counts, _CHUNK, 0)
-    totals = b.reduce("add", chunks, [1])
-    through = b.add(ops.Scan("add", 0), totals)
-    within = b.add(ops.Scan("add", 1), chunks)
-    return joined(b, b.map(lambda own, end, total: own + (end - total), within, through, totals), _CHUNK, length)
-
-
-def in_chunks(b: Lowering, x: Node, chunk: int, fill: sc.Number, start: int = 0, stride: int | None = None) -> Node:
-    """The last axis as two: a chunk every `stride` elements, which by default abut, with `fill` past the end."""
-    length, step = x.shape[-1], stride or chunk
-
-    def source(*index: Index) -> tuple[Index, ...]:
-        return *index[:-2], start + index[-2] * step + index[-1]
-
-    shape = *x.shape[:-1], ix.ceil_divide(length, step), ix.minimum(chunk, length)
-    return b.view(x, shape, source, lambda *index: [length - 1 - source(*index)[-1]], fill)
-
-
-def joined(b: Lowering, chunks: Node, chunk: int, length: Dim) -> Node:
-    """Undoes `in_chunks`."""
-    return b.view(chunks, (*chunks.shape[:-2], length), lambda *at: (*at[:-1], at[-1] // chunk, at[-1] % chunk))
+    return b.add(ops.Scan("add", 0), b.cast(b.reshape(counts, [counts.type.elements]), DType.INT32))
 
 
 def measured_total(b: Lowering, running: Node, most: Dim) -> Dim:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from mlcc.errors import ShapeError
 from mlcc.importer.agreement import may_be_zero
 from mlcc.importer.lowering import Lowering, fixed, one_of, require
+from mlcc.importer.operators.expert_loops import as_one_product
 from mlcc.importer.operators.masked_assignment import as_where
 from mlcc.importer.registry import operator
 from mlcc.importer.symbolic import indicator
@@ -12,6 +13,7 @@ from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.builder import normalise_axis
+from mlcc.ir.ops.base import replaced
 from mlcc.ir.ops.indexing import Axes
 
 _COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
@@ -59,7 +61,8 @@ def _scatter(b: Lowering, axes: Axes, reduction: str, x: Node, updates: Node, *i
     one_of(reduction, "reduction", *_COMBINE)
     scatter = ops.Scatter(axes, _COMBINE[reduction])
     if reduction != "mean":
-        return as_where(b, scatter, x, updates, indices) or b.add(scatter, x, updates, *indices)
+        without_count = as_where(b, scatter, x, updates, indices) or as_one_product(b, scatter, x, (updates, *indices))
+        return without_count or b.add(scatter, x, updates, *indices)
     wide = x.dtype.arithmetic if x.dtype.is_float else DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
     totals = b.add(scatter, b.cast(x, wide), b.cast(updates, wide), *indices)
     counts = b.add(scatter, b.full(x.shape, 1, wide), b.full(updates.shape, 1, wide), *indices)
@@ -100,15 +103,22 @@ def scatter_nd(b: Lowering, x: Node, indices: Node, updates: Node, *, reduction:
 def update_cache(
     b: Lowering, cache: Node, update: Node, write_indices: Node | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Node:
-    """Each element of the result looks up whether it is overwritten, so no scatter is needed."""
+    """State is updated in place. Any other result is all written, so each element looks up whether it is new."""
     one_of(mode, "mode", "linear", "circular")
     axis = normalise_axis(axis, cache.rank)
     capacity, length = (sc.index_value(operand.shape[axis]) for operand in (cache, update))
-    place = b.arange(cache.shape[axis], axis, cache.rank)
+    is_in_place = b.is_state(cache)
+    place = b.arange((update if is_in_place else cache).shape[axis], axis, cache.rank)
     if write_indices is not None:
-        place = b.call("subtract", place, b.along(write_indices, 0, cache.rank))
+        place = b.call("add" if is_in_place else "subtract", place, b.along(write_indices, 0, cache.rank))
     if mode == "circular":
         place = b.map(lambda at: sc.call("remainder", sc.call("remainder", at, capacity) + capacity, capacity), place)
+    if is_in_place:
+        axes = tuple(None if other == axis else other for other in range(cache.rank))
+        return b.add(
+            ops.Scatter(axes), b.with_shape(cache, replaced(update.shape, axis, cache.shape[axis])), update, place
+        )
+
     written = b.take_along(update, b.broadcast(place, cache.shape), axis)
     return b.map(lambda at, new, old: sc.where((at >= 0) & (at < length), new, old), place, written, cache)
 

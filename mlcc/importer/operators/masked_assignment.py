@@ -20,25 +20,25 @@ from mlcc.ir.index import Dim, Index, Shape
 from mlcc.ir.ops.base import replaced
 from mlcc.ir.ops.indexing import addressed
 
-_DEEPEST = 128  # Nodes between the mask and the scatter.
+DEEPEST = 128  # Nodes between the mask and the scatter.
 
 
-class _NeedsCount(Exception):
+class NeedsCount(Exception):
     """The scatter cannot be done without compacting."""
 
 
 def as_where(b: Lowering, scatter: ops.Scatter, x: Node, updates: Node, indices: Sequence[Node]) -> Node | None:
     """The scatter's result, if it updates the elements of `x` that a mask selects, each on its own."""
     masks = {positions.shape[0]: mask for positions, mask in b.masks.items()}
-    count = next((count for count in masks if _rows_in(updates.shape, count)), None)
+    count = next((count for count in masks if rows_in(updates.shape, count)), None)
     if count is None:
         return None
 
-    rebuilder = _Rebuilder(b, count, masks[count])
+    rebuilder = Rebuilder(b, count, masks[count])
     try:
         dense = rebuilder.dense(updates)
         inverse = _inverse(scatter, x, dense.shape, [rebuilder.dense(index) for index in indices])
-    except _NeedsCount:
+    except NeedsCount:
         return None
 
     def update(is_chosen: sc.Scalar, old: sc.Scalar, new: sc.Scalar) -> sc.Scalar:
@@ -48,20 +48,20 @@ def as_where(b: Lowering, scatter: ops.Scatter, x: Node, updates: Node, indices:
     return b.map(update, chosen, x, b.apply_view(inverse, dense), dtype=x.dtype)
 
 
-def _rows_in(shape: Shape, count: Dim) -> list[int]:
+def rows_in(shape: Shape, count: Dim) -> list[int]:
     """The axes whose extents depend on the count."""
     return [axis for axis, extent in enumerate(shape) if ix.depends_on(extent, count)]
 
 
-class _Rebuilder:
+class Rebuilder:
     def __init__(self, b: Lowering, count: Dim, mask: Node) -> None:
         self._b, self._count, self._mask = b, count, mask
         self._row = ix.variable("row", count)
         self._dense: dict[Node, Node] = {}
 
-    def dense(self, node: Node, depth: int = _DEEPEST) -> Node:
+    def dense(self, node: Node, depth: int = DEEPEST) -> Node:
         """The node with a row for every element of the mask."""
-        if not _rows_in(node.shape, self._count):
+        if not rows_in(node.shape, self._count):
             return node
         if node not in self._dense:
             self._dense[node] = self._rebuilt(node, depth)
@@ -74,10 +74,10 @@ class _Rebuilder:
 
     def _layout(self, shape: Shape) -> tuple[int, Dim]:
         """The one axis that rows lie along, and how many places of it each takes."""
-        axis, *others = _rows_in(shape, self._count)
+        axis, *others = rows_in(shape, self._count)
         width = ix.substitute(shape[axis], ix.bind([self._count], [1]))
         if others or width == 0 or width * self._count != shape[axis]:
-            raise _NeedsCount
+            raise NeedsCount
         return axis, width
 
     def _dense_shape(self, shape: Shape) -> Shape:
@@ -89,7 +89,7 @@ class _Rebuilder:
         if node in b.masks:
             return b.arange(shape[0], dtype=node.dtype)
         if not depth:
-            raise _NeedsCount
+            raise NeedsCount
         op = self._dense_operator(node, shape)
         return b.add(op, *(self.dense(operand, depth - 1) for operand in node.inputs), dtype=node.dtype)
 
@@ -107,12 +107,12 @@ class _Rebuilder:
                 return replace(node.op, shape=shape)
             case ops.View():
                 return self._dense_view(node.op, node.inputs[0], shape)
-        raise _NeedsCount
+        raise NeedsCount
 
     def _gathers_within_rows(self, node: Node, axes: Sequence[int | None], axis: int) -> bool:
         data = node.inputs[0].shape
         followers = [own for own, followed in enumerate(axes) if followed == axis]
-        return followers == _rows_in(data, self._count) and all(data[own] == node.shape[axis] for own in followers)
+        return followers == rows_in(data, self._count) and all(data[own] == node.shape[axis] for own in followers)
 
     def _dense_view(self, view: ops.View, x: Node, shape: Shape) -> ops.View:
         """Each row must read the same row of `x`, and in the same way as every other."""
@@ -121,12 +121,12 @@ class _Rebuilder:
         source, conditions = view.locate(replaced(axes, axis, self._row * width + within))
 
         strides: list[Dim] = [0] * x.rank
-        if _rows_in(x.shape, self._count):
+        if rows_in(x.shape, self._count):
             source_axis, source_width = self._layout(x.shape)
             strides[source_axis] = source_width
         offsets = [index - self._row * stride for index, stride in zip(source, strides, strict=True)]
         if any(ix.depends_on(index, self._row) for index in (*offsets, *conditions)):
-            raise _NeedsCount
+            raise NeedsCount
 
         place = partial(ix.substitute, bindings=ix.bind([within], [axes[axis] % width]))
         indices = (
@@ -137,23 +137,23 @@ class _Rebuilder:
 
 def _inverse(scatter: ops.Scatter, x: Node, shape: Shape, indices: Sequence[Node]) -> ops.View:
     """The view of updates with this shape that has each where it lands, if exactly one lands on each element."""
-    target = addressed(scatter.axes, x.shape, list(map(_as_formula, indices)), ix.axes_of(shape))
+    target = addressed(scatter.axes, x.shape, list(map(as_formula, indices)), ix.axes_of(shape))
     if any(isinstance(leaf, sc.Lookup) for index in target for leaf in ix.leaves(index)):
-        raise _NeedsCount
+        raise NeedsCount
 
     view = ops.View(shape, target)
     if view.is_reshape_of(x.shape):
         return ops.View(x.shape, ix.unflatten(ix.flatten(ix.axes_of(x.shape), x.shape), shape))
     if (inverse := view.inverse(x.shape)) is None:
-        raise _NeedsCount
+        raise NeedsCount
     return inverse
 
 
-def _as_formula(node: Node) -> ops.Tensor:
+def as_formula(node: Node) -> ops.Tensor:
     """An index tensor that only moves ranges about."""
 
     def element(index: tuple[Index, ...]) -> sc.Scalar:
-        inputs = [_as_formula(operand) for operand in node.inputs]
+        inputs = [as_formula(operand) for operand in node.inputs]
         match node.op:
             case ops.Constant(array=array) if np.array_equal(array.ravel(), np.arange(array.size)):
                 return sc.index_value(ix.flatten(index, node.shape), node.dtype)
@@ -161,6 +161,6 @@ def _as_formula(node: Node) -> ops.Tensor:
                 return inputs[0][addressed(axes, inputs[0].shape, inputs[1:], index)]
             case ops.View() | ops.Concat() | ops.Generate() | ops.Elementwise(is_copy=True):
                 return node.op.element(inputs, index)
-        raise _NeedsCount
+        raise NeedsCount
 
     return ops.Tensor(node.type, element)

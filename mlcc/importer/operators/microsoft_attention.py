@@ -292,6 +292,8 @@ def grouped_query_attention(
     masks = [_fitted_bias(b, score_bias, keys)] if score_bias else []
     masks += band_mask(b, new, keys, starts, max(local_window_size, 0) - 1, 0 if causal else -1)
     masks.append(length_mask(b, keys, lengths))
+    if causal and past_key and b.is_state(past_key):  # This follows from the others, but lets blocks be skipped.
+        masks += band_mask(b, new, keys, keys - new, -1, 0)
 
     # A window can lie wholly in the padding of a short prompt.
     zeroed = fully_masked(b, masks) if score_bias or (local_window_size > 0 and new != 1) else None

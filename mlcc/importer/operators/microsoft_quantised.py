@@ -86,7 +86,7 @@ def quantised_gemm(
     return rescaled(b, sums, b.call("multiply", left_scale, right_scale))
 
 
-def _unpacked(b: Lowering, packed: Node, bits: int, count: Dim) -> Node:
+def unpacked(b: Lowering, packed: Node, bits: int, count: Dim) -> Node:
     """The first `count` fields of the bytes along the last axis, the low bits of each byte first."""
     one_of(bits, "bits", 2, 4, 8)
     each = 8 // bits
@@ -117,7 +117,7 @@ def packed_matmul(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Node:
-    """`accuracy_level` only permits a less accurate product."""
+    """`accuracy_level` only permits a less accurate product. At 4, that may be one of bytes."""
     one_of(weight_prepacked, "weight_prepacked", 0)
 
     def by_column(parameter: Node) -> Node:
@@ -129,13 +129,13 @@ def packed_matmul(
         table = by_column(parameter)
         return b.take(table, b.slice(groups, 0, 0, K), 1) if groups else spread(b, table, steps, 1, block_size)
 
-    steps, scales = _unpacked(b, by_column(packed), bits, K), by_column(scales)
+    steps, scales = unpacked(b, by_column(packed), bits, K), by_column(scales)
     if zeros is None:
         zeros = b.constant(2 ** (bits - 1), DType.UINT8)
     elif not zeros.dtype.is_float:
-        zeros = _unpacked(b, by_column(zeros), bits, scales.shape[1])
+        zeros = unpacked(b, by_column(zeros), bits, scales.shape[1])
     weights = rescaled(b, steps, per_weight(scales), per_weight(zeros), x.dtype)
-    return plus(b, b.matmul(x, b.swap_last(weights)), bias)
+    return plus(b, b.matmul(x, b.swap_last(weights), byte_block=block_size if accuracy_level == 4 else 0), bias)
 
 
 @microsoft("MatMulBnb4")
@@ -182,8 +182,8 @@ def quantised_gather(
     quantize_axis: int = 1,
 ) -> Node:
     if table not in b.narrow:  # Bytes that hold several values each.
-        table = _unpacked(b, table, bits, table.shape[-1] * 8 // bits)
-        zeros = _unpacked(b, zeros, bits, scales.shape[-1]) if zeros else b.constant(2 ** (bits - 1), DType.UINT8)
+        table = unpacked(b, table, bits, table.shape[-1] * 8 // bits)
+        zeros = unpacked(b, zeros, bits, scales.shape[-1]) if zeros else b.constant(2 ** (bits - 1), DType.UINT8)
     return b.take(dequantise(b, table, scales, zeros, axis=quantize_axis, block_size=block_size), indices, gather_axis)
 
 

@@ -95,15 +95,34 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Node:
+) -> Node | list[Node]:
+    if training_mode and b.learns:
+        return _by_the_batch(b, x, scale, shift, (mean, variance), epsilon, momentum)
     if training_mode or any(b.wanted[1:]):
-        raise ModelError("training mode is not supported", hint="call eval() on the model before exporting it")
+        raise ModelError("training mode is only for training", hint="call eval() on the model before exporting it")
     statistics = [scale, shift, mean, variance]
     if x.rank < 2 or not spatial:  # One channel, or statistics for each element of an image.
         rows = b.reshape(x, (x.shape[0], ix.product(x.shape[1:])))
         vectors = (b.reshape(statistic, [statistic.type.elements]) for statistic in statistics)
         return b.reshape(b.add(ops.BatchNorm(epsilon), rows, *vectors), x.shape)
     return b.move_axis(b.add(ops.BatchNorm(epsilon), b.move_axis(x, 1, -1), *statistics), -1, 1)
+
+
+def _by_the_batch(
+    b: Lowering, x: Node, scale: Node, shift: Node, running: tuple[Node, Node], epsilon: float, momentum: float
+) -> list[Node]:
+    """It is channels-last, as the convolution before it is."""
+    x = b.move_axis(x, 1, -1)
+    mean = b.mean(x, range(x.rank - 1))
+    centred = b.wide(lambda value, middle: value - middle, x, mean)
+    variance = b.mean(b.call("multiply", centred, centred), range(x.rank - 1))
+    gain = b.map(lambda gain, spread: gain * sc.call("rsqrt", spread + epsilon), b.cast(scale, mean.dtype), variance)
+    y = b.map(lambda value, gain, shift: value * gain + shift, centred, gain, b.cast(shift, mean.dtype), dtype=x.dtype)
+
+    for old, new in zip(running, (mean, variance), strict=True):
+        blended = b.map(lambda old, new: old * momentum + new * (1 - momentum), b.cast(old, new.dtype), new)
+        b.updates[old] = b.cast(b.reshape(blended, old.shape), old.dtype)
+    return [b.move_axis(y, -1, 1), *(b.updates[old] for old in running)]
 
 
 @operator("LpNormalization")

@@ -30,7 +30,8 @@ def _state(b: Lowering) -> Node:
 def count_run(b: Lowering) -> None:
     """The last step of a model. It is dropped if nothing draws."""
     b.origins = ()
-    b.steps.add(Assign(b.random_state, b.call("add", _state(b), b.arange(2, dtype=DType.UINT64))))
+    counted = b.call("add", _state(b), b.arange(2, dtype=DType.UINT64))
+    b.steps.add(Assign(b.random_state, counted, is_last=True))
 
 
 def _draw(
@@ -105,6 +106,12 @@ def multinomial(b: Lowering, logits: Node, *, dtype: int = 6, sample_size: int =
 def dropout(
     b: Lowering, x: Node, ratio: Float | None = None, training_mode: Node | None = None, *, seed: int = 0
 ) -> list[Node]:
-    if training_mode is not None and b.array(training_mode).any() and (ratio is None or b.array(ratio).any()):
-        raise ModelError("training mode is not supported", hint="call eval() on the model before exporting it")
-    return [x, b.full(x.shape, 1, DType.BOOL if b.opset >= 10 else x.dtype)]
+    if training_mode is None or not b.array(training_mode).any() or (ratio is not None and not b.array(ratio).any()):
+        return [x, b.full(x.shape, 1, DType.BOOL if b.opset >= 10 else x.dtype)]
+    if not b.learns:
+        raise ModelError("training mode is only for training", hint="call eval() on the model before exporting it")
+
+    dropped = 0.5 if ratio is None else float(b.array(ratio).item())
+    require(0 < dropped < 1, "the ratio must be at least 0, and below 1")
+    kept = _draw(b, x.shape, lambda draw: draw >= dropped, 1, DType.BOOL, None)
+    return [b.map(lambda value, is_kept: sc.where(is_kept, value * (1 / (1 - dropped)), 0), x, kept), kept]

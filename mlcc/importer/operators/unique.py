@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from mlcc.importer.lowering import Lowering, one_of
 from mlcc.importer.operators.compaction import measured_total, owners, running_total
-from mlcc.importer.operators.merge_sort import sort_rows
 from mlcc.importer.registry import operator
 from mlcc.ir import DType, Node, ops
 from mlcc.ir import index as ix
@@ -21,7 +20,7 @@ def unique(b: Lowering, x: Node, *, axis: int | None = None, sorted: int = 1) ->
     keys = _keys_of_slices(b, x, normalise_axis(axis, x.rank))
     (length,) = keys.shape
 
-    in_order, order = sort_rows(b, keys)
+    in_order, order = _sort_rows(b, keys)
     groups = running_total(b, _starts_group(b, in_order))  # Numbered from 1, in sorted order.
     starts = b.add(ops.Search(), in_order, keys)  # For each element, where its group starts in sorted order.
     if sorted:
@@ -36,6 +35,12 @@ def unique(b: Lowering, x: Node, *, axis: int | None = None, sorted: int = 1) ->
     ends = b.add(ops.Search(), groups, b.map(lambda group: group + 1, b.take(groups, own_starts, 0)))
     inverse, counts = b.map(lambda number: number - 1, numbers), b.call("subtract", ends, own_starts)
     return [b.take(x, firsts, axis), *(b.cast(result, DType.INT64) for result in (firsts, inverse, counts))]
+
+
+def _sort_rows(b: Lowering, x: Node) -> tuple[Node, Node]:
+    """The last axis in ascending order, and the position that each element had."""
+    order = b.add(ops.Sort(x.rank - 1, x.shape[-1], False), x)
+    return b.take_along(x, order, -1), order
 
 
 def _starts_group(b: Lowering, in_order: Node) -> Node:
@@ -55,7 +60,7 @@ def _keys_of_slices(b: Lowering, x: Node, axis: int) -> Node:
     base = sc.index_value(length)
 
     while ix.upper(columns.shape[0]) > 1:
-        ranks = b.cast(b.add(ops.Search(), sort_rows(b, columns)[0], columns), DType.INT64)
+        ranks = b.cast(b.add(ops.Search(), _sort_rows(b, columns)[0], columns), DType.INT64)
         pairs = ix.ceil_divide(ranks.shape[0], 2)
         ranks = b.pad(ranks, [(0, 2 * pairs - ranks.shape[0]), (0, 0)])
         major, minor = (b.slice(ranks, 0, start, pairs, 2) for start in (0, 1))

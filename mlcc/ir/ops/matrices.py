@@ -18,7 +18,13 @@ from mlcc.ir.types import Array, TensorType, widen
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """`[..., m, k]` times `[..., k, n]`."""
+    """`[..., m, k]` times `[..., k, n]`.
+
+    A `byte_block` is a file's leave to round the left operand to bytes, with a scale for each so many along k. Packing
+    the weights takes it up, or drops it.
+    """
+
+    byte_block: int = 0
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         left, right = inputs

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,10 +22,14 @@ UFUNCS: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "maximum"
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Combines over `axes` (ascending), which stay with size 1. `combine` is add, multiply, maximum or minimum."""
+    """Combines over `axes` (ascending), which stay with size 1. `combine` is add, multiply, maximum or minimum.
+
+    One that is `in_line` is so short that its readers evaluate it, and it gets no kernel.
+    """
 
     combine: str
     axes: tuple[int, ...]
+    in_line: bool = False
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (x,) = inputs
@@ -46,6 +51,33 @@ class Reduce(Op):
             return x[[reduced.get(axis, position) for axis, position in enumerate(index)]]
 
         return sc.reduction(self.combine, [x.shape[axis] for axis in self.axes], term)
+
+
+@dataclass(frozen=True)
+class Moments(Op):
+    """Of each strip of a matrix's rows, the mean and the sum of squared distances from it, as `[2, strip, row]`."""
+
+    STRIP: ClassVar[int] = 32  # Columns.
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (x,) = inputs
+        if x.rank != 2 or not ix.divides(self.STRIP, x.shape[1]):
+            raise ShapeError(f"{x} has no rows of whole strips")
+        return TensorType(x.dtype.arithmetic, (2, x.shape[1] // self.STRIP, x.shape[0]))
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        rows, columns = inputs[0].shape
+        strips = widen(inputs[0]).reshape(rows, columns // self.STRIP, self.STRIP)
+        return np.stack([strips.mean(-1).T, strips.var(-1).T * self.STRIP])
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        (x,), (which, strip, row) = inputs, index
+
+        def total(term: Callable[[sc.Scalar], sc.Scalar]) -> sc.Scalar:
+            return sc.reduction("add", [self.STRIP], lambda at: term(x[row, strip * self.STRIP + at[0]]))
+
+        mean = total(lambda value: value) * (1 / self.STRIP)
+        return sc.where(sc.holds([-which]), mean, total(lambda value: (value - mean) * (value - mean)))
 
 
 @dataclass(frozen=True)
@@ -110,6 +142,45 @@ class Sort(Op):
             return sc.where(sc.call("equal", rank, sc.index_value(index[self.axis])), sc.index_value(own[0]), 0)
 
         return sc.reduction("add", [extent], candidate)
+
+
+@dataclass(frozen=True)
+class Merge(Sort):
+    """One step of a merge sort: the rows consist of sorted runs, and each pair of those becomes one.
+
+    Positions are along the whole row.
+    """
+
+    run: int
+
+    def reference(self, inputs: Sequence[Array], sizes: Sizes) -> Array:
+        (x,), pair = inputs, 2 * self.run
+        parts = np.split(x, range(pair, x.shape[self.axis], pair), self.axis)
+        orders = (Sort(self.axis, part.shape[self.axis], self.descending).reference([part], sizes) for part in parts)
+        merged = np.concatenate([order + number * pair for number, order in enumerate(orders)], self.axis)
+        return np.take(merged, np.arange(ix.concrete(self.count, sizes)), self.axis)
+
+    def element(self, inputs: Sequence[Tensor], index: tuple[Index, ...]) -> sc.Scalar:
+        """Searches the merge path for how many of the earlier results come from the first run, a bit at a time."""
+        (x,) = inputs
+        extent, place = x.shape[self.axis], index[self.axis]
+        first = place - place % (2 * self.run)
+        ends = first, ix.minimum(first + self.run, extent), ix.minimum(first + 2 * self.run, extent)
+        start, middle, end, here = (sc.index_value(at, DType.INT32) for at in (*ends, place))
+
+        def is_ahead(one: sc.Scalar, other: sc.Scalar) -> sc.Scalar:
+            values = [x[replaced(index, self.axis, sc.lookup(at, extent))] for at in (one, other)]
+            return precedes(*reversed(values)) if self.descending else precedes(*values)
+
+        diagonal = here + middle  # The next positions in the two runs add up to this.
+        left, last = sc.call("maximum", start, diagonal - end), sc.call("minimum", here, middle)
+        for bit in reversed(range(min(self.run, ix.upper(self.count)).bit_length())):
+            trial = left + (1 << bit)
+            left = sc.where((trial <= last) & ~is_ahead(diagonal - trial, trial - 1), trial, left)
+
+        right = diagonal - left
+        takes_right = (left >= middle) | ((right < end) & is_ahead(right, left))
+        return sc.cast(sc.where(takes_right, right, left), DType.INT64)
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,14 @@ class Unpack(Op):
     Inputs: the codes `[rows, bytes]`, the parameters `[rows or 1, groups, 1 or 2]`, and optionally a codebook `[16]`.
     Codes of 4 bits lie two to a byte, the low bits first. A level is a float8 code itself, or the codebook's entry, or
     the code less its zero point. That is the second parameter, or else the middle of the codes' range.
+
+    With `byte_inputs`, a product may round what it multiplies the matrix by to bytes, with a scale for each group.
     """
 
     depth: int
     bits: int
     group: int
+    byte_inputs: bool = False
 
     @property
     def middle(self) -> int:

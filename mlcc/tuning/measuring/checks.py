@@ -14,7 +14,7 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.primitives import QUANTISING
-from mlcc.problems import Format, Problem, Store
+from mlcc.problems import Format, Gemm, Problem, Store
 from mlcc.problems.base import count_points
 from mlcc.schedules.tasks import Task
 from mlcc.tuning.measuring.data import patterns_of
@@ -69,7 +69,7 @@ def expectations(task: Task) -> tuple[Expectation, ...]:
     written = replace(problem, stores=stores).reference(task.sizes, cast(Any, patterns_of(task)), _sample_points(task))
 
     found = []
-    for store, (offsets, values) in zip(problem.stores, written, strict=True):
+    for store, (offsets, values) in zip(problem.all_stores(), written, strict=True):
         dtype = problem.slots[store.buffer].dtype
         with np.errstate(over="ignore"):
             stored = values.astype(dtype.numpy)
@@ -85,7 +85,7 @@ def _tolerance(problem: Problem, stored: DType) -> float:
         values = sc.walk(*(store.value for store in problem.stores))
         return float(stored.bytes == 1 and any(isinstance(x, sc.Call) and x.name in QUANTISING for x in values))
     dtypes = stored, problem.operand_format.dtype
-    if DType.BFLOAT16 in dtypes:
+    if DType.BFLOAT16 in dtypes or (isinstance(problem, Gemm) and problem.rounds_to_bytes):  # Both keep 8 bits.
         return 5e-2
     is_strict = problem.exact and problem.operand_format is Format.FLOAT32 and not stored.is_half
     return 1e-3 if is_strict else 1e-2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.index import Index
@@ -18,6 +20,17 @@ def in_chunks(element: sc.Scalar, variable: Index, lanes: int) -> tuple[sc.Scala
     return sc.guard(in_bounds, lambda: moved, sc.literal(0, element.dtype)), lane
 
 
+def within_bounds(store: Store, in_bounds: sc.Conditions, *position: Index) -> Store:
+    """The store for a chunk that may be ragged. Loads that ignore the `position` need no guard, and stay scalars."""
+
+    def restrict(node: sc.Scalar) -> sc.Scalar:
+        if isinstance(node, sc.Load) and any(node.depends_on(x) for x in position if x != 0):
+            return sc.load(node.dtype, node.buffer, node.offset, node.mask + in_bounds)
+        return node
+
+    return replace(store.substitute({}, in_bounds), value=sc.transform(store.value, restrict))
+
+
 class Epilogue:
     """The stores of a problem whose variables are a batch, a row and a column. Callers keep them in range."""
 
@@ -27,7 +40,8 @@ class Epilogue:
         self.batch, self.row = ix.variable("batch", extent_of(batch)), ix.variable("row", extent_of(row))
         self.chunk, self.lane, in_bounds = split_into_lanes(column, lanes)
         bindings = ix.bind(problem.variables(), (self.batch, self.row, self.chunk * lanes + self.lane))
-        self.stores = tuple(store.substitute(bindings, in_bounds) for store in problem.stores)
+        moved = (store.substitute(bindings) for store in problem.stores)
+        self.stores = tuple(within_bounds(store, in_bounds, self.chunk, self.lane) for store in moved)
 
     def definition(self, *, prefetches: bool = False) -> str:
         """With `prefetches`, the lines that a tile will read and write are fetched while it is multiplied."""

@@ -20,7 +20,7 @@ SYMBOL = "measure_candidate"
 def shared_library(gxx: Gxx, objects: Sequence[bytes]) -> bytes:
     """It exports the visible symbols that start with `measure_`."""
     with scratch_folder({}) as folder:
-        gxx.link(objects, folder, folder / "measuring.so", "measure")
+        gxx.link(objects, folder / "measuring.so", "measure")
         return (folder / "measuring.so").read_bytes()
 
 
@@ -45,7 +45,10 @@ class CpuBuilder(Builder[CpuKernel]):
         build_cache.trim()
 
     def _compile(self, code: CpuKernel, worthwhile: Callable[[], bool]) -> None:
-        gxx, source = find_compiler(self.level), f"#pragma GCC visibility push(default)\n{code.source(SYMBOL)}"
+        gxx, source = (
+            find_compiler(self.level, code.libraries),
+            f"#pragma GCC visibility push(default)\n{code.source(SYMBOL)}",
+        )
         try:
             if worthwhile():
                 self._images[code.digest] = shared_library(gxx, [compile_kernel(gxx, source, self.level)])

@@ -1,5 +1,6 @@
 #include "context.h"
 
+#include <cstring>
 #include <new>
 
 #include "seeds.h"
@@ -18,6 +19,7 @@ Context::Context(std::shared_ptr<Model> model)
 }
 
 void Context::seed(uint64_t seed) {
+  sampler_.seed(seed);
   if (description.random_state >= 0) new (arena_.get() + description.random_state) RandomState(seed);
 }
 
@@ -38,7 +40,7 @@ void Context::run(Inputs inputs, Outputs outputs, double* times) {
   bind(inputs, outputs);
   times_ = times;
   const Pool::Run counted(pool_);
-  ports_.take_steps([&](int64_t* sizes) { description.launch_all(*this, sizes); });
+  state_.take_steps([&](int64_t* sizes) { description.launch_all(*this, sizes); });
 }
 
 void* Context::address_of(Place place) const {
@@ -58,6 +60,15 @@ void Context::launch(KernelFunction& kernel, std::initializer_list<Place> buffer
   kernel(team_, arguments_.data(), sizes.begin());
   if (times_) times_[position_] += (nanoseconds() - start) / 1e3;
   ++position_;
+}
+
+void Context::copy(Lines to, Lines from, size_t bytes, size_t count) {
+  for (size_t line = 0; line < count; ++line)
+    std::memmove(to.first + line * to.pitch, from.first + line * from.pitch, bytes);
+}
+
+void Context::clear(Lines lines, size_t bytes, size_t count) {
+  for (size_t line = 0; line < count; ++line) std::memset(lines.first + line * lines.pitch, 0, bytes);
 }
 
 }  // namespace mlcc

@@ -18,12 +18,7 @@ struct ModelHandle {
 constexpr size_t ARRAY_ALIGNMENT = 256;
 constexpr size_t FEWEST_SAMPLES = 3, MOST_SAMPLES = 1001;
 
-mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noexcept {
-  return guarded([&] {
-    required(model, "model") = nullptr;
-    *model = new ModelHandle{std::make_shared<Model>(folder)};
-  });
-}
+ModelHandle* create_model(WeightsSource source) { return new ModelHandle{std::make_shared<Model>(source)}; }
 
 mlcc_status api::model_set_threads(ModelHandle* model, int threads) noexcept {
   return guarded([&] { required(model, "model").model->set_threads(threads); });
@@ -57,7 +52,8 @@ mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int
   return guarded([&] {
     if (rounds < 1 || replays < 1) fail(MLCC_INVALID_ARGUMENT, "rounds and replays must be at least 1");
     required(times, "microseconds");
-    required(context, "context").run(inputs, outputs);
+    const State::Hold hold(required(context, "context").state());
+    context->run(inputs, outputs);
     for (int round = 0; round < rounds; ++round) {
       const int64_t start = nanoseconds();
       for (int replay = 0; replay < replays; ++replay) context->run(inputs, outputs);
@@ -71,10 +67,11 @@ mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double
   return guarded([&] {
     if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
     required(times, "microseconds");
+    const State::Hold hold(required(context, "context").state());
     std::vector<std::vector<double>> runs;
     const int64_t start = nanoseconds();
     while (runs.size() < FEWEST_SAMPLES || (runs.size() < MOST_SAMPLES && nanoseconds() - start < seconds * 1e9))
-      required(context, "context").run(inputs, nullptr, runs.emplace_back(description.info.launch_count).data());
+      context->run(inputs, nullptr, runs.emplace_back(description.info.launch_count).data());
 
     const auto middle = runs.begin() + runs.size() / 2;
     for (int launch = 0; launch < description.info.launch_count; ++launch) {

@@ -10,8 +10,7 @@ namespace mlcc {
 
 class Model {
  public:
-  // `folder` holds the weights file, if the model has one. Null means the library's own folder.
-  explicit Model(const char* folder);
+  explicit Model(WeightsSource source);
 
   void set_threads(int threads);
   Pool& pool();  // From its first use on, the number of threads is fixed.

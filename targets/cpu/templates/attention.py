@@ -1,4 +1,4 @@
-"""Attention that never stores its scores: for blocks of queries, or for one at a time. See attention.h."""
+"""Attention that never stores its scores: for blocks of queries. See attention.h."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
-from mlcc.plan.absorption import Absorption, InMemory, Prologue
+from mlcc.plan.absorption import Absorption, InMemory
 from mlcc.problems import ACCUMULATOR, AttentionProblem, Format, Store, Strided, extent_of
 from mlcc.problems.base import count_points
 from mlcc.targets.common.emitter import split_into_lanes
 from mlcc.targets.common.score import analyse_score
 from mlcc.targets.common.source import constants, struct
 from mlcc.targets.cpu.codegen.emitter import Emitter, count_of, index_method, method, value_method
-from mlcc.targets.cpu.codegen.epilogue import Epilogue, in_chunks
+from mlcc.targets.cpu.codegen.epilogue import Epilogue, in_chunks, within_bounds
 from mlcc.targets.cpu.codegen.writer import KernelWriter
 from mlcc.targets.cpu.kernel import CpuKernel
 from mlcc.targets.cpu.templates import costs, staging
@@ -27,16 +27,15 @@ from mlcc.targets.cpu.templates.operands import line_start
 from mlcc.targets.template import Knobs
 
 _LARGEST_HEAD = 512
-_FEW_QUERIES = 4
 _SOFTMAX_CYCLES = 10  # For a vector of scores.
 
 
-def _has_fixed_heads(node: Node) -> bool:
+def has_fixed_heads(node: Node) -> bool:
     heads = (matrix.shape[-1] for matrix in node.inputs[:3])
     return isinstance(node.op, ops.Attention) and all(isinstance(head, int) and head <= _LARGEST_HEAD for head in heads)
 
 
-def _counts(problem: AttentionProblem, sizes: Sizes) -> list[int]:
+def extents(problem: AttentionProblem, sizes: Sizes) -> list[int]:
     variables = problem.batch, problem.query, problem.key, problem.depth, problem.column
     return [max(count_points([variable], sizes), 1) for variable in variables]
 
@@ -49,30 +48,28 @@ def _score(problem: AttentionProblem, along: Index, lanes: int) -> tuple[Store, 
     value = sc.where(sc.holds(band), score.inside, score.outside)
     chunk, lane, in_bounds = split_into_lanes(along, lanes)
     whole = Store(0, 0, value if score.scale == 1 else value * score.scale)
-    return whole.substitute(ix.bind([along], [chunk * lanes + lane]), in_bounds), lane
+    return within_bounds(whole.substitute(ix.bind([along], [chunk * lanes + lane])), in_bounds, chunk, lane), lane
 
 
-def _score_method(problem: AttentionProblem, along: Index, lanes: int, *place: str) -> str:
+def score_method(problem: AttentionProblem, along: Index, lanes: int, *place: str) -> str:
     score, lane = _score(problem, along, lanes)
     emitter = Emitter(problem, lane)
     emitter.bind(ACCUMULATOR, "dots", vector=True)
     return value_method(emitter, "score", score.value, "batch", *place, "Floats dots")
 
 
-def _chunk_method(
-    problem: AttentionProblem, name: str, element: sc.Scalar, outer: str, along: Index, lanes: int
-) -> str:
+def chunk_method(problem: AttentionProblem, name: str, element: sc.Scalar, outer: str, along: Index, lanes: int) -> str:
     value, lane = in_chunks(element, along, lanes)
     return value_method(Emitter(problem, lane), name, value, "batch", outer, "chunk")
 
 
-def _common_members(problem: AttentionProblem, lanes: int) -> list[str]:
+def common_members(problem: AttentionProblem, lanes: int) -> list[str]:
     head = {"DEPTH": count_points([problem.depth]), "COLUMNS": count_points([problem.column])}
-    extents = {"batches": problem.batch, "queries": problem.query, "keys": problem.key}
+    axes = {"batches": problem.batch, "queries": problem.query, "keys": problem.key}
     return [
         *constants({**head, "ZERO_NAN_WEIGHTS": problem.zero_nan_weights}),
-        *(index_method(problem, name, count_of(variable)) for name, variable in extents.items()),
-        _chunk_method(problem, "query", problem.queries.element, "query", problem.depth, lanes),
+        *(index_method(problem, name, count_of(variable)) for name, variable in axes.items()),
+        chunk_method(problem, "query", problem.queries.element, "query", problem.depth, lanes),
     ]
 
 
@@ -83,7 +80,7 @@ class FlashAttention(CpuTemplate[AttentionProblem]):
     solves = AttentionProblem
 
     def absorbs(self, node: Node, format: Format) -> Absorption | None:
-        if not _has_fixed_heads(node):
+        if not has_fixed_heads(node):
             return None
         matrices, extras = node.inputs[:3], [STAGED] * len(node.inputs[3:])
         if len({matrix.dtype for matrix in matrices}) > 1:
@@ -91,7 +88,7 @@ class FlashAttention(CpuTemplate[AttentionProblem]):
         return Absorption(own_format(format), (*map(_in_rows, matrices), *extras), ALIGNMENT)
 
     def candidates(self, problem: AttentionProblem, sizes: Sizes) -> Iterator[Knobs]:
-        _, queries, *_ = _counts(problem, sizes)
+        _, queries, *_ = extents(problem, sizes)
         widest = max(vectors for rows, vectors in register_tiles(self.level, 8, queries) if rows >= 4)
         return (
             {"tile_m": vectors * self.lanes, "tile_n": keys} for vectors in range(1, widest + 1) for keys in (64, 128)
@@ -105,7 +102,7 @@ class FlashAttention(CpuTemplate[AttentionProblem]):
         )
 
     def estimate(self, problem: AttentionProblem, knobs: Knobs, sizes: Sizes) -> float:
-        batches, queries, keys, depth, columns = _counts(problem, sizes)
+        batches, queries, keys, depth, columns = extents(problem, sizes)
         vectors, step = int(knobs["tile_m"]) // self.lanes, min(int(knobs["tile_n"]), keys)
         score, lane = _score(problem, analyse_score(problem).query, self.lanes)
 
@@ -126,7 +123,7 @@ class FlashAttention(CpuTemplate[AttentionProblem]):
     def generate(self, problem: AttentionProblem, knobs: Knobs) -> CpuKernel:
         writer, score = KernelWriter(problem), analyse_score(problem)
         width, queries = int(knobs["tile_m"]), count_of(problem.query)
-        vectors, (_, _, _, depth, columns) = width // self.lanes, _counts(problem, {})
+        vectors, (_, _, _, depth, columns) = width // self.lanes, extents(problem, {})
         step = max(min(int(knobs["tile_n"]), ix.upper(extent_of(problem.key))), 1)
         key_rows, column_rows = (self._best_rows(count, vectors)[1] for count in (step, columns))
         step += -step % key_rows
@@ -145,13 +142,13 @@ class FlashAttention(CpuTemplate[AttentionProblem]):
         first = 0 if score.lowest is None or not score.can_skip else ix.maximum(score.query + score.lowest, 0)
         end = keys if score.highest is None or not score.can_skip else ix.minimum(score.query + score.highest + 1, keys)
         members = [
-            *_common_members(problem, self.lanes),
+            *common_members(problem, self.lanes),
             *constants({"MUST_CHECK_ROWS": score.must_check_rows}),
             *self._matrix(writer, problem, "key", problem.keys.element, problem.depth),
             *self._matrix(writer, problem, "value", problem.values.element, problem.column),
             index_method(problem, "first_key", first, "batch", "query"),
             index_method(problem, "end_key", end, "batch", "query"),
-            _score_method(problem, score.query, self.lanes, "chunk", "key"),
+            score_method(problem, score.query, self.lanes, "chunk", "key"),
         ]
         definitions = (
             struct("Config", constants(config)),
@@ -189,38 +186,3 @@ def _in_rows(matrices: Node) -> InMemory:
         return layout is not None and (depth == 0 or not layout.is_transposed)
 
     return InMemory(is_addressable)
-
-
-class DecodeAttention(CpuTemplate[AttentionProblem]):
-    """It has no knobs."""
-
-    name = "decode_attention"
-    solves = AttentionProblem
-
-    def absorbs(self, node: Node, format: Format) -> Absorption | None:
-        """A few queries read each key and value about once, so those can be any formula: a cache need not be copied."""
-        if not _has_fixed_heads(node) or ix.upper(node.shape[-2]) > _FEW_QUERIES:
-            return None
-        matrices = STAGED, Prologue(reads_once=True), Prologue(reads_once=True)
-        return Absorption(Format.FLOAT32, (*matrices, *[STAGED] * len(node.inputs[3:])), ALIGNMENT)
-
-    def candidates(self, problem: AttentionProblem, sizes: Sizes) -> Iterator[Knobs]:
-        yield {}
-
-    def estimate(self, problem: AttentionProblem, knobs: Knobs, sizes: Sizes) -> float:
-        batches, queries, keys, depth, columns = _counts(problem, sizes)
-        chunks = math.ceil(depth / self.lanes) + math.ceil(columns / self.lanes)
-        return costs.time_us(batches * queries * (keys * (2 * chunks + 6) + 100), batches * queries)
-
-    def generate(self, problem: AttentionProblem, knobs: Knobs) -> CpuKernel:
-        members = [
-            *_common_members(problem, self.lanes),
-            _chunk_method(problem, "key", problem.keys.element, "key", problem.depth, self.lanes),
-            _chunk_method(problem, "value", problem.values.element, "key", problem.column, self.lanes),
-            _score_method(problem, analyse_score(problem).key, self.lanes, "query", "chunk"),
-        ]
-        writer = KernelWriter(problem)
-        writer.add_phase(
-            "DecodeAttention<Body, Epilogue>", struct("Body", members), Epilogue(problem, self.lanes).definition()
-        )
-        return writer.finish("attention.h", extent_of(problem.batch) * extent_of(problem.query))

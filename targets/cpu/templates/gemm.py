@@ -36,6 +36,7 @@ ALIGNMENT = 4  # Bytes. Vectors may lie anywhere.
 STAGED = Prologue(most_cost=24)  # It is evaluated once, but other readers would each do the same.
 
 _MOST_ROWS = 12
+_MOST_STREAMED_ROWS = 4
 _LONGEST_IN_REGISTERS = 7  # Cycles of an epilogue.
 _BLOCK_BYTES = (64 << 10, 256 << 10, 512 << 10, 1 << 20)
 _BLOCK_COUNTS = (costs.CORES, 8 * costs.CORES)
@@ -52,6 +53,11 @@ def register_tiles(level: Level, rows: int, columns: int) -> Iterator[tuple[int,
     for vectors in range(1, min(-(-columns // level.lanes), 4 if rows > 3 else 6) + 1):
         most = min((level.registers - 1) // vectors - 1, _MOST_ROWS, rows)
         yield from ((count, vectors) for count in range(most, max(most * 2 // 3, 1) - 1, -1) if count)
+
+
+def shared_vectors(level: Level) -> int:
+    """The width of a panel that several problems read. It leaves a tile six rows, and one row enough sums in flight."""
+    return level.registers // 8
 
 
 @lru_cache(maxsize=512)
@@ -117,15 +123,16 @@ def tilings(problem: Gemm, level: Level, sizes: Sizes) -> Iterator[Knobs]:
     counts += [min(-(-rows // blocks), counts[-1]) for blocks in _BLOCK_COUNTS]
 
     spare = 1 if problem.format is Format.INT8 else 0  # For a product that cannot be added as it is made.
+    is_shared = isinstance(problem.right.layout, Weights) and problem.right.layout.shared
     for tile_m, vectors in sorted({*register_tiles(replace(level, registers=level.registers - spare), rows, columns)}):
+        if is_shared and vectors != min(shared_vectors(level), -(-columns // level.lanes)):
+            continue
         for block in sorted({-(-count // tile_m) * tile_m for count in counts}):
             yield {"tile_m": tile_m, "tile_n": vectors * level.lanes, "block_m": block}
 
 
-def tile_definitions(
-    writer: KernelWriter, problem: Gemm, knobs: Knobs, lanes: int, tile: str, more: Mapping[str, bool] = {}
-) -> tuple[str, str, str]:
-    """The Config, Left and Epilogue of a `TileProduct`, whose sums are a `tile`."""
+def tile_definitions(problem: Gemm, knobs: Knobs, lanes: int, tile: str, **more: bool) -> tuple[str, str]:
+    """The Config and Epilogue of a `TileProduct`, whose sums are a `tile`."""
     rows, width = int(knobs["tile_m"]), int(knobs["tile_n"])
     epilogue, cycles = Epilogue(problem, lanes), epilogue_cycles(problem, lanes)
     has_loop = any(isinstance(node, sc.Reduction) for node in sc.walk(*(store.value for store in problem.stores)))
@@ -138,13 +145,14 @@ def tile_definitions(
         "HAS_WHOLE_TILE": ix.never_negative(extent_of(problem.row) - rows),
         "WHOLE_PANELS": ix.divides(width // lanes, extent_of(epilogue.chunk)),
         "LOOKS_AHEAD": panel_bytes > _LARGEST_CACHED_PANEL or count_points([problem.row]) < 32 * rows,
+        "STREAMS": False,
         "EPILOGUE_CYCLES": round(cycles),
         "SHORT_EPILOGUE": cycles <= _LONGEST_IN_REGISTERS and not has_loop,
         **more,
     }
     is_large = _element_bytes(problem) * count_points(problem.variables()) >= _LEAST_PREFETCHED_BYTES
-    members = [*constants(config), f"using Sums = {tile}<ROWS, VECTORS>;"]
-    return struct("Config", members), left_definition(writer, problem, lanes), epilogue.definition(prefetches=is_large)
+    members = [*constants(config), f"using Sums = {tile};"]
+    return struct("Config", members), epilogue.definition(prefetches=is_large)
 
 
 class GemmTemplate(CpuTemplate[Gemm]):
@@ -189,23 +197,33 @@ class GemmTemplate(CpuTemplate[Gemm]):
 
     def generate(self, problem: Gemm, knobs: Knobs) -> CpuKernel:
         writer, rows, width = KernelWriter(problem), int(knobs["tile_m"]), int(knobs["tile_n"])
+        tile = "ByteTile" if problem.format is Format.INT8 else "Tile"
         definitions = tile_definitions(
-            writer, problem, knobs, self.lanes, "ByteTile" if problem.format is Format.INT8 else "Tile"
+            problem, knobs, self.lanes, f"{tile}<ROWS, VECTORS>", STREAMS=_streams(problem, rows)
         )
+        left = left_definition(writer, problem, self.lanes)
         right = right_definition(writer, problem, self.lanes, width)
-        writer.add_phase("Gemm<Config, Left, Right, Epilogue>", *definitions, right)
+        writer.add_phase("Gemm<Config, Left, Right, Epilogue>", *definitions, left, right)
 
         tiles = ix.ceil_divide(extent_of(problem.row), rows) * ix.ceil_divide(extent_of(problem.column), width)
         packing = dict.fromkeys(problem.weight_slots, weight_packing(problem, width))
         return writer.finish("gemm.h", extent_of(problem.batch) * tiles, packing=packing)
 
 
+def _streams(problem: Gemm, tile_m: int) -> bool:
+    """Whether one tile of few rows is all that meets each panel, of weights that are too many to stay cached."""
+    is_dense = isinstance(problem.right.layout, Weights) and problem.format is not Format.INT8 and not problem.windows
+    is_large = 4 * count_points((problem.column, problem.depth)) >= _LEAST_PREFETCHED_BYTES
+    return is_dense and is_large and ix.upper(extent_of(problem.row)) <= min(tile_m, _MOST_STREAMED_ROWS)
+
+
 def _in_lines(matrices: Node) -> InMemory:
-    depth = ix.axes_of(matrices.shape)[-1]
+    """Or in columns, which are staged: that is quicker than for their producer to store them turned."""
+    *_, row, depth = ix.axes_of(matrices.shape)
 
     def is_addressable(element: sc.Scalar) -> bool:
         if not isinstance(element, sc.Load) or element.mask:
             return False
-        return depth == 0 or (stride_along(element.offset, depth) or (0, 0))[1] == 1
+        return depth == 0 or any(x != 0 and (stride_along(element.offset, x) or (0, 0))[1] == 1 for x in (depth, row))
 
     return InMemory(is_addressable)

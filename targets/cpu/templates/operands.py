@@ -23,7 +23,7 @@ from mlcc.targets.common.source import braced, constants, struct
 from mlcc.targets.cpu.codegen.emitter import Emitter, count_of, index_method, method
 from mlcc.targets.cpu.codegen.writer import KernelWriter
 from mlcc.targets.cpu.templates.staging import stage
-from mlcc.targets.template import Packing
+from mlcc.targets.template import ElementPacking, Packing
 
 FEW_CHANNELS = 8  # With fewer steps, finding each tap's line would take longer than multiplying it.
 WORD = 4
@@ -231,7 +231,7 @@ def into_panels(matrices: Array, width: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Panels:
+class Panels(ElementPacking):
     width: int
 
     def __call__(self, weights: Array) -> Array:
@@ -304,7 +304,8 @@ def right_definition(writer: KernelWriter, problem: Gemm, lanes: int, width: int
         slot = len(writer.problem.slots) - 1
 
     emitter = Emitter(writer.problem)
-    offset = emitter.offset(problem.batch * ix.round_up(columns, width) * steps if is_batched else 0)
+    matrix = problem.matrix if isinstance(right.layout, Weights) or not is_batched else problem.batch
+    offset = emitter.offset(matrix * ix.round_up(columns, width) * steps)
     first = f"(const int32_t*)p.b{slot}" if has_words else f"p.b{slot}"
     return struct(
         "Right", [method("const auto*", "panels", ["batch"], [*emitter.lines, f"return {first} + ({offset});"])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from mlcc.ir import index as ix
@@ -28,8 +29,8 @@ class Emitter(BaseEmitter):
         super().__init__(problem, lane)
         self._pinned: dict[tuple[int, Index], str] = {}
 
-    def bind_members(self, holder: str, loads: Sequence[sc.Load]) -> None:
-        """Says that the loads are already in `holder`, a struct from `load_method`."""
+    def bind_members(self, holder: str, loads: Sequence[sc.Scalar]) -> None:
+        """Says that the values are already in `holder`, a struct from `load_method`."""
         for number, node in enumerate(loads):
             self.bind(node, f"{holder}.x{number}", vector=self.varies(node))
 
@@ -128,8 +129,18 @@ def index_method(
     return f"{head} {{ {body} }}"
 
 
-def load_method(problem: Problem, lane: Index, loads: Sequence[sc.Load], holder: str, head: str) -> list[str]:
-    """A struct `holder` with a member for each load, and the function `head` that fills one. See `bind_members`."""
+def load_method(
+    problem: Problem,
+    lane: Index,
+    loads: Sequence[sc.Load],
+    holder: str,
+    head: str,
+    more: Mapping[str, str] = MappingProxyType({}),
+) -> list[str]:
+    """A struct `holder` with a member for each load, and the function `head` that fills one. See `bind_members`.
+
+    `more` has the values of further members, by their declarations.
+    """
     emitter = Emitter(problem, lane)
     members, names = [], []
     for number, node in enumerate(loads):
@@ -138,5 +149,5 @@ def load_method(problem: Problem, lane: Index, loads: Sequence[sc.Load], holder:
         members.append(f"{kind} x{number};")
         names.append(name)
 
-    emitter.write(f"return {braced(names)};")
-    return [struct(holder, members), method(f"{holder} {head}", emitter.lines)]
+    emitter.write(f"return {braced([*names, *more.values()])};")
+    return [struct(holder, [*members, *(f"{member};" for member in more)]), method(f"{holder} {head}", emitter.lines)]

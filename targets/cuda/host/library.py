@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from mlcc.targets.backend import Emitted
 from mlcc.targets.cuda.host.model_source import LibraryKernel, ModelSource, name_kernels
@@ -18,18 +18,19 @@ from mlcc.targets.disk import write_files
 from mlcc.targets.executable import Executable
 from mlcc.targets.gpus import Target
 from mlcc.targets.host.library import gather_files
-from mlcc.targets.spelling import c_identifier
-from mlcc.targets.weights import WeightWriter
+from mlcc.targets.toolchain.linking import Unlinked
+from mlcc.targets.weights import WeightFile, WeightWriter
 
 BACKEND_FOLDER = Path(__file__).parents[1]
+CUBLAS_FILE = "libcublasLt.so.13"
 
 
 class SlowKernelWarning(UserWarning):
     """A kernel spills registers, or ptxas undid its pipelining. Its results are still right."""
 
 
-def emit(name: str, executable: Executable[CudaKernel], weights_file: BinaryIO, target: Target) -> Emitted:
-    weights = WeightWriter(weights_file)
+def emit(name: str, executable: Executable[CudaKernel], weights_file: WeightFile, target: Target) -> Emitted:
+    weights = WeightWriter(weights_file, executable.plan)
     kernels = name_kernels(executable.launches)
     source: ModelSource
     if executable.megakernel:
@@ -41,7 +42,8 @@ def emit(name: str, executable: Executable[CudaKernel], weights_file: BinaryIO, 
     codes = [variant.code for launch in executable.launches for variant in launch.variants]
     entries = {code.digest: _manifest_entry(code, kernels[code.digest]) for code in codes}
     sources = {kernel.path: kernel.source for kernel in kernels.values()}
-    return gather_files(name, target.name, executable.plan, source, sources, BACKEND_FOLDER, entries)
+    emitted = gather_files(name, target.name, executable.plan, source, sources, BACKEND_FOLDER, entries)
+    return replace(emitted, libraries={name: CUBLAS_FILE for code in codes for name in code.libraries})
 
 
 def _manifest_entry(code: CudaKernel, kernel: LibraryKernel) -> dict[str, Any]:
@@ -57,12 +59,11 @@ def _manifest_entry(code: CudaKernel, kernel: LibraryKernel) -> dict[str, Any]:
     }
 
 
-def link(folder: Path, name: str, emitted: Emitted, target: Target) -> Emitted:
+def compile(folder: Path, emitted: Emitted, target: Target) -> tuple[Emitted, Unlinked]:
     sources = {Path(path).stem: text for path, text in emitted.files.items() if path.endswith(".cu")}
     compiled = dict(zip(sources, compile_kernels(list(sources.values()), target), strict=True))
     write_files(folder / "src", {linker.image_path(symbol): kernel.image for symbol, kernel in compiled.items()})
     write_files(folder / "src", {"images.S": linker.images_assembly(list(compiled))})
-    linker.link_library(folder / "src", folder / f"lib{name}.so", c_identifier(name))
 
     for symbol, kernel in compiled.items():
         if kernel.faults:
@@ -72,4 +73,5 @@ def link(folder: Path, name: str, emitted: Emitted, target: Target) -> Emitted:
         kernel = compiled[entry["symbol"]]
         return {**entry, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "remarks": [*kernel.remarks]}
 
-    return replace(emitted, kernels={digest: with_report(entry) for digest, entry in emitted.kernels.items()})
+    entries = {digest: with_report(entry) for digest, entry in emitted.kernels.items()}
+    return replace(emitted, kernels=entries), linker.compile_library(folder / "src")

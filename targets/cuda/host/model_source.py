@@ -13,7 +13,8 @@ from mlcc.targets.cuda.host.prefetch import plan_prefetches
 from mlcc.targets.cuda.kernel import CudaKernel, TensorMap
 from mlcc.targets.executable import Launch
 from mlcc.targets.gpus import Target
-from mlcc.targets.host.model_source import BaseModelSource, table
+from mlcc.targets.host.model_source import BaseModelSource
+from mlcc.targets.host.tables import table
 from mlcc.targets.spelling import c_string
 from mlcc.targets.weights import WeightWriter
 
@@ -66,6 +67,7 @@ class ModelSource(BaseModelSource[CudaKernel]):
         target: Target,
     ) -> None:
         self._kernels, self._target = kernels, target
+        self.calls_cublas = any(variant.code.product for launch in launches for variant in launch.variants)
         prefetches = plan_prefetches([launch.kernel for launch in launches], target)
         self._prefetches = {early: (launches[later], slot) for early, (later, slot) in prefetches.items()}
         super().__init__(plan, launches, weights)
@@ -75,6 +77,7 @@ class ModelSource(BaseModelSource[CudaKernel]):
         yield block("enum Kernel", (f"k_{kernel.symbol}," for kernel in kernels), ";")
         columns = "// Symbol, threads, bytes of shared memory, blocks in a cluster, offsets of the parameters.\n"
         yield columns + table("KernelInfo", "kernels", [kernel.row() for kernel in kernels])
+        yield table("WeightPiece", "weight_pieces", [braced([x.start, len(x)]) for x in self.weights.pieces()])
 
     def _own_fields(self) -> Mapping[str, object]:
         target = self._target
@@ -85,6 +88,8 @@ class ModelSource(BaseModelSource[CudaKernel]):
             "kernel_count": len(self._kernels),
             "kernels": "kernels",
             "megakernel": self._megakernel(),
+            "weight_pieces": "weight_pieces",
+            "calls_cublas": str(self.calls_cublas).lower(),
         }
 
     def _megakernel(self) -> str:
@@ -121,7 +126,8 @@ class ModelSource(BaseModelSource[CudaKernel]):
         if code.maps:
             maps = (self._map(tensor, places[tensor.buffer]) for tensor in code.maps)
             lines.append("{" + ",\n           ".join(maps) + "}")
-        return "to.launch(" + ",\n          ".join(lines) + ");"
+        offload = f"to.offload({braced(map(self._dim, code.product))});\n" if code.product else ""
+        return f"{offload}to.launch(" + ",\n          ".join(lines) + ");"
 
     def _map(self, tensor: TensorMap, place: str) -> str:
         lists = ", ".join(braced(map(self._dim, dims)) for dims in tensor.lists)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from mlcc.plan.kernels import Home, Kernel
+from mlcc.problems import Gemm
 from mlcc.targets.executable import Prefetch
 from mlcc.targets.gpus import Target
 
@@ -28,7 +29,8 @@ def plan_prefetches(kernels: Sequence[Kernel], target: Target) -> dict[int, Pref
     prefetches = {}
     for later in range(LAUNCHES_AHEAD, len(kernels)):
         early = later - LAUNCHES_AHEAD
-        for slot in kernels[later].problem.weight_slots[:1]:
+        problem = kernels[later].problem
+        for slot in () if isinstance(problem, Gemm) and problem.is_grouped else problem.weight_slots[:1]:
             # A kernel starts while the one before it runs. What these move must not push the weights out again.
             meanwhile = sum(traffic(kernel.problem) for kernel in kernels[max(early - 1, 0) : later])
             if _FEWEST_BYTES <= kernels[later].buffers[slot].most_bytes <= usable_bytes - meanwhile:

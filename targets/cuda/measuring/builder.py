@@ -20,7 +20,7 @@ from mlcc.targets.measuring import Build, Builder, Status
 from mlcc.targets.toolchain import build_cache
 from mlcc.targets.toolchain.tools import in_parallel, run_tool, scratch_folder, worker_count
 
-_RUNTIME_UNITS = ("runtime/device.cpp", "runtime/failure.cpp", "runtime/launch.cpp")
+_RUNTIME_UNITS = ("runtime/cublas.cpp", "runtime/device.cpp", "runtime/failure.cpp", "runtime/launch.cpp")
 _LIBRARY_FLAGS = ("-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-shared", "-Wl,-z,defs,--exclude-libs=ALL")
 
 

@@ -126,6 +126,8 @@ class CudaDevice(Device[CudaKernel]):
             arguments = blocks, call.overlaps_previous, _numbers(call.addresses), _numbers(sizes), *prefetch
             handle = self._calls[call] = self._take("call", self._kernel(code), *arguments, undo="drop_call")
 
+            if code.product:
+                self._call("offload", handle, _numbers(evaluated(code.product)))
             for tensor in code.maps:
                 start = ix.concrete(tensor.start, call.sizes)
                 lists = [_numbers(evaluated(dims)) for dims in tensor.lists]

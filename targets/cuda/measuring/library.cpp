@@ -24,6 +24,7 @@ struct Session {
   Device device;
   Stream stream = create_stream();
   std::vector<Event> events;
+  std::unique_ptr<const Cublas> cublas;
 
   cudaEvent_t record(size_t index) {
     if (index == events.size()) events.push_back(create_event(cudaEventDefault));
@@ -141,6 +142,14 @@ EXPORT measure_add_map(KernelCall* call, size_t buffer, size_t start, const char
   });
 }
 
+EXPORT measure_offload(KernelCall* call, const int64_t* product) {
+  return attempt([&] {
+    if (!session->cublas) session->cublas = open_cublas();
+    call->product.assign(numbers(product).begin(), numbers(product).end());
+    call->cublas = session->cublas.get();
+  });
+}
+
 EXPORT measure_drop_call(KernelCall* call) { return delete call, nullptr; }
 
 // ---- Running and timing. ----
@@ -149,10 +158,10 @@ EXPORT measure_capture(const int64_t* calls, size_t dependent_launch, cudaGraphE
   return attempt([&] {
     const cudaStream_t stream = session->stream.get();
     const Graph graph = capture(stream, [&] {
-      bool is_first = true;
+      bool follows_ours = false;
       for (int64_t handle : numbers(calls)) {
         KernelCall& call = *reinterpret_cast<KernelCall*>(handle);
-        call.dependent = dependent_launch && !std::exchange(is_first, false);
+        call.dependent = std::exchange(follows_ours, call.product.empty()) && call.product.empty() && dependent_launch;
         call.enqueue(stream);
       }
     });

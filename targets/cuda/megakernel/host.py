@@ -17,7 +17,7 @@ from mlcc.targets.cuda.megakernel.block import distinct_parts, megakernel_of, me
 from mlcc.targets.cuda.megakernel.table import PartOperands, counter_count, task_rows
 from mlcc.targets.executable import Executable, Launch, Megakernel
 from mlcc.targets.gpus import Target
-from mlcc.targets.host.model_source import initialised
+from mlcc.targets.host.tables import initialised
 from mlcc.targets.weights import WeightWriter
 
 _MOST_ARGUMENT_BYTES = 32764

@@ -26,6 +26,8 @@ def schedule_megakernel(
     choose: Chooser | None,
 ) -> Executable[CudaKernel]:
     """For a plan that has kernels. `choose` picks among the schedules that fit."""
+    if plan.state:
+        raise InputError("a megakernel cannot keep state", hint="leave out --megakernel or --state")
     if plan.sizes:
         size = plan.sizes[0]
         raise InputError(

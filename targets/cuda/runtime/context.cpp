@@ -27,10 +27,12 @@ Context::Context(std::shared_ptr<const Model> model)
       addresses_{std::vector<void*>(port_count()), static_cast<char*>(arena_.get())},
       staging_(port_count()) {
   if (description.random_state >= 0) seed(fresh_seed());
+  if (description.state.info.tensor_count) mover_.clear({addresses_.arena, 0}, description.info.arena_bytes, 1), wait();
   if (description.megakernel) addresses_.queues = &queues_.emplace(*model_, addresses_.arena, stream());
 }
 
 void Context::seed(uint64_t seed) {
+  sampler_.seed(seed);
   if (description.random_state < 0) return;
   const RandomState state(seed);
   char* place = addresses_.arena + description.random_state;
@@ -108,6 +110,17 @@ void Context::launch_stretch(const std::vector<int64_t>& key, const std::functio
   else launch_directly(known->launches, stream);
 }
 
+// A state's length is new on each run, but only a few launches see it. So one graph serves, with those patched.
+void Context::launch_changing(std::vector<Launch> launches, cudaStream_t stream) {
+  const std::vector<int64_t> key = outline(launches);
+  const auto known = std::find_if(known_.begin(), known_.end(), [&](const auto& entry) { return entry.key == key; });
+  if (known != known_.end()) {
+    std::swap(known->launches, launches);
+    if (known->replay) known->replay->mark_changed(launches);
+  }
+  launch_stretch(key, [&] { return std::move(launches); }, stream);
+}
+
 void Context::take_steps(const IssueStretch& issue, cudaStream_t stream) {
   auto read = [&](Place place) {
     int64_t value;
@@ -116,7 +129,7 @@ void Context::take_steps(const IssueStretch& issue, cudaStream_t stream) {
     check(cudaStreamSynchronize(stream), "running the model");
     return value;
   };
-  ports_.take_steps([&](int64_t* sizes) { mlcc::take_steps(model_->device(), sizes, issue, read); });
+  state_.take_steps([&](int64_t* sizes) { mlcc::take_steps(model_->device(), sizes, issue, read); });
 }
 
 void Context::enqueue(cudaStream_t stream) {
@@ -124,10 +137,14 @@ void Context::enqueue(cudaStream_t stream) {
   const bool captured = is_capturing(stream);
   if (captured && description.waits)
     fail(MLCC_INVALID_ARGUMENT, "this model waits for sizes or conditions from the GPU, so a run cannot be captured");
+  if (captured && description.state.info.size_count)
+    fail(MLCC_INVALID_ARGUMENT, "each run changes the length of this model's state, so a run cannot be captured");
 
   // A graph would save nothing on a megakernel's one launch.
   if (queues_ || captured) return take_steps([&](auto launches) { launch_directly(launches, stream); }, stream);
 
+  if (description.state.info.tensor_count)
+    return take_steps([&](auto launches) { launch_changing(std::move(launches), stream); }, stream);
   if (description.waits || description.loops || description.all_bounds != description.all_shapes) {
     auto issue = [&](std::vector<Launch> launches) {
       launch_stretch(fingerprint(launches), [&] { return std::move(launches); }, stream);
@@ -137,9 +154,13 @@ void Context::enqueue(cudaStream_t stream) {
   launch_stretch(ports_.sizes(), [&] { return record_launches(model_->device(), ports_.sizes()); }, stream);
 }
 
-void Context::run(Inputs host_inputs, Outputs host_outputs) {
+void Context::start(Inputs host_inputs) {
   stage(host_inputs);
   enqueue(stream());
+}
+
+void Context::run(Inputs host_inputs, Outputs host_outputs) {
+  start(host_inputs);
   for (int i = 0; host_outputs && i < description.info.output_count; ++i) {
     const int port = description.info.input_count + i;
     const size_t bytes = ports_.true_bytes(port);
@@ -147,7 +168,7 @@ void Context::run(Inputs host_inputs, Outputs host_outputs) {
       check(cudaMemcpyAsync(host_outputs[i], addresses_.ports[port], bytes, cudaMemcpyDeviceToHost, stream()),
             "running the model and copying output", port_info(port).name);
   }
-  check(cudaStreamSynchronize(stream()), "running the model");
+  wait();
   check_waits();
 }
 

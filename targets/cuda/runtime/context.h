@@ -4,7 +4,10 @@
 #include <optional>
 
 #include "interface.h"
+#include "mover.h"
+#include "sampling.h"
 #include "sequence.h"
+#include "state.h"
 
 namespace mlcc {
 
@@ -19,6 +22,10 @@ class Context {
   void stage(Inputs host_inputs);
   void enqueue(cudaStream_t stream);
   void run(Inputs host_inputs, Outputs host_outputs);
+  // A run on the context's own stream, whose outputs stay on the device.
+  void start(Inputs host_inputs);
+  void wait() { mover_.wait(); }
+  [[nodiscard]] ContextScope enter() const { return model_->device().enter(); }
   // Reports a megakernel's wait that gave up, in any run that has ended.
   void check_waits();
   // Goes through a run on the context's own stream, handing each stretch of its launches to `issue`.
@@ -26,6 +33,8 @@ class Context {
   void launch_directly(const std::vector<Launch>& launches, cudaStream_t stream);
 
   Ports& ports() { return ports_; }
+  State& state() { return state_; }
+  Sampler& sampler() { return sampler_; }
   const Model& model() const { return *model_; }
   const Addresses& addresses() const { return addresses_; }
   cudaStream_t stream() const { return stream_.get(); }
@@ -34,7 +43,7 @@ class Context {
 
  private:
   struct KnownStretch {
-    std::vector<int64_t> key;  // the sizes, if they alone decide the whole run; otherwise its fingerprint
+    std::vector<int64_t> key;  // the sizes, if they alone decide the whole run; otherwise its fingerprint or outline
     std::vector<Launch> launches;
     std::optional<Replay> replay;  // made when it comes a second time
   };
@@ -48,6 +57,7 @@ class Context {
   void take_steps(const IssueStretch& issue, cudaStream_t stream);
   void launch_stretch(const std::vector<int64_t>& key, const std::function<std::vector<Launch>()>& list,
                       cudaStream_t stream);
+  void launch_changing(std::vector<Launch> launches, cudaStream_t stream);
   bool try_to_capture(KnownStretch& known);
 
   std::shared_ptr<const Model> model_;
@@ -57,6 +67,9 @@ class Context {
   std::optional<Queues> queues_;
   Ports ports_;
   Addresses addresses_;
+  StreamMover mover_{stream()};
+  State state_{ports_, addresses_.arena, mover_};
+  Sampler sampler_{ports_, addresses_.arena, mover_};
   std::vector<Staging> staging_;
   std::list<KnownStretch> known_;  // the most recently used first
 };

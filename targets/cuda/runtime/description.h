@@ -48,6 +48,8 @@ class Launcher {
   virtual int64_t read(Place place) = 0;
   // Has the next launch pull these weights into L2.
   virtual void prefetch(Place weights, int bytes) = 0;
+  // The next launch is this LibraryProduct.
+  virtual void offload(Numbers product) = 0;
   // How many the GPU has. A persistent kernel's grid follows it.
   virtual int64_t multiprocessors() const = 0;
 
@@ -75,6 +77,11 @@ struct MegakernelInfo {
   void (*fixed_maps)(MapLayout* maps);  // Writes the tensor maps that no input or output has a part in.
 };
 
+// Some bytes of the stored weights, which may hold other targets' too.
+struct WeightPiece {
+  size_t offset, bytes;
+};
+
 struct Description : ModelTables {
   int capability;         // 90 for sm_90
   bool exact_capability;  // The code uses instructions that no other GPU has.
@@ -82,6 +89,8 @@ struct Description : ModelTables {
   int kernel_count;
   const KernelInfo* kernels;
   const MegakernelInfo* megakernel;  // null for a model of many launches
+  const WeightPiece* weight_pieces;  // one after another, they are the weights on the GPU
+  bool calls_cublas;
 };
 
 extern const Description description;

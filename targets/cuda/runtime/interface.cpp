@@ -17,19 +17,14 @@ namespace {
 // As `guarded`, with this thread in the model's CUDA context.
 template <class Action> mlcc_status entered(Context* context, Action action) noexcept {
   return guarded([&] {
-    const ContextScope scope = required(context, "context").model().device().enter();
+    const ContextScope scope = required(context, "context").enter();
     action();
   });
 }
 
 }  // namespace
 
-mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noexcept {
-  return guarded([&] {
-    required(model, "model") = nullptr;
-    *model = new ModelHandle{std::make_shared<const Model>(folder)};
-  });
-}
+ModelHandle* create_model(WeightsSource source) { return new ModelHandle{std::make_shared<const Model>(source)}; }
 
 mlcc_status api::model_set_threads(ModelHandle*, int) noexcept { return MLCC_OK; }
 
@@ -73,6 +68,7 @@ mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int
                            double* times) noexcept {
   return entered(context, [&] {
     if (rounds < 1 || replays < 1) fail(MLCC_INVALID_ARGUMENT, "rounds and replays must be at least 1");
+    const State::Hold hold(context->state());
     time_runs(*context, inputs, outputs, rounds, replays, &required(times, "microseconds"));
   });
 }
@@ -80,6 +76,7 @@ mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int
 mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double* times) noexcept {
   return entered(context, [&] {
     if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
+    const State::Hold hold(context->state());
     time_launches(*context, inputs, seconds, &required(times, "microseconds"));
   });
 }

@@ -76,7 +76,16 @@ Kernel::Kernel(cudaLibrary_t library, const KernelInfo& info) : info(info) {
     set(cudaFuncAttributeNonPortableClusterSizeAllowed, 1, "allowing large clusters for kernel");
 }
 
+std::unique_ptr<const Cublas> open_cublas() {
+#ifdef MLCC_EMULATED_CUDA
+  return nullptr;
+#else
+  return std::make_unique<const Cublas>();
+#endif
+}
+
 void KernelCall::enqueue(cudaStream_t stream) const {
+  if (cublas && !product.empty()) return cublas->multiply(product, buffers, stream);
   const KernelInfo& info = kernel->info;
   cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config{dim3(blocks), dim3(info.threads), size_t(info.shared_bytes), stream, attributes, 0};

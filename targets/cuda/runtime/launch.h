@@ -2,6 +2,7 @@
 #pragma once
 #include <vector>
 
+#include "cublas.h"
 #include "device.h"
 
 namespace mlcc {
@@ -28,11 +29,16 @@ struct KernelCall {
   bool dependent = false;          // It may start before the previous kernel has finished.
   bool overlaps_previous = false;  // If so, it need not wait for that one before it works.
   bool cooperative = false;        // Its blocks wait for each other, so they must all be resident, or none may start.
+  std::vector<int64_t> product;    // If there is one, it is a LibraryProduct, which `cublas` does in the kernel's place.
+  const Cublas* cublas = nullptr;  // The emulator has none, and runs the kernel.
 
   void enqueue(cudaStream_t stream) const;
   // Takes the place of the call that the node was captured from.
   void update(cudaGraphExec_t executable, cudaGraphNode_t node) const;
 };
+
+// Null on the emulator.
+std::unique_ptr<const Cublas> open_cublas();
 
 // What `enqueue()` puts into the stream, which must be idle.
 template <class Enqueue> Graph capture(cudaStream_t stream, Enqueue enqueue) {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "stored_weights.h"
-
 extern "C" {
 // From images.S: each kernel's fatbin. An emulated library has none.
 extern const void* const mlcc_images[] __attribute__((weak, visibility("hidden")));
@@ -21,19 +19,22 @@ void upload(char* destination, const char* source, size_t bytes, cudaStream_t st
 
 }  // namespace
 
-Model::Model(const char* folder) : weights_(allocate(description.info.weights_bytes, "the weights")) {
-  upload_weights(folder);
+Model::Model(WeightsSource source) : weights_(allocate(description.info.weights_bytes, "the weights")) {
+  if (description.calls_cublas) cublas_ = open_cublas();
+  upload_weights(source);
   for (int index = 0; index < description.kernel_count; ++index) load_kernel(index);
 }
 
-void Model::upload_weights(const char* folder) {
+void Model::upload_weights(WeightsSource source) {
   const Stream stream = create_stream();
-  const StoredWeights stored(folder);
-  for (size_t done = 0, total = description.info.weights_bytes; done < total; done += CHUNK_BYTES) {
-    const size_t bytes = std::min(CHUNK_BYTES, total - done);
-    upload(weights() + done, stored.data() + done, bytes, stream.get());
-    stored.release_pages(done, bytes);
-  }
+  const StoredWeights stored(source);
+  char *next = weights(), *end = next + description.info.weights_bytes;
+  for (const WeightPiece* piece = description.weight_pieces; next < end; next += piece++->bytes)
+    for (size_t done = 0; done < piece->bytes; done += CHUNK_BYTES) {
+      const size_t bytes = std::min(CHUNK_BYTES, piece->bytes - done);
+      upload(next + done, stored.data() + piece->offset + done, bytes, stream.get());
+      stored.release_pages(piece->offset + done, bytes);
+    }
 }
 
 void Model::load_kernel(int index) {

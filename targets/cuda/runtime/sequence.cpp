@@ -32,18 +32,23 @@ class Recorder final : public Launcher {
               std::initializer_list<MapLayout> maps) override {
     const int position = seen_++;
     const Prefetch prefetch = std::exchange(prefetch_, {});
+    const std::vector<int64_t> product = std::exchange(product_, {});
     if (blocks <= 0) return;
     if (blocks > INT32_MAX)
       fail(MLCC_INVALID_ARGUMENT, "kernel %s needs too many blocks at these sizes", description.kernels[kernel].symbol);
     // The first kernel is fully ordered after the stream's earlier work, which may be a run on the same arena.
-    const bool dependent = description.dependent_launch && !launches.empty();
+    // So are a library's kernels, and whatever follows them.
+    const bool follows_ours = !launches.empty() && launches.back().product.empty();
+    const bool dependent = description.dependent_launch && follows_ours && product.empty();
     // A kernel is known to be independent only of the launch just before it, which may have been skipped.
     const bool overlaps = dependent && order == Order::OverlapsPrevious && launches.back().position == position - 1;
     const std::vector<int> narrow_sizes(sizes.begin(), sizes.end());
-    launches.push_back({position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, narrow_sizes, prefetch});
+    launches.push_back(
+        {position, kernel, unsigned(blocks), dependent, overlaps, maps, buffers, narrow_sizes, prefetch, product});
   }
 
   void prefetch(Place weights, int bytes) override { prefetch_ = {weights, bytes}; }
+  void offload(Numbers product) override { product_.assign(product.begin(), product.end()); }
   int64_t multiprocessors() const override { return device_.multiprocessors(); }
 
   std::vector<Launch> launches;
@@ -54,6 +59,7 @@ class Recorder final : public Launcher {
   ReadSize read_;
   int seen_ = 0;
   Prefetch prefetch_;
+  std::vector<int64_t> product_;
 };
 
 // The port that a place is, or -1.
@@ -99,6 +105,12 @@ std::vector<int64_t> fingerprint(const std::vector<Launch>& launches) {
   return numbers;
 }
 
+std::vector<int64_t> outline(const std::vector<Launch>& launches) {
+  std::vector<int64_t> numbers;
+  for (const Launch& launch : launches) numbers.insert(numbers.end(), {launch.position, launch.kernel});
+  return numbers;
+}
+
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses) {
   auto address = [&](Place place) {
     if (const int port = port_of(place); port >= 0) return static_cast<char*>(addresses.ports[port]);
@@ -115,39 +127,59 @@ KernelCall resolve(const Model& model, const Launch& launch, const Addresses& ad
   call.dependent = launch.dependent;
   call.overlaps_previous = launch.overlaps_previous;
   call.cooperative = addresses.queues != nullptr;
+  call.product = launch.product;
+  call.cublas = model.cublas();
   return call;
 }
 
 Replay::Replay(const Model& model, const std::vector<Launch>& launches, size_t count, const Addresses& addresses,
                cudaStream_t idle_stream)
-    : model_(model), launches_(launches), ports_(addresses.ports), users_(port_count()) {
+    : model_(model), launches_(launches), idle_stream_(idle_stream), ports_(addresses.ports), users_(port_count()) {
   for (size_t index = 0; index < count; ++index)
     for (Place place : launches[index].buffers)  // A tensor map's buffer is always among them.
       if (const int port = port_of(place); port >= 0) users_[port].push_back(index);
-  graph_ = capture(idle_stream, [&] {
-    for (size_t index = 0; index < count; ++index) {
-      resolve(model, launches[index], addresses).enqueue(idle_stream);
-      nodes_.push_back(last_captured_node(idle_stream));
-    }
-  });
-  executable_ = instantiate(graph_);
+  record(count, addresses);
 }
 
-void Replay::patch(const Addresses& addresses) {
-  std::vector<size_t> stale;
-  for (size_t port = 0; port < ports_.size(); ++port) {
-    if (ports_[port] == addresses.ports[port]) continue;
-    stale.insert(stale.end(), users_[port].begin(), users_[port].end());
-    ports_[port] = nullptr;  // If patching fails half way, the next launch starts it again.
+void Replay::record(size_t count, const Addresses& addresses) {
+  std::vector<cudaGraphNode_t> nodes;
+  Graph graph = capture(idle_stream_, [&] {
+    for (size_t index = 0; index < count; ++index) {
+      resolve(model_, launches_[index], addresses).enqueue(idle_stream_);
+      nodes.push_back(launches_[index].product.empty() ? last_captured_node(idle_stream_) : nullptr);
+    }
+  });
+  executable_ = instantiate(graph);
+  graph_ = std::move(graph);
+  nodes_ = std::move(nodes);
+}
+
+void Replay::mark_changed(const std::vector<Launch>& earlier) {
+  auto same_place = [](Place a, Place b) { return a.position == b.position; };
+  for (size_t index = 0; index < nodes_.size(); ++index) {
+    const Launch &now = launches_[index], &then = earlier[index];
+    const bool same_buffers = std::equal(now.buffers.begin(), now.buffers.end(), then.buffers.begin(), same_place);
+    if (now.blocks != then.blocks || now.sizes != then.sizes || !same_buffers) stale_.push_back(index);
   }
-  std::sort(stale.begin(), stale.end());
-  stale.erase(std::unique(stale.begin(), stale.end()), stale.end());
-  for (size_t index : stale) resolve(model_, launches_[index], addresses).update(executable_.get(), nodes_[index]);
+}
+
+// If it fails half way, the next launch starts it again.
+void Replay::patch(const Addresses& addresses) {
+  for (size_t port = 0; port < ports_.size(); ++port)
+    if (ports_[port] != addresses.ports[port]) stale_.insert(stale_.end(), users_[port].begin(), users_[port].end());
   ports_ = addresses.ports;
+
+  std::sort(stale_.begin(), stale_.end());
+  stale_.erase(std::unique(stale_.begin(), stale_.end()), stale_.end());
+  if (std::all_of(stale_.begin(), stale_.end(), [&](size_t index) { return nodes_[index]; }))
+    for (size_t index : stale_) resolve(model_, launches_[index], addresses).update(executable_.get(), nodes_[index]);
+  else
+    record(nodes_.size(), addresses);  // Only a library knows its kernels' arguments.
+  stale_.clear();
 }
 
 void Replay::launch(const Addresses& addresses, cudaStream_t stream) {
-  if (addresses.ports != ports_) patch(addresses);
+  if (addresses.ports != ports_ || !stale_.empty()) patch(addresses);
   check(cudaGraphLaunch(executable_.get(), stream), "launching the model's graph");
 }
 

@@ -30,6 +30,7 @@ struct Launch {
   std::vector<Place> buffers;
   std::vector<int> sizes;
   Prefetch prefetch;
+  std::vector<int64_t> product;  // as in KernelCall
 };
 
 // What the generated launch_all asks for on this GPU at these sizes, less the launches that have no blocks.
@@ -43,10 +44,12 @@ void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue,
 
 // Equal for two stretches just if one graph can serve both.
 std::vector<int64_t> fingerprint(const std::vector<Launch>& launches);
+// Equal for two stretches if one graph can serve both, once the launches that differ are patched.
+std::vector<int64_t> outline(const std::vector<Launch>& launches);
 
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses);
 
-// The first `count` launches as a CUDA graph. The model and the launches must outlive it.
+// The first `count` launches as a CUDA graph. The model, the launches and the idle stream must outlive it.
 class Replay {
  public:
   // `idle_stream` is used only for capturing.
@@ -55,15 +58,20 @@ class Replay {
 
   // Ports whose address has changed are patched first. Runs that are already enqueued keep their addresses.
   void launch(const Addresses& addresses, cudaStream_t stream);
+  // The launches were `earlier`, and now have the same outline. Those that differ are patched next.
+  void mark_changed(const std::vector<Launch>& earlier);
 
  private:
+  void record(size_t count, const Addresses& addresses);
   void patch(const Addresses& addresses);
 
   const Model& model_;
   const std::vector<Launch>& launches_;
+  cudaStream_t idle_stream_;
   std::vector<void*> ports_;                // the addresses that the graph holds now
   std::vector<std::vector<size_t>> users_;  // the launches that use each port
-  std::vector<cudaGraphNode_t> nodes_;      // of each launch
+  std::vector<size_t> stale_;               // the launches whose nodes are out of date
+  std::vector<cudaGraphNode_t> nodes_;      // of each launch, or null for a library's
   Graph graph_;                             // kept because it owns the nodes
   ExecutableGraph executable_;
 };

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlcc.targets.gpus import KIB, Target
+from mlcc.targets.gpus import Target
 
 WARP = 32
 SCHEDULERS = 4  # Of a multiprocessor. Each has a quarter of the registers, and its own warps.
@@ -14,7 +14,6 @@ MOST_REGISTERS = 255  # Of a thread.
 _LANE_REGISTERS = REGISTER_FILE // SCHEDULERS // WARP  # That a scheduler divides among its warps.
 _REGISTER_GRANULE = 8
 _MOST_PLANNED_REGISTERS = 248  # Our counts are estimates, and a spill is a fault.
-_RESERVED_BYTES = KIB  # Of shared memory, that the driver takes for each block.
 _MOST_USEFUL_BLOCKS = 4
 
 
@@ -27,7 +26,7 @@ def register_limit(threads: int, resident: int = 1) -> int:
 
 def shared_limit(target: Target, resident: int) -> int:
     """The shared memory that each block may use, if `resident` are to fit."""
-    return target.shared_bytes_per_multiprocessor // resident - _RESERVED_BYTES
+    return target.shared_bytes_per_multiprocessor // resident - target.reserved_shared_bytes
 
 
 def blocks_by_registers(threads: int, registers: int) -> int:
@@ -36,7 +35,7 @@ def blocks_by_registers(threads: int, registers: int) -> int:
 
 
 def blocks_by_shared_memory(target: Target, shared_bytes: int) -> int:
-    return target.shared_bytes_per_multiprocessor // (shared_bytes + _RESERVED_BYTES)
+    return target.shared_bytes_per_multiprocessor // max(shared_bytes + target.reserved_shared_bytes, 1)
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:

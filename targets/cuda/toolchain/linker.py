@@ -1,4 +1,4 @@
-"""Links a library whose kernels are data: the machine code that nvcc made of them."""
+"""The objects of a library whose kernels are data: the machine code that nvcc made of them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcc.targets.cuda.toolchain.tools import find_toolchain
-from mlcc.targets.toolchain.linking import Gxx, assembly, data_symbol
-
-_LIBRARIES = ("-lcudart_static", "-Wl,--as-needed", "-ldl", "-lpthread", "-lrt")
+from mlcc.targets.toolchain.linking import Gxx, Unlinked, assembly, data_symbol
 
 
 def image_path(symbol: str) -> str:
@@ -25,7 +23,7 @@ def images_assembly(symbols: Sequence[str]) -> str:
     return assembly("The kernels' machine code.", lines)
 
 
-def link_library(source_folder: Path, library: Path, prefix: str) -> None:
+def compile_library(source_folder: Path) -> Unlinked:
     toolchain = find_toolchain()
-    gxx = Gxx(toolchain.gxx, toolchain.versions, toolchain.include_flags, (*toolchain.library_flags, *_LIBRARIES))
-    gxx.link_model(source_folder, library, prefix)
+    gxx = Gxx(toolchain.gxx, toolchain.versions, toolchain.include_flags, (*toolchain.library_flags, "-lcudart_static"))
+    return Unlinked(gxx, [*gxx.compile_host_code(source_folder), gxx.assemble(source_folder / "images.S")])

@@ -69,6 +69,23 @@ cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes, cudaStre
   return device().enqueue(FillOperation{destination, value, bytes}, stream);
 }
 
+cudaError_t cudaMemcpy2DAsync(void* destination, size_t destination_pitch, const void* source, size_t source_pitch,
+                              size_t bytes, size_t lines, cudaMemcpyKind kind, cudaStream_t stream) {
+  cudaError_t error = bytes > destination_pitch || bytes > source_pitch ? cudaErrorInvalidValue : cudaSuccess;
+  for (size_t line = 0; line < lines && !error; ++line)
+    error = cudaMemcpyAsync(static_cast<char*>(destination) + line * destination_pitch,
+                            static_cast<const char*>(source) + line * source_pitch, bytes, kind, stream);
+  return error;
+}
+
+cudaError_t cudaMemset2DAsync(void* destination, size_t pitch, int value, size_t bytes, size_t lines,
+                              cudaStream_t stream) {
+  cudaError_t error = bytes > pitch ? cudaErrorInvalidValue : cudaSuccess;
+  for (size_t line = 0; line < lines && !error; ++line)
+    error = cudaMemsetAsync(static_cast<char*>(destination) + line * pitch, value, bytes, stream);
+  return error;
+}
+
 cudaError_t cudaMemcpy(void* destination, const void* source, size_t bytes, cudaMemcpyKind kind) {
   return cudaMemcpyAsync(destination, source, bytes, kind, nullptr);
 }

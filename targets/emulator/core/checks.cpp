@@ -71,6 +71,7 @@ void check_global(Thread& thread, const void* pointer, size_t bytes, Access acce
             noun(access), offset, allocation->bytes, written ? "write" : "read");
   }
   (access == Access::Read ? allocation->current.read : allocation->current.written).insert(offset, bytes);
+  if (access == Access::Write) thread.worker->launch->written_bytes += bytes;
 }
 
 void check_any_space(Thread& thread, const void* pointer, size_t bytes, Access access) {

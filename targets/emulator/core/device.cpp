@@ -54,6 +54,7 @@ cudaError_t Device::run_kernel(const KernelOperation& operation, cudaStream_t st
   Launch launch{*operation.kernel, operation.shape, operation.parameters.data(), memory, random};
   run_grid(launch, workers);
   counters.multiply_adds += launch.multiply_adds, counters.wgmma_multiply_adds += launch.wgmma_multiply_adds;
+  written_bytes += launch.written_bytes;
 
   const char* name = operation.kernel->name;
   if (options.strict) memory.retire_launch(operation.shape.programmatic && !launch.holds_back_dependents);
@@ -181,6 +182,12 @@ extern "C" {
 void mlcc_emulator_counters(uint64_t out[3]) {
   const Call call;
   std::memcpy(out, &device().counters, sizeof(Counters));
+}
+
+// What kernels have ever stored in global memory. Only strict mode sees that.
+uint64_t mlcc_emulator_written_bytes() {
+  const Call call;
+  return device().written_bytes;
 }
 
 void mlcc_emulator_reset_counters() {

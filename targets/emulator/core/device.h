@@ -54,6 +54,7 @@ class Device {
   Workers workers;
   Random random;
   Counters counters{};
+  uint64_t written_bytes = 0;
   cudaError_t fault = cudaSuccess;  // Once a kernel has faulted, all later work fails with its error.
   static inline thread_local cudaError_t last_error = cudaSuccess;
 

@@ -187,6 +187,7 @@ struct Launch {
   Random& random;
 
   std::atomic<uint64_t> multiply_adds{0}, wgmma_multiply_adds{0};
+  uint64_t written_bytes = 0;                     // Of global memory. Strict mode counts them, on its one thread.
   std::atomic<bool> waited{false};                // Some thread called pdl_wait.
   std::atomic<bool> holds_back_dependents{false};  // Some block lets them start only after it has waited.
   std::atomic<cudaError_t> error{cudaSuccess};

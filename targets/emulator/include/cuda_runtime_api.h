@@ -5,6 +5,7 @@
 #include "emulator/vector_types.h"
 
 #define CUDART_VERSION 13000
+#define MLCC_EMULATED_CUDA
 
 enum cudaError_t {
   cudaSuccess = 0,
@@ -151,6 +152,10 @@ cudaError_t cudaFreeHost(void* pointer);
 cudaError_t cudaMemcpy(void* destination, const void* source, size_t bytes, cudaMemcpyKind kind);
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream = nullptr);
+cudaError_t cudaMemcpy2DAsync(void* destination, size_t destination_pitch, const void* source, size_t source_pitch,
+                              size_t bytes, size_t lines, cudaMemcpyKind kind, cudaStream_t stream = nullptr);
+cudaError_t cudaMemset2DAsync(void* destination, size_t pitch, int value, size_t bytes, size_t lines,
+                              cudaStream_t stream = nullptr);
 cudaError_t cudaMemset(void* destination, int value, size_t bytes);
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes, cudaStream_t stream = nullptr);
 

@@ -30,6 +30,11 @@ void Ports::set_dimension(const char* name, int64_t value) {
   fail(MLCC_INVALID_ARGUMENT, "the model has no variable dimension named '%s'", name);
 }
 
+void Ports::keep_size(int index, int64_t value) {
+  is_settled_ &= sizes_[index] == value;
+  sizes_[index] = value;
+}
+
 void Ports::settle() {
   if (is_settled_) return;
   check_assumptions(sizes_);
@@ -43,6 +48,11 @@ void Ports::compute_shapes(decltype(ModelTables::all_shapes) write_extents, cons
   write_extents(sizes.data(), shapes.extents.data());
   for (int64_t& extent : shapes.extents) extent = std::max<int64_t>(extent, 0);
 
+
+  const SamplerTables* sampler = description.state.sampler;
+  if (sampler && sizes[sampler->mode] && port_info(sampler->logits).rank == 3)
+    shapes.extents[first_extent_[sampler->logits] + 1] = 1;  // Only the last position's are computed.
+
   shapes.bytes.clear();
   for (int port = 0; port < port_count(); ++port) {
     size_t& bytes = shapes.bytes.emplace_back(port_info(port).element_bytes);
@@ -51,8 +61,9 @@ void Ports::compute_shapes(decltype(ModelTables::all_shapes) write_extents, cons
 }
 
 void Ports::get_shape(int port, bool bound, int64_t* shape, size_t* bytes) {
-  settle();
-  const Shapes& shapes = has_run_ && !bound ? last_run_ : bounds_;
+  const bool is_known = has_run_ && !bound;
+  if (!is_known) settle();
+  const Shapes& shapes = is_known ? last_run_ : bounds_;
   if (shape) std::copy_n(shapes.extents.begin() + first_extent_[port], port_info(port).rank, shape);
   if (bytes) *bytes = shapes.bytes[port];
 }

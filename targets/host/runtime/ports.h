@@ -18,6 +18,8 @@ class Ports {
   Ports();
 
   void set_dimension(const char* name, int64_t value);
+  // For the sizes that the context sets itself. The last run keeps its shapes.
+  void keep_size(int index, int64_t value);
   // Dimensions are set one at a time, so they can be judged together only once they are used.
   void settle();
   // A port's shape in the last run, unless a dimension has been set since or `bound` asks for the most it can be.

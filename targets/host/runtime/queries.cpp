@@ -2,6 +2,7 @@
 #include "context.h"
 #include "failure.h"
 #include "interface.h"
+#include "target_names.h"
 
 namespace mlcc {
 namespace {
@@ -13,6 +14,14 @@ mlcc_status get_shape(Context* context, int first, int count, int index, bool bo
   });
 }
 
+mlcc_status create(const char* target, WeightsSource source, ModelHandle** model) {
+  return guarded([&] {
+    required(model, "model") = nullptr;
+    if (!is_target(description.info.target, target)) refuse_target(target, description.info.target);
+    *model = create_model(source);
+  });
+}
+
 }  // namespace
 
 int api::abi_version() noexcept { return MLCC_ABI_VERSION; }
@@ -20,8 +29,17 @@ const mlcc_model_info* api::info() noexcept { return &description.info; }
 const char* api::last_error() noexcept { return last_message(); }
 int api::waits() noexcept { return description.waits; }
 int api::has_bounded_outputs() noexcept { return description.all_bounds != description.all_shapes; }
+const mlcc_model_info* api::model_info(ModelHandle*) noexcept { return &description.info; }
 
-mlcc_status api::model_create(ModelHandle** model) noexcept { return model_create_from(nullptr, model); }
+mlcc_status api::model_create(ModelHandle** model) noexcept { return create(nullptr, {}, model); }
+
+mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noexcept {
+  return create(nullptr, {folder, nullptr}, model);
+}
+
+mlcc_status api::model_create_for(const char* target, const char* weights, ModelHandle** model) noexcept {
+  return create(target, {nullptr, weights}, model);
+}
 
 mlcc_status api::set_dimension(Context* context, const char* name, int64_t value) noexcept {
   return guarded([&] { required(context, "context").ports().set_dimension(&required(name, "name"), value); });

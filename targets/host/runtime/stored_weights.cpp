@@ -9,31 +9,38 @@
 #include <cstring>
 #include <string>
 
-#include "description.h"
 #include "failure.h"
 
-extern "C" const char mlcc_weights[] __attribute__((visibility("hidden")));  // From weights.S.
+// From weights.S.
+#pragma GCC visibility push(hidden)
+extern "C" const char mlcc_weights[];  // They end in their digest. If they are in a file, only that is here.
+extern "C" const size_t mlcc_weights_bytes;
+extern "C" const char mlcc_weights_file[];  // Its name, or empty.
+#pragma GCC visibility pop
 
 namespace mlcc {
 namespace {
 
+constexpr size_t DIGEST_BYTES = 64, CODE_DIGEST_BYTES = 32;
+
 std::string library_folder() {
   Dl_info library;
-  const char* slash = dladdr(&description, &library) ? std::strrchr(library.dli_fname, '/') : nullptr;
+  const char* slash = dladdr(mlcc_weights, &library) ? std::strrchr(library.dli_fname, '/') : nullptr;
   return slash ? std::string(library.dli_fname, slash) : ".";
 }
 
-const char* map_file(const std::string& path) {
+// `matching` bytes of the file's digest must be the library's.
+const char* map_file(const std::string& path, size_t matching) {
   const Owner<FILE*, std::fclose> file(std::fopen(path.c_str(), "rbe"));
   if (!file) fail(MLCC_FILE_ERROR, "cannot open the weights file %s: %s", path.c_str(), std::strerror(errno));
 
-  const size_t bytes = description.info.weights_bytes;
-  std::string digest(std::strlen(description.weights_digest), ' ');
-  const bool is_whole = pread(fileno(file.get()), digest.data(), digest.size(), bytes) == ssize_t(digest.size());
-  if (!is_whole || digest != description.weights_digest)
+  char digest[DIGEST_BYTES];
+  const char* own_digest = mlcc_weights + (*mlcc_weights_file ? 0 : mlcc_weights_bytes);
+  const bool is_whole = pread(fileno(file.get()), digest, DIGEST_BYTES, mlcc_weights_bytes) == ssize_t(DIGEST_BYTES);
+  if (!is_whole || std::memcmp(digest, own_digest, matching))
     fail(MLCC_FILE_ERROR, "the weights file %s is cut short, or belongs to another build of the model", path.c_str());
 
-  const void* mapped = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
+  const void* mapped = mmap(nullptr, mlcc_weights_bytes, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
   if (mapped == MAP_FAILED)
     fail(MLCC_FILE_ERROR, "cannot read the weights file %s: %s", path.c_str(), std::strerror(errno));
   return static_cast<const char*>(mapped);
@@ -41,12 +48,15 @@ const char* map_file(const std::string& path) {
 
 }  // namespace
 
-StoredWeights::StoredWeights(const char* folder) : data_(mlcc_weights) {
-  if (const char* name = description.weights_file) data_ = map_file((folder ? folder : library_folder()) + "/" + name);
+StoredWeights::StoredWeights(WeightsSource source) : data_(mlcc_weights) {
+  if (source.file)
+    data_ = map_file(source.file, CODE_DIGEST_BYTES);
+  else if (*mlcc_weights_file)
+    data_ = map_file((source.folder ? source.folder : library_folder()) + "/" + mlcc_weights_file, DIGEST_BYTES);
 }
 
 StoredWeights::~StoredWeights() {
-  if (description.weights_file) munmap(const_cast<char*>(data_), description.info.weights_bytes);
+  if (data_ != mlcc_weights) munmap(const_cast<char*>(data_), mlcc_weights_bytes);
 }
 
 void StoredWeights::release_pages(size_t offset, size_t bytes) const {

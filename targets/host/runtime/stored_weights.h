@@ -1,13 +1,18 @@
-// A model's weights as they were compiled: inside the library, or mapped from the file beside it.
+// A model's weights as they were compiled: inside the library, or mapped from a file.
 #pragma once
 #include <cstddef>
 
 namespace mlcc {
 
+// Where to find them. With neither, they are the library's own.
+struct WeightsSource {
+  const char* folder;  // holds the library's own file, if it has one
+  const char* file;    // any weights that were packed for this code
+};
+
 class StoredWeights {
  public:
-  // `folder` holds the weights file, if the model has one. Null means the library's own folder.
-  explicit StoredWeights(const char* folder);
+  explicit StoredWeights(WeightsSource source);
   StoredWeights(const StoredWeights&) = delete;
   ~StoredWeights();
 

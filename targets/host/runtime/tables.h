@@ -73,6 +73,36 @@ inline Place output(int index) { return {Home::Output, index}; }
 inline Place arena(int64_t offset) { return {Home::Arena, offset}; }
 inline Place weights(int64_t offset) { return {Home::Weights, offset}; }
 
+// ---- State. A size is known by its index: first the dimensions, then the state's own, then the sampler's mode. ----
+
+enum class Writing { Kept, Appended, Indexed, Replaced };
+
+struct StateAxis {
+  int64_t capacity;
+  int size;  // -1 if it is fixed
+};
+
+struct StateTensor {
+  int64_t offset;  // in the arena
+  Writing writing;
+  int row_axis;  // -1 if there is none
+  const StateAxis* axes;
+};
+
+struct SamplerTables {
+  int logits, mode;          // a port, and a size
+  int64_t settings, tokens;  // offsets in the arena
+};
+
+struct StateTables {
+  mlcc_state_info info;
+  const StateTensor* tensors;
+  int length;  // the one size that runs change, or -1
+  // Writes the state's own sizes, as a run that has been launched leaves them.
+  void (*following)(const int64_t* size, int64_t* kept);
+  const SamplerTables* sampler;  // null unless it is a language model
+};
+
 // ---- The model. ----
 
 class Launcher;
@@ -85,9 +115,7 @@ struct DefaultValue {
 struct ModelTables {
   mlcc_model_info info;
   const DefaultValue* defaults;  // for each input
-  const char* weights_file;      // null if the weights are inside the library
-  const char* weights_digest;    // the text that such a file ends with
-  int size_count;                // the dimensions, and then the sizes that steps define
+  int size_count;                // the dimensions, the context's own, and then those that steps define
   // Defines the sizes that follow from the dimensions, and lists what the model assumes of those in vain.
   void (*prelude)(int64_t* size, Objections& broken);
   // Writes the extents of each input and then of each output, one after another, for a run that has been launched.
@@ -97,6 +125,7 @@ struct ModelTables {
   void (*launch_all)(Launcher& to, int64_t* size);
   bool waits, loops;     // whether launch_all reads from the device, and whether it has a loop
   int64_t random_state;  // the offset of the key and the count of runs in the arena, or -1
+  StateTables state;
 };
 
 }  // namespace mlcc

@@ -70,3 +70,25 @@ struct CUstream_st;
 typedef struct CUstream_st* mlcc_stream;  // the same type as cudaStream_t and CUstream
 
 #endif
+
+// The types of state and sampling. They have a guard of their own, since an earlier release's header lacks them.
+#ifndef MLCC_STATE_TYPES_H
+#define MLCC_STATE_TYPES_H
+
+typedef struct mlcc_state_info {
+  int tensor_count, size_count;
+  const mlcc_tensor_info* tensors;   // named after their inputs, in the types that they are stored in
+  const mlcc_dimension_info* sizes;  // those that the context keeps, and no caller sets
+  int64_t most_length;               // of a sequence that is sure to fit, or -1 if there is no limit
+  int pads_in_front;                 // 1 if a batch's shorter rows end where its longest does
+  int can_sample;                    // 1 for a language model
+} mlcc_state_info;
+
+// The filters apply in this order.
+typedef struct mlcc_sampling {
+  float temperature;  // 0 takes the likeliest token
+  int top_k;          // 0 keeps all
+  float top_p;        // 1 keeps all
+} mlcc_sampling;
+
+#endif

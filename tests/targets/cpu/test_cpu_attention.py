@@ -43,5 +43,5 @@ def test_every_kind_of_score(kinds):
 def test_odd_heads_grouped_keys_and_variable_lengths(template, dtype):
     cases, queries, keys = AttentionGraph(dtype), ix.size("m", 1, 40, 90), ix.size("n", 1, 100, 300)
     cases.add("grouped", "causal_padded_zeros", queries=queries, keys=keys, head=22, value_head=7, heads=4, key_heads=2)
-    cases.add("one query", "padding", queries=1, keys=keys, head=80)
+    cases.add("one query", "padding", queries=1, keys=keys, head=80, heads=6, key_heads=2)
     check(cases, template, [{"m": 1, "n": 1}, {"m": 3, "n": 129}, {"m": 77, "n": 290}])

@@ -70,7 +70,13 @@ def test_a_build_is_the_same_anywhere_and_needs_only_the_c_library(network, tmp_
 
     listing = subprocess.run(["readelf", "-d", folder / "libnetwork.so"], capture_output=True, text=True, check=True)
     needed = {line.partition("[")[2].partition(".so")[0] for line in listing.stdout.splitlines() if "NEEDED" in line}
-    assert {name for name in needed if not name.startswith("ld-linux")} <= {"libc", "libm"}
+    assert {name for name in needed if not name.startswith("ld-linux")} <= {
+        "libc",
+        "libdl",
+        "libm",
+        "libpthread",
+        "librt",
+    }
     with package.load(shutil.copy(folder / "libnetwork.so", tmp_path), emulate=True) as alone:
         np.testing.assert_array_equal(alone.run(["doubled"], FEEDS)[0], 2 * FEEDS["x"])
 

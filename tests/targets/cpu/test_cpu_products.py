@@ -81,3 +81,12 @@ def test_winograd_is_chosen_unless_its_weights_cost_more_than_it_saves(level, si
     p.conv("y", p.input(1, side, side, channels), channels, [same(3), same(3)])
     (launch,) = lower_for(p.finish(), Options(Precision.FP32, level=1), find_backend(level)).launches
     assert launch.usual.schedule.template == template
+
+
+@on_cpus(WIDE)
+def test_a_few_rows_stream_their_weights():
+    p = Products(DType.FLOAT32)
+    p.matmul("one", p.input(1, 515), p.weights(515, 300))
+    p.matmul("three", p.input(3, 402), p.weights(402, 330))
+    program = check_exactly(p.finish(), None)
+    assert all("STREAMS = true" in launch.usual.code.source("kernel") for launch in program.launches)

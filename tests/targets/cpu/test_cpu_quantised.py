@@ -1,14 +1,17 @@
 """The CPU's products of bytes, and of floats by quantised weights."""
 
+import numpy as np
 import pytest
 
 from mlcc.ir import DType
+from mlcc.ir import scalar as sc
 from mlcc.problems import Codes, Format, Gemm
 from mlcc.targets.cpu import toolchain
 from tests.support.cpus import NARROW, WIDE, on_cpus
 from tests.support.execution import backend_for
 from tests.support.products import LENGTH, check_exactly, sampler_or_best
 from tests.support.quantised import (
+    QuantisedProducts,
     float8_kinds,
     integer_kinds,
     other_packed_readers,
@@ -65,3 +68,29 @@ def test_tied_embeddings_are_stored_once():
 def test_float8_is_only_stored():
     program = check_exactly(float8_kinds(), None)
     assert {gemm.format for gemm in gemms_of(program)} == {Format.FLOAT32}
+
+
+def byte_block_kinds(rows):
+    """Every block of a row has 127 as its largest magnitude, so that rounding it to bytes changes nothing."""
+    p = QuantisedProducts(DType.FLOAT32)
+    encodings = [
+        (range(-8, 8), 32, False),
+        (range(16), 16, True),
+        (range(-128, 128), 64, False),
+        (range(256), 32, True),
+    ]
+    for number, (levels, group, has_zero) in enumerate(encodings):
+        peaks = p.b.constant(np.where(np.arange(192) % group == 5, -127, 0), DType.FLOAT32)
+        x = p.b.map(lambda x, peak: sc.where(peak < 0, peak, x * 40), p.input(rows, 192), peaks)
+        weights = p.packed(levels, (192, (44, 75)[number % 2]), group=group, has_zero=has_zero)
+        p.outputs[f"y{number}"] = p.b.matmul(x, weights, byte_block=group)
+    return p.finish()
+
+
+@on_cpus(WIDE, races=True)
+@pytest.mark.parametrize("has_vnni", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_blocks_of_bytes_are_multiplied_exactly(has_vnni, monkeypatch):
+    if not has_vnni:
+        monkeypatch.setattr(toolchain, "_KERNEL_FLAGS", (*toolchain._KERNEL_FLAGS, "-D__builtin_cpu_supports(x)=0"))
+    program = check_exactly(byte_block_kinds(LENGTH), sampler_or_best(0, template="byte_blocks"))
+    assert [gemm.rounds_to_bytes for gemm in gemms_of(program)] == [backend_for().multiplies_byte_blocks] * 4

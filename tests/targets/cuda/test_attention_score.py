@@ -71,6 +71,8 @@ def test_every_target_has_schedules_that_fit(dtype, head):
     problem = problem_of("causal_padded", dtype, queries=1000, keys=1000, head=head)
     for name, target in TARGETS.items():
         backend = find_backend(name)
+        if not backend.multiplies(problem.format):
+            continue
         schedules = schedules_for(problem, backend)
         assert schedules
         for schedule in schedules:

@@ -76,7 +76,7 @@ def test_the_manifest_keeps_what_it_is_given_and_adds_the_rest(folder):
 def test_the_library_needs_only_libc_and_exports_what_the_header_declares(folder):
     library = folder / "libmy model.so"
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", output_of("readelf", "-d", library))
-    assert all(re.match(r"lib(c|dl|pthread|rt)\.so|ld-linux", name) for name in needed), needed
+    assert all(re.match(r"lib(c|dl|m|pthread|rt)\.so|ld-linux", name) for name in needed), needed
     exported = {line.split()[-1] for line in output_of("nm", "-D", "--defined-only", library).splitlines()}
     assert exported == set(re.findall(r"\b(my_model_\w+)\(", (folder / "my model.h").read_text()))
     assert not re.search(r"GNU_STACK.*RWE", output_of("readelf", "-lW", library))
@@ -110,12 +110,12 @@ def test_new_weights_need_only_the_linker(tmp_path, monkeypatch):
     commands, run = [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda command, **rest: commands.append(command) or run(command, **rest))
     after = contents(write_affine(tmp_path, scale=3))
-    assert ["-shared" in command for command in commands] == [True]
+    assert [x[1:3] for x in commands if "-shared" not in x] == [["-c", "images.S"]] and len(commands) == 2
     changed = {path for path in after if after[path] != before[path]}
     assert changed == {"libmodel.so", "src/weights.bin", "src/weights.S", "manifest.json"}
 
     old, new = (json.loads(files["manifest.json"]) for files in (before, after))
-    assert {key for key in new if new[key] != old[key]} == {"library_sha256"}
+    assert {key for key in new if new[key] != old[key]} == {"library_sha256", "weights"}
 
 
 def test_names_stay_text(tmp_path):

@@ -44,7 +44,7 @@ def test_no_candidate_holds_more_of_a_window_than_there_are_registers():
     b = Bench()
     graph = b.finish({"y": depthwise(b, HALF, (8, 56, 56, 144), 5, stride=2)})
     (kernel,) = lower_for(graph, Options()).plan.kernels
-    tiles = {(schedule.knobs["width"], schedule.knobs["items"]) for schedule in schedules_for(kernel.problem)}
+    tiles = {(x.knobs["width"], x.knobs["items"]) for x in schedules_for(kernel.problem) if x.template == "loop_nest"}
     assert (4, 4) in tiles
     assert (8, 4) not in tiles
 

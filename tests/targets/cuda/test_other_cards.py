@@ -85,8 +85,8 @@ def test_native_is_a_target_on_every_supported_gpu(name, monkeypatch):
 
 
 def test_native_on_an_unsupported_gpu_names_it(monkeypatch):
-    monkeypatch.setattr("mlcc.runtime.gpu.native_target", lambda: "sm_75")
-    with pytest.raises(DeviceError, match="this GPU, which is sm_75"):
+    monkeypatch.setattr("mlcc.runtime.gpu.native_target", lambda: "sm_70")
+    with pytest.raises(DeviceError, match="this GPU, which is sm_70"):
         find_backend("native")
 
 

@@ -32,7 +32,7 @@ DEVICE void on_any_target(const Parameters& p) {
   unsigned char* shared = shared_base();
   pdl_wait(), pdl_launch_dependents(), named_barrier(1, 64), named_barrier_arrive(2, 64);
   prefetch_l2(p.data), bulk_prefetch_l2(p.data, 64);
-  float x = to_float(to_half(p.data[0])) + to_float(to_bfloat16(p.data[1])) + round_to_tf32(p.data[2]);
+  float x = to_float(to_half(p.data[0])) + to_float(to_bfloat16(p.data[1]));
   x = unpack_half2(pack_half2(x, 1)).x + unpack_bfloat16x2(pack_bfloat16x2(1, x)).y;
   x = max_nan(exp2_approx(log2_approx(x)), min_nan(tanh_approx(x), reciprocal_approx(rsqrt_approx(x))));
   for (int spins = 0; load_acquire(p.words) == load_relaxed(reinterpret_cast<uint4*>(p.words)).w;) count_spin(spins);
@@ -40,12 +40,15 @@ DEVICE void on_any_target(const Parameters& p) {
   cp_async_4(shared, p.data, 4), cp_async_8(shared, p.data, 8), cp_async_16(shared, p.data, 16);
   cp_async_commit(), cp_async_wait<0>();
   auto* bar = reinterpret_cast<uint64_t*>(shared);
-  if (named_barrier_or(3, 64, x > fresh_thread_index())) mbar_init(bar, 1), mbar_arrive(bar), mbar_await(bar, 0), mbar_invalidate(bar);
+  if (named_barrier_or(3, 64, x > fresh_thread_index())) x = 0;
   uint32_t a[4], b[2];
   float d[4] = {x};
   ldmatrix_x4(a, shared), ldmatrix_x2(b, shared), mma<Format::Float16>(d, a, b[0], b[1]);
-  ldmatrix_x4_trans(a, shared), ldmatrix_x2_trans(b, shared), mma<Format::BFloat16>(d, a, b[0], b[1]);
-  mma<Format::TFloat32>(d, a, b[0], b[1]);
+  ldmatrix_x4_trans(a, shared), ldmatrix_x2_trans(b, shared);
+#if __CUDA_ARCH__ >= 800
+  mbar_init(bar, 1), mbar_arrive(bar), mbar_await(bar, 0), mbar_invalidate(bar);
+  mma<Format::BFloat16>(d, a, b[0], b[1]), mma<Format::TFloat32>(d, a, b[0], b[1]), d[0] += round_to_tf32(p.data[2]);
+#endif
   int exact[4] = {};
   mma<Format::Int8>(exact, a, b[0], fma_half2(b[1], a[0], a[1])), d[0] += exact[0];
 #if __CUDA_ARCH__ >= 890

@@ -9,6 +9,7 @@ namespace mlcc {
 typedef int32_t Word __attribute__((aligned(1), may_alias));
 
 #ifdef __AVX2__
+using Chars = VectorOf<char, 4 * LANES>::Type;
 using Shorts = VectorOf<int16_t, 2 * LANES>::Type;
 using UnsignedShorts = VectorOf<uint16_t, 2 * LANES>::Type;
 
@@ -19,17 +20,21 @@ INLINE void add_dot(Ints& sum, Ints left, Ints right) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 }
 INLINE Ints pair_dot(Shorts left, Shorts right) { return __builtin_ia32_pmaddwd512_mask(left, right, Ints{}, -1); }
+INLINE Shorts byte_pair_dot(Ints left, Ints right) {
+  return __builtin_ia32_pmaddubsw512_mask(Chars(left), Chars(right), Shorts{}, -1);
+}
 #else
 INLINE bool has_vnni() { return __builtin_cpu_supports("avxvnni"); }
 INLINE void add_dot(Ints& sum, Ints left, Ints right) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
 }
 INLINE Ints pair_dot(Shorts left, Shorts right) { return __builtin_ia32_pmaddwd256(left, right); }
+INLINE Shorts byte_pair_dot(Ints left, Ints right) { return __builtin_ia32_pmaddubsw256(Chars(left), Chars(right)); }
 #endif
 
-// Otherwise the even and the odd bytes are widened to 16 bits. vpmaddubsw would be faster, but it saturates.
+// Otherwise the even and the odd bytes are widened to 16 bits. `byte_pair_dot` is faster, but it saturates.
 constexpr int WORD_PARTS = 2;
-INLINE Shorts left_part(int32_t word, int part) { return Shorts(UnsignedShorts(splat(word)) << (8 - 8 * part) >> 8); }
+INLINE Shorts left_part(Ints words, int part) { return Shorts(UnsignedShorts(words) << (8 - 8 * part) >> 8); }
 INLINE Shorts right_part(Ints words, int part) { return Shorts(words) << (8 - 8 * part) >> 8; }
 INLINE Ints part_dot(Shorts left, Shorts right) { return pair_dot(left, right); }
 #else
@@ -37,7 +42,7 @@ INLINE bool has_vnni() { return false; }
 INLINE void add_dot(Ints&, Ints, Ints) {}
 
 constexpr int WORD_PARTS = 4;
-INLINE Ints left_part(int32_t word, int part) { return splat(word >> 8 * part & 255); }
+INLINE Ints left_part(Ints words, int part) { return words >> 8 * part & 255; }
 INLINE Ints right_part(Ints words, int part) { return words << (24 - 8 * part) >> 24; }
 INLINE Ints part_dot(Ints left, Ints right) { return left * right; }
 #endif
@@ -69,7 +74,7 @@ template <int ROWS, int VECTORS> struct ByteTile : Tile<ROWS, VECTORS, int32_t> 
         decltype(right_part(Ints{}, 0)) right[VECTORS];
         UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector)
           right[vector] = right_part(load_vector(panel + vector * LANES), part);
-        EACH_SUM sums[row][vector] += part_dot(left_part(lines[row][step * stride], part), right[vector]);
+        EACH_SUM sums[row][vector] += part_dot(left_part(splat(int32_t(lines[row][step * stride])), part), right[vector]);
         asm("" ::: "memory");  // Holding the next part's words as well would take more registers than there are.
       }
     }

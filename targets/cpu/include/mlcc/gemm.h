@@ -36,7 +36,8 @@ template <class Config, class Left, class Epilogue> struct TileProduct {
     UNROLL(1) for (int segment = 0; segment < segments; ++segment) {
       const typename Sums::Element* lines[ROWS];
       UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = Left::line(p, batch, places[row], segment);
-      if constexpr (Config::LOOKS_AHEAD) tile.multiply(lines, Left::STRIDE, Left::length(p), panel, ahead);
+      if constexpr (Config::STREAMS) tile.stream(lines, Left::STRIDE, Left::length(p), panel);
+      else if constexpr (Config::LOOKS_AHEAD) tile.multiply(lines, Left::STRIDE, Left::length(p), panel, ahead);
       else tile.multiply(lines, Left::STRIDE, Left::length(p), panel, NoLookahead());
     }
 

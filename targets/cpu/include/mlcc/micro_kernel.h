@@ -58,6 +58,25 @@ template <int ROWS, int VECTORS, class Value = float> struct Tile {
     }
   }
 
+  // The same for a panel that is read only once. Memory serves several streams faster than one, so the depth is cut
+  // into parts that advance side by side.
+  template <class Weight>
+  INLINE void stream(const Value* const (&lines)[ROWS], int64_t stride, int depth, const Weight*& panel) {
+    constexpr int STREAMS = 4, AHEAD_BYTES = 1024;
+    const int length = depth / STREAMS;
+    auto add = [&](int64_t step) __attribute__((always_inline)) {
+      const Weight* own = panel + step * WIDTH;
+      UNROLL_ALL for (int line = 0; line < int(WIDTH * sizeof(Weight)); line += LINE_BYTES)
+        __builtin_prefetch(reinterpret_cast<const char*>(own) + AHEAD_BYTES + line);
+      EACH_SUM sums[row][vector] += lines[row][step * stride] * load_vector(own + vector * LANES);
+    };
+    UNROLL(1) for (int step = 0; step < length; ++step) {
+      UNROLL_ALL for (int part = 0; part < STREAMS; ++part) add(part * length + step);
+    }
+    UNROLL(1) for (int step = STREAMS * length; step < depth; ++step) add(step);
+    panel += int64_t(depth) * WIDTH;
+  }
+
   // Rows past `count` repeat the last. Where that is known not to happen, one register serves for all.
   static INLINE void point_at(const float* (&lines)[ROWS], const float* first, int64_t pitch, int count = ROWS) {
     UNROLL_ALL for (int row = 0; row < ROWS; ++row) lines[row] = first + min(row, count - 1) * pitch;

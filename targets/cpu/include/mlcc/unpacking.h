@@ -33,16 +33,31 @@ template <class Right, int VECTORS> class Strips {
     }
   }
 
+  struct Scaling {
+    Floats scales, zeros;  // The zero points count from the middle code.
+  };
+
+  INLINE Scaling parameters(int vector, int group) const {
+    const Parameter* own = parameters_[vector] + group * PER_GROUP * LANES;
+    UNROLL_ALL for (int i = 0; i < PER_GROUP; ++i) prefetch_next(own + i * LANES, GROUPS * PER_GROUP);
+    return {load_vector(own), Right::HAS_ZERO ? load_vector(own + LANES) - MIDDLE : Floats{}};
+  }
+
+  // For codes that are packed in words.
+  INLINE Ints words(int vector, int64_t word) const {
+    const Code* own = codes_[vector] + word * sizeof(Ints);
+    prefetch_next(own, BYTES);
+    return load_vector(reinterpret_cast<const int32_t*>(own));
+  }
+
   // Calls `visit(scales, each)` for each group. `each(step)` calls `step(depth, vector, levels)` on its
   // weights, along the depth.
   template <class Visit> INLINE void for_each_group(Visit visit) const {
     UNROLL(1) for (int group = 0; group < GROUPS; ++group) {
       Floats scales[VECTORS], zeros[VECTORS];
       UNROLL_ALL for (int vector = 0; vector < VECTORS; ++vector) {
-        const Parameter* own = parameters_[vector] + group * PER_GROUP * LANES;
-        UNROLL_ALL for (int i = 0; i < PER_GROUP; ++i) prefetch_next(own + i * LANES, GROUPS * PER_GROUP);
-        scales[vector] = load_vector(own);
-        zeros[vector] = Right::HAS_ZERO ? load_vector(own + LANES) - MIDDLE : Floats{};
+        const Scaling own = parameters(vector, group);
+        scales[vector] = own.scales, zeros[vector] = own.zeros;
       }
       visit(scales, [&](auto step) LAMBDA_INLINE {
         const int first = group * Right::GROUP, end = min(first + Right::GROUP, Right::DEPTH);

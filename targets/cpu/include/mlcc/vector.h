@@ -262,6 +262,17 @@ INLINE bool any_lane(Mask mask) {
   return across_lanes(mask, [](Mask a, Mask b) { return a | b; })[0];
 }
 
+// Lane i is the sum of row i. Each round adds the halves of two rows, and packs both results into one.
+template <int BIT = LANES / 2> INLINE Floats sum_each(const Floats* rows) {
+  if constexpr (BIT == 0) {
+    return rows[0];
+  } else {
+    constexpr Ints LOW = ints_from([](int lane) { return lane & BIT ? LANES + lane - BIT : lane; });
+    const Floats first = sum_each<BIT / 2>(rows), second = sum_each<BIT / 2>(rows + BIT);
+    return __builtin_shuffle(first, second, LOW) + __builtin_shuffle(first, second, LOW + BIT);
+  }
+}
+
 // Transposes a square in registers. Each round swaps one bit of the row's number with that of the lane's.
 template <int BIT = 1> INLINE void transpose(Floats (&rows)[LANES]) {
   constexpr Ints LOW = ints_from([](int lane) { return lane & BIT ? LANES + lane - BIT : lane; });

@@ -73,6 +73,15 @@ template <class Kernel, class = void> constexpr bool releases_on_entry = false;
 template <class Kernel>
 constexpr bool releases_on_entry<Kernel, decltype(void(Kernel::RELEASES_ON_ENTRY))> = Kernel::RELEASES_ON_ENTRY;
 
+// For a kernel whose inputs say which weights it reads.
+template <class Kernel> struct WaitingFirst : Kernel {
+  template <class Parameters, class Hooks>
+  static DEVICE void run(const Parameters& p, int tile, unsigned char* shared, Hooks& hooks) {
+    hooks.wait_inputs();
+    Kernel::run(p, tile, shared, hooks);
+  }
+};
+
 template <class Kernel, class Parameters> DEVICE void launch_tile(const Parameters& p) {
   if constexpr (releases_on_entry<Kernel>) ptx::pdl_launch_dependents();
   if (p.prefetch_bytes) prefetch_weights(p.prefetch, p.prefetch_bytes);

@@ -25,7 +25,8 @@ def decoding_absorption(node: Node) -> Absorption | None:
     """A few queries read each key and value once, so those can be any formula: a cache need not be copied."""
     if not _has_usual_heads(node) or ix.upper(node.shape[-2]) > _FEW_QUERIES:
         return None
-    matrices = Prologue(), Prologue(reads_once=True), Prologue(reads_once=True)
+    cache = Prologue(reads_once=True, reads_appended=True)
+    matrices = Prologue(), cache, cache
     return Absorption(Format.FLOAT32, (*matrices, *(PER_RESULT for _ in node.inputs[3:])), VECTOR_BYTES)
 
 

@@ -33,7 +33,6 @@ from mlcc.targets.template import Knobs
 
 _KNOBS = ("warps", "heads", "split_k", "width", "items", "release")
 _MOST_FRESH = 4  # Keys.
-_MOST_SHARING = 128
 _MOST_SUMS = 32  # In a thread.
 _MOST_STEP_ELEMENTS = 32  # Of the keys that a thread has in flight.
 _PREFETCHED_BYTES = 8 << 20  # In all. More would not arrive before the wait ends.
@@ -43,19 +42,6 @@ _LATE_RELEASE_US = 0.1
 
 def _keys_and_values(problem: AttentionProblem) -> tuple[sc.Scalar, sc.Scalar]:
     return problem.keys.element, problem.values.element
-
-
-@lru_cache(maxsize=256)
-def _sharing(problem: AttentionProblem) -> int:
-    """How many consecutive batches have the same keys and values, as grouped heads do."""
-    batches = extent_of(problem.batch)
-    for count in range(_MOST_SHARING, 1, -1):
-        if ix.divides(count, batches):
-            member = ix.variable("member", count)
-            batch = ix.bind([problem.batch], [ix.variable("group", batches // count) * count + member])
-            if not any(sc.substitute(element, batch).depends_on(member) for element in _keys_and_values(problem)):
-                return count
-    return 1
 
 
 @lru_cache(maxsize=256)
@@ -75,7 +61,7 @@ def _prologue(
     problem: AttentionProblem, element: sc.Scalar, first: Dim, count: Dim, width: int, team: int
 ) -> PrologueCode:
     """`count` queries, keys or values from `first` on, padded with zeros to a chunk of `width` for each of a team."""
-    sharing = 1 if element is problem.queries.element else _sharing(problem)
+    sharing = 1 if element is problem.queries.element else problem.sharing
     batch = ix.variable("batch", extent_of(problem.batch) // sharing) * sharing
     outer, lane = first + ix.variable("outer", count), ix.variable("lane", width)
     inner = ix.variable("chunk", team) * width + lane
@@ -147,7 +133,7 @@ class FlashDecoding(CudaTemplate[AttentionProblem]):
         if problem.layouts:
             return
         keys = ix.concrete(extent_of(problem.key), sizes)
-        heads = [count for count in range(1, 9) if _sharing(problem) % count == 0]
+        heads = [count for count in range(1, 9) if problem.sharing % count == 0]
         splits = [count for count in (1, 2, 4, 8) if count == 1 or (self.target.has_clusters and keys >= 16 * count)]
         releases = ("entry", "wait") if self.target.has_dependent_launch else ("wait",)
         for values in itertools.product((8, 4), heads, splits, (4, 8), (2, 4, 8), releases):
@@ -173,7 +159,7 @@ class FlashDecoding(CudaTemplate[AttentionProblem]):
         resident = occupancy.resident_blocks(self.target, tiling.threads, tiling.registers, tiling.shared_bytes)
         places = math.ceil(blocks / costs.CLUSTERED_SHARE) if tiling.split_k > 1 else blocks
         computing_us = costs.grid_us(self.target, places, resident, busy_cycles, waiting_cycles)
-        distinct_bytes = blocks * own_keys * tiling.key_bytes * tiling.heads / _sharing(problem)
+        distinct_bytes = blocks * own_keys * tiling.key_bytes * tiling.heads / problem.sharing
 
         fixed_us = costs.LAUNCH_US + (_CLUSTER_US if tiling.split_k > 1 else 0)
         if knobs["release"] == "wait":
@@ -218,7 +204,7 @@ def _config(tiling: DecodingTiling, knobs: Knobs) -> str:
     settings = {
         **{name.upper(): int(knobs[name]) for name in _KNOBS[:-1]},
         "TEAM": tiling.team,
-        "SHARING": _sharing(problem),
+        "SHARING": problem.sharing,
         "QUERIES": tiling.queries,
         "COLUMNS": tiling.columns,
         "MOST_FRESH": ix.upper(tiling.fresh),

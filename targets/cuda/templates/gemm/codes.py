@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from mlcc.ir import index as ix
+from mlcc.ir import scalar as sc
+from mlcc.ir.index import Index
 from mlcc.ir.types import Array, DType
 from mlcc.problems import Codes, Format, Gemm
 from mlcc.problems.base import count_points
 from mlcc.targets.cuda.codegen import source
-from mlcc.targets.template import Packing
+from mlcc.targets.cuda.codegen.emitter import index_method
+from mlcc.targets.template import ElementPacking, Packing, ReadablePacking
 
 STRIP = 8  # Columns.
 OCTET = 8  # Weights.
@@ -107,9 +112,8 @@ def definition(problem: Gemm, layout: CodeLayout) -> str:
 
     members = [
         *layout.members(),
-        *source.constants(
-            {"STRIPS": math.ceil(count_points([problem.column]) / STRIP), "BATCHED": operands[0].batched}
-        ),
+        *source.constants({"STRIPS": math.ceil(count_points([problem.column]) / STRIP)}),
+        index_method(problem, "matrix", problem.matrix, {"batch": "int"}),
         pointer("codes", [codes.buffer for codes in operands]),
         pointer("parameters", [codes.parameters for codes in operands]),
         pointer("codebook", [codes.codebook for codes in operands]),
@@ -124,8 +128,12 @@ def _in_fragments(columns: Array, fragments: int) -> Array:
     return np.pad(strips.reshape(-1, *strips.shape[2:]), [(0, SPARE_FRAGMENTS), (0, 0), (0, 0)])
 
 
+def _column_in_fragments(layout: CodeLayout, column: Index, fragment: Index) -> Index:
+    return (column // STRIP * layout.fragments + fragment) * STRIP + column % STRIP
+
+
 @dataclass(frozen=True)
-class _CodePacking:
+class _CodePacking(ReadablePacking):
     layout: CodeLayout
 
     def __call__(self, codes: Array) -> Array:
@@ -138,9 +146,27 @@ class _CodePacking:
         lanes = octets.reshape(len(octets), STRIP, -1, 4).swapaxes(2, 3)
         return np.ascontiguousarray(lanes).view(codes.dtype)
 
+    def read(
+        self, load: Callable[[Index], sc.Scalar], shape: tuple[int, int], column: Index, depth: Index
+    ) -> sc.Scalar:
+        layout = self.layout
+        octets = _COLUMN_BITS // (OCTET * layout.bits)  # In a column of a fragment. Each has as many bytes as bits.
+        fragment, later, quarter, byte = ix.unflatten(depth, (layout.fragments, octets // 4, 4, layout.bits))
+        first = (
+            _column_in_fragments(layout, column, fragment) * octets + quarter * (octets // 4) + later
+        ) * layout.bits
+        if layout.bits == 8 or layout.coding != "Linear":
+            return load(first + byte)
+
+        def weight(half: int) -> sc.Scalar:
+            pair = load(first + 2 * half + byte // 2)
+            return sc.where(sc.holds([byte % 2 - 1]), sc.call("shift_right", pair, 4), pair & 15)
+
+        return weight(0) | weight(1) * 16
+
 
 @dataclass(frozen=True)
-class _ParameterPacking:
+class _ParameterPacking(ElementPacking):
     layout: CodeLayout
 
     def __call__(self, parameters: Array) -> Array:
@@ -148,6 +174,12 @@ class _ParameterPacking:
         starts = np.arange(layout.fragments * layout.groups) * (layout.fragment_depth // layout.groups)
         repeated = parameters[:, :, np.minimum(starts, layout.depth - 1) // layout.group]
         return _in_fragments(repeated.reshape(*parameters.shape[:2], -1), layout.fragments)
+
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index:
+        layout, items = self.layout, 1 + self.layout.has_zero
+        place = depth // items * (layout.group // (layout.fragment_depth // layout.groups))
+        line = _column_in_fragments(layout, column, place // layout.groups)
+        return (line * layout.groups + place % layout.groups) * items + depth % items
 
 
 def _into_planes(codebook: Array) -> Array:

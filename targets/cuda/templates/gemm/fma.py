@@ -24,8 +24,9 @@ from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
 from mlcc.targets.cuda.templates.gemm import tiled
 from mlcc.targets.cuda.templates.gemm.absorption import gemm_absorption
+from mlcc.targets.cuda.templates.gemm.shared_weights import SharedLayout
 from mlcc.targets.gpus import Target
-from mlcc.targets.template import Knobs
+from mlcc.targets.template import ElementPacking, Knobs
 
 _KNOBS = ("tile_m", "tile_n", "thread_m", "thread_n", "depth_groups")
 # The first four knobs.
@@ -51,7 +52,7 @@ _BOOKKEEPING_REGISTERS = 36
 
 
 @dataclass(frozen=True)
-class _ColumnsLast:
+class _ColumnsLast(ElementPacking):
     """`[batch, column, depth]` to `[batch, depth, column]`, with whole vectors of columns: a stage's own order."""
 
     columns: int
@@ -60,6 +61,9 @@ class _ColumnsLast:
     def __call__(self, weights: Array) -> Array:
         turned = weights.reshape(-1, self.columns, self.depth).swapaxes(1, 2)
         return np.ascontiguousarray(np.pad(turned, [(0, 0), (0, 0), (0, -self.columns % _WIDTH)]))
+
+    def locate(self, shape: tuple[int, int], column: Index, depth: Index) -> Index:
+        return depth * ix.round_up(self.columns, _WIDTH) + column
 
 
 class _FmaLoader:
@@ -86,7 +90,10 @@ def _right_element(problem: Gemm) -> sc.Scalar:
     if not isinstance(layout, Weights):
         return problem.right.element
     batches, _, columns, depth = tiled.extents(problem)
-    index = (problem.batch if layout.batched else 0, problem.depth, problem.column)
+    if shared := SharedLayout.of(problem):
+        place = shared.locate((ix.upper(columns), shared.depth), problem.column, problem.depth)
+        return sc.load(DType.FLOAT32, layout.buffer, place)
+    index = (problem.matrix, problem.depth, problem.column)
     return sc.load(DType.FLOAT32, layout.buffer, ix.flatten(index, (batches, depth, ix.round_up(columns, _WIDTH))))
 
 
@@ -173,7 +180,8 @@ class FmaGemm(CudaTemplate[Gemm]):
 
         tiles = ix.concrete(tiled.count_tiles(problem, config.tile_m, config.tile_n), sizes)
         computing = costs.grid_us(self.target, tiles, config.resident, steps * step + epilogue, waiting)
-        return costs.LAUNCH_US + costs.with_memory(computing, tiled.memory_us(problem, self.target, sizes))
+        moving = tiled.memory_us(problem, self.target, sizes)
+        return costs.LAUNCH_US + tiled.picking_us(problem, self.target) + costs.with_memory(computing, moving)
 
     def generate(self, problem: Gemm, knobs: Knobs) -> CudaKernel:
         config = _FmaConfig(problem, knobs, self.target)
@@ -190,10 +198,10 @@ class FmaGemm(CudaTemplate[Gemm]):
             config.left.definition("Left"),
             config.right.definition("Right"),
             config.epilogue.definition(),
-            "using Kernel = FmaGemm<Config, Left, Right, Epilogue>;",
+            tiled.kernel_definition(problem, "FmaGemm<Config, Left, Right, Epilogue>"),
         ]
         _, _, columns, depth = tiled.extents_at(problem, {})
-        right = problem.right.layout
+        right, packing = problem.right.layout, SharedLayout.of(problem)
         return CudaKernel(
             problem=problem,
             header="gemm/fma.cuh",
@@ -202,7 +210,7 @@ class FmaGemm(CudaTemplate[Gemm]):
             blocks=tiled.count_tiles(problem, config.tile_m, config.tile_n),
             threads=config.threads,
             shared_bytes=config.shared_bytes,
-            packing={right.buffer: _ColumnsLast(columns, depth)} if isinstance(right, Weights) else {},
+            packing={right.buffer: packing or _ColumnsLast(columns, depth)} if isinstance(right, Weights) else {},
             registers=config.registers,
         )
 

@@ -20,7 +20,7 @@ from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
 from mlcc.targets.cuda.templates.gemm import tiled
 from mlcc.targets.cuda.templates.gemm.absorption import gemm_absorption
 from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
-from mlcc.targets.cuda.templates.gemm.mma_operands import CodeLoader, MmaLoader
+from mlcc.targets.cuda.templates.gemm.mma_operands import Addressing, CodeLoader, MmaLoader, Resident, ResidentLoader
 from mlcc.targets.cuda.templates.gemm.tiled import step_depth
 from mlcc.targets.gpus import Target
 from mlcc.targets.template import Knobs
@@ -48,6 +48,7 @@ _TILES = (
     (16, 16, 1, 1),
 )
 _LEAN_TILE = (32, 32, 2, 2)  # Needs the fewest registers, and suits every route.
+_LEAN_STRIP = (32, 32, 2, 1)  # The same, for a warp that must have whole strips of its rows.
 _DEPTH_GROUPS = (1, 2, 3, 4, 6, 8)
 _TILE_DEPTH = 64
 _MOST_THREADS = 512
@@ -60,10 +61,11 @@ _REFILL_CYCLES = 40  # For late arrivals, which a deeper ring absorbs.
 _BUBBLE_CYCLES = 130  # At each step's barrier. Only another block can fill it.
 
 
-class _MmaConfig:
-    """Everything that follows from a setting of the knobs."""
+class MmaConfig:
+    """Everything that follows from a setting of the knobs. A link of a chain brings its own `left` route."""
 
-    def __init__(self, problem: Gemm, knobs: Knobs, target: Target) -> None:
+    def __init__(self, problem: Gemm, knobs: Knobs, target: Target, left: Addressing | Resident | None = None) -> None:
+        self.problem = problem
         self.tile_m, self.tile_n, self.warps_m, self.warps_n, self.stages, groups = (
             int(knobs[name]) for name in _KNOBS
         )
@@ -76,7 +78,11 @@ class _MmaConfig:
         self.fragments_n = self.tile_n // self.warps_n // 16
         self.slices = max(1, min(4, math.ceil(4 * ix.upper(extent_of(problem.depth)) / step_depth(problem))))
 
-        self.left = MmaLoader(problem, problem.left, problem.row, self.tile_m, self.group_threads, groups)
+        self.left: MmaLoader | ResidentLoader
+        if isinstance(left, Resident):
+            self.left = ResidentLoader(problem, left)
+        else:
+            self.left = MmaLoader(problem, problem.left, problem.row, self.tile_m, self.group_threads, groups, left)
         self.right: MmaLoader | CodeLoader
         if layout := CodeLayout.of(problem):
             self.right = CodeLoader(problem, layout, self.tile_n, self.group_threads, groups)
@@ -108,6 +114,7 @@ class _MmaConfig:
     def fits(self) -> bool:
         return (
             all(loader.is_legal for loader in self.loaders)
+            and (self.width == tiled.MOMENT_WIDTH or not self.problem.moments)
             and self.registers <= occupancy.register_limit(self.threads)
             and self.shared_bytes <= self._target.shared_bytes_per_block
         )
@@ -154,6 +161,35 @@ class _MmaConfig:
         adding_up = 100 + 16 * partial_sums if self.depth_groups > 1 else 0
         return ends + steps * _BUBBLE_CYCLES + starved + refills + adding_up
 
+    def tile_cycles(self, sizes: Sizes) -> tuple[float, float]:
+        """How long a tile keeps its multiprocessor busy, and how long it waits."""
+        steps, step = _count_steps(self.problem, self.depth_groups, sizes), self.step_cycles()
+        instructions, moved = tiled.epilogue_cost(self.problem)
+        results = self.tile_m * self.tile_n
+        epilogue = results * (instructions / min(self.group_threads, 128) + moved / costs.L2_BYTES_PER_CYCLE)
+        return steps * step * _STRETCH + epilogue, self.waiting_cycles(steps, step)
+
+    def definitions(self) -> list[str]:
+        """Those of `Kernel`."""
+        settings = {
+            "WARPS_M": self.warps_m,
+            "WARPS_N": self.warps_n,
+            "STAGES": self.stages,
+            "DEPTH_GROUPS": self.depth_groups,
+            "SLICES": self.slices,
+            "WIDTH": self.width,
+            "SHARED_BYTES": self.shared_bytes,
+            **self.plan.constants(),
+        }
+        members = tiled.config_members(self.problem, self.tile_m, self.tile_n, settings)
+        return [
+            source.struct("Config", [tiled.format_member(self.problem), *members]),
+            self.left.definition("Left", self.stages),
+            self.right.definition("Right", self.stages),
+            self.epilogue.definition(),
+            tiled.kernel_definition(self.problem, "MmaGemm<Config, Left, Right, Epilogue>"),
+        ]
+
 
 class MmaGemm(CudaTemplate[Gemm]):
     """Knobs: `tile_m` by `tile_n`, which `warps_m` by `warps_n` warps cover; the `stages` of the ring; and
@@ -177,7 +213,7 @@ class MmaGemm(CudaTemplate[Gemm]):
         tiles = [tile for tile in _TILES if tile[0] < 2 * max(rows, 16) and tile[1] < 2 * max(columns, 16)]
         found = [knobs for tile in [*tiles, _LEAN_TILE] for knobs in self._settings(problem, tile, sizes)]
         found.sort(key=lambda knobs: self.estimate(problem, knobs, sizes))
-        yield from found[:_MOST_CANDIDATES] or [_knobs(_LEAN_TILE, 3, 1)]
+        yield from found[:_MOST_CANDIDATES] or [mma_knobs(_LEAN_STRIP if problem.moments else _LEAN_TILE, 3, 1)]
 
     def _settings(self, problem: Gemm, tile: tuple[int, ...], sizes: Sizes) -> Iterator[Knobs]:
         """Divides the depth among groups while there are idle multiprocessors."""
@@ -189,12 +225,12 @@ class MmaGemm(CudaTemplate[Gemm]):
             uneven = groups > steps or -steps % groups > steps / 4
             if groups == 1 or not (crowded or uneven):
                 choices = self._stage_counts(problem, tile, groups, math.ceil(steps / groups))
-                yield from (_knobs(tile, stages, groups) for stages in choices)
+                yield from (mma_knobs(tile, stages, groups) for stages in choices)
 
     def _stage_counts(self, problem: Gemm, tile: tuple[int, ...], groups: int, steps: int) -> list[int]:
         """Of a shallow ring, and of one that fills half of a multiprocessor's shared memory."""
         useful = range(2, max(2, min(_MOST_STAGES, steps + 1)) + 1)
-        configs = (_MmaConfig(problem, _knobs(tile, stages, groups), self.target) for stages in useful)
+        configs = (MmaConfig(problem, mma_knobs(tile, stages, groups), self.target) for stages in useful)
         legal = [config for config in configs if config.fits]
 
         half = occupancy.shared_limit(self.target, 2)
@@ -203,47 +239,21 @@ class MmaGemm(CudaTemplate[Gemm]):
         return sorted({*shallow[-1:], *deep[-1:]})
 
     def estimate(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> float:
-        config = _MmaConfig(problem, knobs, self.target)
-        steps = _count_steps(problem, config.depth_groups, sizes)
-        step = config.step_cycles()
-
-        instructions, moved = tiled.epilogue_cost(problem)
-        results = config.tile_m * config.tile_n
-        epilogue = results * (instructions / min(config.group_threads, 128) + moved / costs.L2_BYTES_PER_CYCLE)
-        busy = steps * step * _STRETCH + epilogue
-
+        config = MmaConfig(problem, knobs, self.target)
         tiles = ix.concrete(tiled.count_tiles(problem, config.tile_m, config.tile_n), sizes)
-        computing = costs.grid_us(self.target, tiles, config.resident, busy, config.waiting_cycles(steps, step))
+        computing = costs.grid_us(self.target, tiles, config.resident, *config.tile_cycles(sizes))
         moving = tiled.memory_us(problem, self.target, sizes)
 
         # GEMVs keep memory busy, and this kernel lets it idle while it starts and ends.
-        idling = min(moving, _MOST_IDLE_US) if tiled.is_gemv(problem) else 0
+        idling = min(moving, _MOST_IDLE_US) if tiled.is_gemv(problem) else tiled.picking_us(problem, self.target)
         return costs.LAUNCH_US + idling + costs.with_memory(computing, moving)
 
     def generate(self, problem: Gemm, knobs: Knobs) -> CudaKernel:
-        config = _MmaConfig(problem, knobs, self.target)
-        settings = {
-            "WARPS_M": config.warps_m,
-            "WARPS_N": config.warps_n,
-            "STAGES": config.stages,
-            "DEPTH_GROUPS": config.depth_groups,
-            "SLICES": config.slices,
-            "WIDTH": config.width,
-            "SHARED_BYTES": config.shared_bytes,
-            **config.plan.constants(),
-        }
-        members = [tiled.format_member(problem), *tiled.config_members(problem, config.tile_m, config.tile_n, settings)]
-        definitions = [
-            source.struct("Config", members),
-            config.left.definition("Left", config.stages),
-            config.right.definition("Right", config.stages),
-            config.epilogue.definition(),
-            "using Kernel = MmaGemm<Config, Left, Right, Epilogue>;",
-        ]
+        config = MmaConfig(problem, knobs, self.target)
         return CudaKernel(
             problem=problem,
             header="gemm/mma.cuh",
-            definitions=definitions,
+            definitions=config.definitions(),
             resident=config.resident,
             blocks=tiled.count_tiles(problem, config.tile_m, config.tile_n),
             threads=config.threads,
@@ -256,7 +266,7 @@ class MmaGemm(CudaTemplate[Gemm]):
         return tiled.coverage(problem, knobs, tiles)
 
 
-def _knobs(tile: tuple[int, ...], stages: int, depth_groups: int) -> Knobs:
+def mma_knobs(tile: tuple[int, ...], stages: int, depth_groups: int) -> Knobs:
     return dict(zip(_KNOBS, (*tile, stages, depth_groups), strict=True))
 
 

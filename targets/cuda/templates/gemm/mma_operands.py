@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -18,11 +18,13 @@ from mlcc.targets.cuda.codegen.emitter import Emitter, index_method
 from mlcc.targets.cuda.codegen.prologue import PrologueCode, is_depth_adjacent, matrix_prologue
 from mlcc.targets.cuda.templates.gemm import codes
 from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
+from mlcc.targets.cuda.templates.gemm.shared_weights import SharedLayout
 from mlcc.targets.cuda.templates.gemm.tiled import STEP_BYTES, round_weights, step_depth, vector_elements
+from mlcc.targets.template import ElementPacking
 
 
 @dataclass(frozen=True)
-class StepPacking:
+class StepPacking(ElementPacking):
     """`[batch, column, depth]` to `[batch, step, column, depth within it]`: any tile's stage is one run of memory."""
 
     format: Format
@@ -54,7 +56,7 @@ class Addressing:
     depths: Dim
     limits: tuple[Dim, ...] = ()
     transposed: bool = False
-    packing: StepPacking | None = None
+    packing: ElementPacking | None = None
 
 
 @lru_cache(maxsize=256)
@@ -69,7 +71,7 @@ def addressing(problem: Gemm, operand: Operand, axis: Index) -> Addressing | Non
     if isinstance(layout, Image):
         return _image_addressing(problem, layout, batch, outer, depth)
     if isinstance(layout, Weights):
-        return _weight_addressing(problem, layout, batch, outer)
+        return _weight_addressing(problem, layout, outer)
 
     start = ix.substitute(layout.start, ix.bind([problem.batch], [batch]))
     line = outer * layout.outer_stride
@@ -81,15 +83,17 @@ def addressing(problem: Gemm, operand: Operand, axis: Index) -> Addressing | Non
     )
 
 
-def _weight_addressing(problem: Gemm, weights: Weights, batch: Index, column: Index) -> Addressing:
-    """Of what `StepPacking` makes."""
+def _weight_addressing(problem: Gemm, weights: Weights, column: Index) -> Addressing:
+    """Of what `StepPacking` makes, or of the shared layout."""
     columns, depths = ix.concrete(extent_of(problem.column)), extent_of(problem.depth)
     step = step_depth(problem)
     padded = ix.round_up(depths, step)
     depth = ix.variable("depth", padded)
+    if shared := SharedLayout.of(problem):
+        locate = partial(shared.locate, (columns, shared.depth))
+        return Addressing(weights.buffer, (locate(column, 0),), (locate(0, depth),), padded, packing=shared)
 
-    start = batch * columns * padded if weights.batched else 0
-    outer_place = (start + column * step,)
+    outer_place = (problem.matrix * columns * padded + column * step,)
     depth_place = (depth // step * step * columns + depth % step,)
     packing = StepPacking(problem.format, columns, ix.concrete(depths))
     return Addressing(weights.buffer, outer_place, depth_place, padded, packing=packing)
@@ -123,13 +127,16 @@ class MmaLoader:
     Its route is cp.async if that can address it, and otherwise a prologue.
     """
 
-    def __init__(self, problem: Gemm, operand: Operand, axis: Index, outer: int, threads: int, groups: int) -> None:
+    def __init__(
+        self, problem: Gemm, operand: Operand, axis: Index, outer: int, threads: int, groups: int,
+        copy: Addressing | None = None,
+    ) -> None:  # fmt: skip
         self.problem, self.axis, self.outer, self.threads = problem, axis, outer, threads
         self._element = operand.element
         self.stride = step_depth(problem) * groups
         self.passes = 8 * outer // threads
 
-        copy = addressing(problem, operand, axis)
+        copy = copy or addressing(problem, operand, axis)
         widths = (1, vector_elements(problem))
         self.route = copy or matrix_prologue(problem, operand.element, axis, (outer, self.stride), widths)
         self.prologue = self.route if isinstance(self.route, PrologueCode) else None
@@ -258,6 +265,36 @@ class CodeLoader:
         members = ["static constexpr Route ROUTE = Route::Gathered;", *source.constants(flags)]
         operand = source.struct(f"{name} : UnpackedOperand<Codes, Config::FORMAT>", members)
         return f"{codes.definition(self.problem, self.layout)}\n\n{operand}"
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A left operand that a chain has left in shared memory, with zeros up to a whole step of depth."""
+
+    buffer: int
+    pitch: int
+
+
+class ResidentLoader:
+    """It has nothing to bring in."""
+
+    is_legal, transposed, gathered_loads = True, False, None
+    registers = starting_registers = 2
+    instructions = step_bytes = 0
+
+    def __init__(self, problem: Gemm, matrix: Resident) -> None:
+        self.matrix, self.needs_rounding = matrix, problem.format is Format.TFLOAT32
+
+    def shared_bytes(self, stages: int) -> int:
+        return 0
+
+    def definition(self, name: str, stages: int) -> str:
+        members = [
+            "static constexpr Route ROUTE = Route::Resident;",
+            *source.constants({"CONSTANT": True, "PITCH": self.matrix.pitch}),
+            f"static DEVICE auto data(const Parameters& p) {{ return p.b{self.matrix.buffer}; }}",
+        ]
+        return source.struct(name, members)
 
 
 def _place_type(wide: bool) -> str:

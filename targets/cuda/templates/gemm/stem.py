@@ -31,7 +31,6 @@ _KNOBS = ("warps", "warp_pixels", "patch_width")
 _BLOCKS = ((4, 16), (8, 16), (4, 32), (8, 32), (4, 64))  # Warps, and the pixels of each.
 _PATCH_WIDTHS = (8, 16, 32)
 _CELL_BYTES = 8
-_MOST_CHANNELS = 16
 _MOST_SLICES = 40  # They are all unrolled.
 _MOST_FILTERS = 64  # Of one block.
 _BOOKKEEPING_REGISTERS = 40
@@ -106,7 +105,7 @@ def _packing(problem: Gemm) -> _FragmentPacking | None:
     packing = _FragmentPacking(
         problem.format, ix.concrete(filters), channels, taps, patches.channels_first, tiled.store_width(problem)
     )
-    return packing if 0 < channels <= _MOST_CHANNELS and packing.slices <= _MOST_SLICES else None
+    return packing if 0 < channels <= tiled.STEM_CHANNELS and packing.slices <= _MOST_SLICES else None
 
 
 class _StemConfig:

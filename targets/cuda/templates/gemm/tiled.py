@@ -14,6 +14,7 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.fallbacks import without_fallbacks
 from mlcc.ir.index import Dim
+from mlcc.ir.ops import Moments
 from mlcc.ir.strided import stride_along
 from mlcc.ir.types import Array
 from mlcc.problems import Codes, Format, Gemm, Store, Weights, extent_of
@@ -21,14 +22,17 @@ from mlcc.targets.common.emitter import split_into_lanes
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import index_method
 from mlcc.targets.cuda.codegen.epilogue import EpilogueCode
-from mlcc.targets.cuda.templates import occupancy
+from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES, Coverage
 from mlcc.targets.gpus import Target
 from mlcc.targets.template import Knobs
 
 FEW_ROWS = 16  # Up to here, a GEMM is a GEMV: it takes as long as reading its weights does.
+STEM_CHANNELS = 16  # The most that a convolution may have for its input to be staged as it is converted.
 STEP_BYTES = 128  # Of depth, in each line of a stage: one row of the 128-byte swizzle.
 REGISTER_MARGIN = 16
+MOMENT_WIDTH = Moments.STRIP // 4  # The adjacent columns that a thread must have, to leave its row's moments.
+MOMENT_INSTRUCTIONS = 5  # For each element.
 _MOST_LATE_REGISTERS = 32  # For the inputs that an epilogue loads after the main loop.
 
 epilogue_of = lru_cache(maxsize=256)(EpilogueCode)
@@ -55,7 +59,7 @@ def vector_elements(problem: Gemm) -> int:
 def is_gemv(problem: Gemm) -> bool:
     """Whether a few rows meet one constant matrix, so that each weight is needed only once."""
     has_few_rows = ix.upper(extent_of(problem.row)) <= FEW_ROWS
-    return has_few_rows and problem.batch == 0 and isinstance(problem.right.layout, Weights | Codes)
+    return has_few_rows and problem.batch == problem.matrix == 0 and isinstance(problem.right.layout, Weights | Codes)
 
 
 def count_tiles(problem: Gemm, tile_m: int, tile_n: int) -> Dim:
@@ -134,6 +138,10 @@ class EpiloguePlan:
         }
 
 
+def kernel_definition(problem: Gemm, kernel: str) -> str:
+    return f"using Kernel = WaitingFirst<{kernel}>;" if problem.is_grouped else f"using Kernel = {kernel};"
+
+
 def format_member(problem: Gemm) -> str:
     return f"static constexpr ptx::Format FORMAT = ptx::Format::{problem.format.value};"
 
@@ -166,7 +174,7 @@ def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: 
 def epilogue_cost(problem: Gemm) -> tuple[int, int]:
     """Instructions and bytes for each element of the result."""
     nodes = list(sc.walk(*(without_fallbacks(store.value) for store in problem.stores)))
-    calls = sum(isinstance(node, sc.Call) for node in nodes)
+    calls = sum(isinstance(node, sc.Call) for node in nodes) + (MOMENT_INSTRUCTIONS if problem.moments else 0)
     loads = [node for node in nodes if isinstance(node, sc.Load) and node.depends_on(problem.row)]
     accesses: list[sc.Load | Store] = [*loads, *problem.stores]
     return 2 + calls, sum(problem.slots[access.buffer].dtype.bytes for access in accesses)
@@ -178,9 +186,16 @@ def weight_bytes(problem: Gemm) -> float:
     return layout.op.bits / 8 if isinstance(layout, Codes) else problem.format.dtype.bytes
 
 
+def picking_us(problem: Gemm, target: Target) -> float:
+    """A grouped GEMM loads its pick, and only then starts on the weights that any other would have by now."""
+    return 2 * costs.MEMORY_LATENCY_CYCLES / target.cycles_per_us if problem.is_grouped else 0
+
+
 def memory_us(problem: Gemm, target: Target, sizes: Sizes, left_elements: float | None = None) -> float:
     """The time to move each operand and the result once. A convolution reads less than its rows times its depth."""
     batches, rows, columns, depth = extents_at(problem, sizes)
     left = batches * rows * min(depth, columns) if left_elements is None else left_elements
-    operands = left * problem.format.dtype.bytes + batches * columns * depth * weight_bytes(problem)
+    operands = left * problem.format.dtype.bytes + problem.count_matrices(sizes) * columns * depth * weight_bytes(
+        problem
+    )
     return (operands + batches * rows * columns * epilogue_cost(problem)[1]) / target.bytes_per_us

@@ -15,13 +15,15 @@ from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Sizes
 from mlcc.ir.types import Array
 from mlcc.problems import Gemm, Image, Weights, extent_of
+from mlcc.problems.base import count_points
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.emitter import index_method
 from mlcc.targets.cuda.kernel import CudaKernel, PersistentGrid
 from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import Coverage, CudaTemplate
 from mlcc.targets.cuda.templates.gemm import wgmma_operands as operands
-from mlcc.targets.cuda.templates.gemm.tiled import FEW_ROWS, REGISTER_MARGIN, STEP_BYTES
+from mlcc.targets.cuda.templates.gemm.shared_weights import SharedLayout
+from mlcc.targets.cuda.templates.gemm.tiled import FEW_ROWS, REGISTER_MARGIN, STEP_BYTES, kernel_definition, picking_us
 from mlcc.targets.cuda.templates.gemm.wgmma_costs import LaunchProfile, estimate_us, features_of
 from mlcc.targets.cuda.templates.gemm.wgmma_left import LeftOperand, left_operand, left_operands
 from mlcc.targets.cuda.templates.gemm.wgmma_tiles import WarpgroupTiling
@@ -153,8 +155,8 @@ def _traffic(problem: Gemm, sizes: tuple[tuple[str, int], ...]) -> tuple[int, in
     """The bytes of weights and of activations."""
     layout, weights = problem.right.layout, 0
     if isinstance(layout, Weights):
-        counted = (problem.column, problem.depth, problem.batch if layout.batched else 0)
-        weights = ix.concrete(ix.product(map(extent_of, counted)), dict(sizes)) * problem.format.dtype.bytes
+        matrices = problem.count_matrices(dict(sizes)) if layout.batched else 1
+        weights = matrices * count_points((problem.column, problem.depth), dict(sizes)) * problem.format.dtype.bytes
     return weights, problem.work(dict(sizes)).bytes - weights
 
 
@@ -240,10 +242,11 @@ class WgmmaGemm(CudaTemplate[Gemm]):
     def estimate(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> float:
         launch = self.profile(problem, knobs, sizes)
         time_us = estimate_us(launch, self.target)
-        if ix.concrete(extent_of(problem.row), sizes) > FEW_ROWS:
+        if ix.concrete(extent_of(problem.row), sizes) > FEW_ROWS and not problem.is_grouped:
             return time_us
-        # GEMVs keep memory busy, so weights that load early only slow the kernel before.
-        return costs.with_memory(time_us, costs.LAUNCH_US + launch.weight_bytes / self.target.bytes_per_us)
+        # No weights load early: GEMVs keep memory busy, so that would only slow the kernel before.
+        moving_us = costs.LAUNCH_US + launch.weight_bytes / self.target.bytes_per_us
+        return picking_us(problem, self.target) + costs.with_memory(time_us, moving_us)
 
     def features(self, problem: Gemm, knobs: Knobs, sizes: Sizes) -> dict[str, float]:
         return features_of(self.profile(problem, knobs, sizes), self.target)
@@ -259,10 +262,12 @@ class WgmmaGemm(CudaTemplate[Gemm]):
             source.struct("Configuration", config.members()),
             source.struct("Operands", [steps, *left_members, right_member]),
             tiling.needs.epilogue.definition(),
-            f"using Kernel = WgmmaGemm<Configuration, Parameters, Operands, Epilogue, {tiling.store_kind}>;",
+            kernel_definition(
+                problem, f"WgmmaGemm<Configuration, Parameters, Operands, Epilogue, {tiling.store_kind}>"
+            ),
         ]
 
-        packing = operands.WeightPacking(problem.format, operands.tap_count(problem))
+        packing = SharedLayout.of(problem) or operands.WeightPacking(problem.format, operands.tap_count(problem))
         grid = PersistentGrid(config.tiles, self.target.multiprocessors) if config.persistent else None
         return CudaKernel(
             problem=problem,

@@ -17,7 +17,10 @@ from mlcc.targets.cuda.codegen.coordinates import fits_coordinate
 from mlcc.targets.cuda.codegen.emitter import Emitter
 from mlcc.targets.cuda.kernel import TensorMap
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES
+from mlcc.targets.cuda.templates.gemm.codes import STRIP
+from mlcc.targets.cuda.templates.gemm.shared_weights import SharedLayout
 from mlcc.targets.cuda.templates.gemm.tiled import round_weights, step_depth, vector_elements
+from mlcc.targets.template import ElementPacking
 
 PACKED_COLUMNS = 32  # Packed weights are padded to a multiple of this.
 _MOST_PACKED_WIDTH = PACKED_COLUMNS // 4
@@ -25,7 +28,8 @@ _MOST_PACKED_WIDTH = PACKED_COLUMNS // 4
 
 def packed_width(problem: Gemm) -> int:
     """How many adjacent columns of the result a thread ends up with."""
-    return min(vector_elements(problem), _MOST_PACKED_WIDTH) if isinstance(problem.right.layout, Weights) else 2
+    is_own = isinstance(problem.right.layout, Weights) and not problem.right.layout.shared
+    return min(vector_elements(problem), _MOST_PACKED_WIDTH) if is_own else 2
 
 
 def tap_count(problem: Gemm) -> int:
@@ -67,7 +71,7 @@ def _fits_im2col(image: Image) -> bool:
 
 
 @dataclass(frozen=True)
-class WeightPacking:
+class WeightPacking(ElementPacking):
     """`[batch, column, tap * channel]` to `[batch, step, column, 128 bytes]`, as `PackedWeights` reads it."""
 
     format: Format
@@ -126,9 +130,18 @@ def right_method(problem: Gemm, tile_n: int, taps: int) -> tuple[str, list[Tenso
     layout = problem.right.layout
     emitter = Emitter(problem)
     maps = []
-    if isinstance(layout, Weights):
+    if isinstance(layout, Weights) and (shared := SharedLayout.of(problem)):
+        step, rows = shared.step_depth, STRIP * shared.steps
+        strips = ix.ceil_divide(extent_of(problem.column), STRIP)
+        atoms = step, STRIP, tile_n // STRIP
+        maps.append(TensorMap(layout.buffer, 0, problem.format, (step, rows, strips), (step, step * rows), atoms))
+        emitter.write(f"return SharedWeights<{tile_n}>{{&p.maps[1], origin.column / {STRIP}}};")
+    elif isinstance(layout, Weights):
         columns = ix.round_up(extent_of(problem.column), PACKED_COLUMNS)
         kind = f"PackedWeights<{step_count(problem)}, {columns}, {tile_n}, {str(layout.batched).lower()}, {taps}>"
+        if problem.is_grouped:
+            emitter.write("[[maybe_unused]] const int batch = origin.batch;")
+            emitter.write(f"origin.batch = {emitter.index(problem.matrix)};")
         emitter.write(f"return {kind}(p.b{layout.buffer}, origin);")
     elif isinstance(layout, Strided):
         depth, columns, step = extent_of(problem.depth), extent_of(problem.column), step_depth(problem)

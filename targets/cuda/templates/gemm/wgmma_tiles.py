@@ -14,6 +14,7 @@ from mlcc.problems import Format, Gemm, extent_of
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.codegen.epilogue import EpilogueCode
 from mlcc.targets.cuda.templates import costs, occupancy
+from mlcc.targets.cuda.templates.gemm.tiled import MOMENT_INSTRUCTIONS, MOMENT_WIDTH
 from mlcc.targets.cuda.templates.gemm.wgmma_operands import packed_width
 
 _WORKING_REGISTERS = 36  # Addresses, counters, and the chunk that the epilogue is working on.
@@ -45,7 +46,7 @@ def epilogue_needs(problem: Gemm) -> EpilogueNeeds:
         staged,
         epilogue.registers(epilogue.constants),
         epilogue.registers(epilogue.inputs),
-        1 + len(touched) + arithmetic + (4 if staged else 0),
+        1 + len(touched) + arithmetic + (4 if staged else 0) + (MOMENT_INSTRUCTIONS if problem.moments else 0),
         sum(problem.slots[buffer].dtype.bytes for buffer in touched),
     )
 
@@ -135,7 +136,8 @@ class WarpgroupTiling:
     @property
     def is_legal(self) -> bool:
         can_split = self.slabs == 1 and packed_width(self.problem) >= 4 and not self.needs.staged
-        return (can_split or not self.is_split) and self.least_registers <= self.register_limit()
+        has_strips = self.needs.epilogue.width == MOMENT_WIDTH or not self.problem.moments
+        return has_strips and (can_split or not self.is_split) and self.least_registers <= self.register_limit()
 
     def _groups_ahead(self, resident: int) -> int:
         spare = self.register_limit(resident) - self._fixed_registers - 8
@@ -159,7 +161,7 @@ class WarpgroupTiling:
             "CONSUMER_REGISTERS": self.register_limit() if self.moves_registers else 0,
             "PACKED_WIDTH": packed_width(self.problem),
             "GROUPS_AHEAD": self._groups_ahead(resident),
-            "HAS_INPUTS": bool(self.needs.epilogue.inputs),
+            "HAS_INPUTS": bool(self.needs.epilogue.inputs or self.needs.epilogue.statistics),
             "RAGGED_COLUMNS": not ix.divides(self.tile_n, extent_of(self.problem.column)),
         }
         return [f"static constexpr auto FORMAT = ptx::Format::{self.problem.format};", *source.constants(values)]

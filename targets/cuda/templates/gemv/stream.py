@@ -15,7 +15,7 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.ir.index import Index
 from mlcc.ir.types import Array
 from mlcc.plan.absorption import Absorption, Prologue
-from mlcc.plan.constants import weights_form
+from mlcc.plan.constants import picked_weights, weights_form
 from mlcc.problems import Format, Gemm, extent_of
 from mlcc.targets.cuda.codegen import source
 from mlcc.targets.cuda.kernel import CudaKernel
@@ -23,9 +23,10 @@ from mlcc.targets.cuda.templates import costs, occupancy
 from mlcc.targets.cuda.templates.base import VECTOR_BYTES, Coverage, CudaTemplate
 from mlcc.targets.cuda.templates.gemm import codes, tiled
 from mlcc.targets.cuda.templates.gemm.codes import CodeLayout
+from mlcc.targets.cuda.templates.gemm.shared_weights import SharedLayout
 from mlcc.targets.cuda.templates.gemv.prologue import GemvPrologue
 from mlcc.targets.gpus import KIB, Target
-from mlcc.targets.template import Knobs
+from mlcc.targets.template import ElementPacking, Knobs
 
 _STRIP = 8  # Columns.
 _FRAGMENT_WORDS = 4  # Along the depth.
@@ -48,7 +49,7 @@ _LATENCY_US = 1.5  # Of memory under load. A ring covers it if it holds as many 
 
 
 @dataclass(frozen=True)
-class _StripPacking:
+class _StripPacking(ElementPacking):
     """`[column, depth]` to `[strip, fragment, column, depth]`, with zeros up to whole strips and to `padded_depth`."""
 
     columns: int
@@ -94,6 +95,9 @@ class _StreamConfig:
 
         self.steps = math.ceil(_depth_fragments(problem) / self.warps / self.fragments)
         self.block_steps = self.strips * matrices * self.steps
+        # Past the depth, a warp copies zeros from memory, or in the shared layout what another has brought into L2.
+        copied = self.steps * self.warps * self.fragments
+        self.read_share = (1 + 2 * shared.steps / copied) / 2 if (shared := SharedLayout.of(problem)) else 1
         self.codes = layout = CodeLayout.of(problem)
         self.expansion = layout.expansion if layout else 1
         self.step_bytes = self.warps * self.fragments * (_FRAGMENT_BYTES + (layout.parameter_bytes if layout else 0))
@@ -123,7 +127,7 @@ class StreamGemv(CudaTemplate[Gemm]):
 
     def absorbs(self, node: Node, format: Format) -> Absorption | None:
         """Every block holds all the rows, so it may as well compute them, norm and all."""
-        if not isinstance(node.op, ops.MatMul):
+        if not isinstance(node.op, ops.MatMul) or picked_weights(node):
             return None
         left, weights = node.inputs
         elements, height = ix.upper(left.type.elements), ix.upper(node.shape[-2])
@@ -147,7 +151,10 @@ class StreamGemv(CudaTemplate[Gemm]):
             # Steps of equal length, for a few limits on that length.
             per_warp = math.ceil(_depth_fragments(problem) / warps)
             step_counts = (math.ceil(per_warp / most) for most in (_MOST_FRAGMENTS, _MOST_FRAGMENTS // 2, 2))
-            for fragments in sorted({math.ceil(per_warp / steps) for steps in step_counts}, reverse=True):
+            counts = {math.ceil(per_warp / steps) for steps in step_counts}
+            if SharedLayout.of(problem):  # A step of that layout is two fragments.
+                counts = {count + count % 2 for count in counts}
+            for fragments in sorted(counts, reverse=True):
                 yield from self._with_rings(problem, {"warps": warps, "strips": strips, "fragments": fragments})
 
     def _with_rings(self, problem: Gemm, shape: Knobs) -> Iterator[Knobs]:
@@ -176,7 +183,7 @@ class StreamGemv(CudaTemplate[Gemm]):
         return handover_us + prologue_us / 2 + streaming_us
 
     def _moving_us(self, config: _StreamConfig, knobs: Knobs) -> float:
-        time_us = config.blocks * config.block_steps * config.step_bytes / self.target.bytes_per_us
+        time_us = config.read_share * config.blocks * config.block_steps * config.step_bytes / self.target.bytes_per_us
         if config.block_steps > config.stages:
             in_flight = config.blocks * config.stages * config.step_bytes
             time_us *= max(1, _LATENCY_US * self.target.bytes_per_us / in_flight)
@@ -209,7 +216,8 @@ class StreamGemv(CudaTemplate[Gemm]):
         # Few registers leave room for an attention kernel between two of these, but only simple formulas do with few.
         is_simple = config.rows <= 8 and config.prologue.loads <= 3 and not problem.exact and not config.codes
         resident = 4 if is_simple and config.prologue.operations + tiled.epilogue_cost(problem)[0] <= 24 else 2
-        packing = _StripPacking(config.columns, config.prologue.words * config.prologue.width, problem.format)
+        padded_depth = config.prologue.words * config.prologue.width
+        packing = SharedLayout.of(problem) or _StripPacking(config.columns, padded_depth, problem.format)
         return CudaKernel(
             problem=problem,
             header="gemv/stream.cuh",
@@ -257,11 +265,12 @@ def _config_definition(problem: Gemm, config: _StreamConfig, knobs: Knobs) -> st
 
     on_tensor_cores = f"TensorCoreSums<ROWS, ptx::Format::{problem.format.value}>"
     unpacked = Format.TFLOAT32 if problem.format is Format.FLOAT32 else problem.format
+    dense = f"SharedDense<{2 * shared.steps}>" if (shared := SharedLayout.of(problem)) else "Dense"
     chosen = "".join(f"matrix == {number} ? p.b{slot} : " for number, slot in enumerate(config.slots[:-1]))
     members = [
         *source.constants(settings),
         f"using Element = {source.C_TYPES[problem.format.dtype]};",
-        f"using Weights = stream::{f'Quantised<Codes, ptx::Format::{unpacked}>' if config.codes else 'Dense'};",
+        f"using Weights = stream::{f'Quantised<Codes, ptx::Format::{unpacked}>' if config.codes else dense};",
         f"using Sums = stream::{'FloatSums<ROWS>' if problem.format is Format.FLOAT32 else on_tensor_cores};",
         source.method(
             "const void* weights(const Parameters& p, int matrix)", [f"return {chosen}p.b{config.slots[-1]};"]

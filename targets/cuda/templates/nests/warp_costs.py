@@ -28,6 +28,7 @@ from mlcc.targets.gpus import Target
 
 _MOST_BLOCKS = 32  # On one multiprocessor.
 _SECTOR, _LINE = 32, 128
+PROBING_TRIP = 0.5  # That of each step of a search, in which neighbours mostly probe the same lines.
 _LOOPED_TRIP = 0.1  # The share of a round trip that each load in a serial loop costs: short bodies are unrolled.
 
 
@@ -87,8 +88,13 @@ class FirstWarp:
         return WarpWork(instructions, cache_cycles, sectors * _SECTOR, self._round_trips(loads), 0, registers)
 
     def _round_trips(self, loads: Sequence[sc.Load]) -> float:
-        """One, another if an address is itself loaded, and a share of one for each pass of a serial loop."""
-        trips = 2 if any(sc.lookups_in(load) for load in loads) else 1
+        """One, more if addresses are themselves loaded, and a share of one for each pass of a serial loop."""
+        depths: dict[sc.Scalar, int] = {}
+        for node in sc.walk(*loads):
+            looked_up = (depths[atom.value] + 1 for atom in sc.lookups_in(node))
+            depths[node] = max([0, *looked_up, *(depths[operand] for operand in node.operands)])
+        deepest = max(depths.values(), default=0)
+        trips = 1 + min(deepest, 1) + PROBING_TRIP * max(deepest - 1, 0)
         looped = [repeats for repeats in map(self._repeats, loads) if repeats > 1]
         return trips + min(_LOOPED_TRIP * len(looped), 1) * (max(looped, default=1) - 1)
 
@@ -162,7 +168,14 @@ class NestRates:
 
 
 def time_us(
-    work: WarpWork, blocks: int, threads: int, footprint_bytes: int, target: Target, rates: NestRates = NestRates()
+    work: WarpWork,
+    blocks: int,
+    threads: int,
+    footprint_bytes: int,
+    target: Target,
+    rates: NestRates = NestRates(),
+    *,
+    resident: int = _MOST_BLOCKS,
 ) -> float:
     """What a launch of such warps adds to a chain of dependent launches."""
     cycles_per_us = target.cycles_per_us
@@ -174,7 +187,7 @@ def time_us(
     own_blocks = -(-blocks // target.multiprocessors)  # Of the busiest multiprocessor.
     warps = own_blocks * threads / WARP
     most_threads = min(target.threads_per_multiprocessor, REGISTER_FILE // min(24 + work.registers * 3 // 2, 255))
-    waves = own_blocks / max(min(most_threads // threads, _MOST_BLOCKS), 1)
+    waves = own_blocks / max(min(most_threads // threads, resident), 1)
 
     busy_us = [
         max(warps / SCHEDULERS - 1, 0) * work.instructions * rates.issue_cycles / cycles_per_us,

@@ -9,13 +9,13 @@ from mlcc.ir.evaluate import Sizes
 from mlcc.problems import SearchProblem, extent_of
 from mlcc.targets.cuda.kernel import CudaKernel
 from mlcc.targets.cuda.templates.base import CudaTemplate
-from mlcc.targets.cuda.templates.nests.warp_costs import WarpWork, footprint, time_us
+from mlcc.targets.cuda.templates.nests.warp_costs import PROBING_TRIP, WarpWork, footprint, time_us
 from mlcc.targets.cuda.templates.occupancy import WARP
 from mlcc.targets.cuda.templates.sequences.common import counts, element_method, sequence_kernel
 from mlcc.targets.template import Knobs
 
 _ENDS = WarpWork(30, cache_cycles=2, l2_bytes=256, round_trips=1)
-_PROBING = WarpWork(14, cache_cycles=4, l2_bytes=64, round_trips=0.5)
+_PROBING = WarpWork(14, cache_cycles=4, l2_bytes=64, round_trips=PROBING_TRIP)
 
 
 class SearchTemplate(CudaTemplate[SearchProblem]):

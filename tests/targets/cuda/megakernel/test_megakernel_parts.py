@@ -73,9 +73,10 @@ def test_scans_sorts_and_scatters_beside_larger_blocks():
     b, x = m.b, m.input(3, 1100)
     top = b.add(ops.Sort(1, 10, True), x)
     scattered = b.add(ops.Scatter((None, 1), "add"), m.input(1100, 10), b.take_along(x, top, 1), top)
-    graph = b.finish({"sums": b.add(ops.Scan("add", 0), scattered), "long": b.softmax(m.input(2, 2304))})
+    outputs = {"sums": b.add(ops.Scan("add", 0), scattered), "long": b.softmax(m.input(2, 2304))}
+    graph = b.finish({**outputs, "order": b.add(ops.Sort(1, 60, False), m.input(2, 60))})
     program = check(graph, normal_feeds(graph), Precision.FP32)
-    assert {"scan", "sort"} <= {launch.usual.schedule.template for launch in program.launches}
+    assert {"scan", "select", "sort"} <= {launch.usual.schedule.template for launch in program.launches}
 
 
 def test_a_task_with_more_inputs_than_lanes():

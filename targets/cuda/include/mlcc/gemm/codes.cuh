@@ -97,7 +97,7 @@ template <class C, ptx::Format FORMAT> struct Unpacker {
 };
 
 // The right operand of the mma.sync GEMM, for its gathered route. A block unpacks each weight once, for all its rows.
-// C also has STRIPS, BATCHED, codes(p), parameters(p) and codebook(p).
+// C also has STRIPS, matrix(p, batch), codes(p), parameters(p) and codebook(p).
 template <class C, ptx::Format FORMAT> struct UnpackedOperand {
   using Unpack = Unpacker<C, FORMAT>;
   struct Loaded {
@@ -108,7 +108,7 @@ template <class C, ptx::Format FORMAT> struct UnpackedOperand {
   // Past the end of either axis it reads what is nearest. Those weights are never stored, or meet zeros.
   template <class Parameters> static DEVICE Loaded fetch(const Parameters& p, int batch, int column, int chunk) {
     const int octets = quotient(chunk, Unpack::PARTS), octet = remainder_of(octets, Unpack::FRAGMENT_OCTETS);
-    const int strip = (C::BATCHED ? batch * C::STRIPS : 0) + min(quotient(column, 8), C::STRIPS - 1);
+    const int strip = C::matrix(p, batch) * C::STRIPS + min(quotient(column, 8), C::STRIPS - 1);
     const int within = min(quotient(octets, Unpack::FRAGMENT_OCTETS), C::FRAGMENTS - 1);
     const int64_t fragment = int64_t(strip) * C::FRAGMENTS + within;
 

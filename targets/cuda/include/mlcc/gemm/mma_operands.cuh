@@ -12,7 +12,7 @@
 
 namespace mlcc {
 
-enum class Route { Copied, CopiedTransposed, Gathered };
+enum class Route { Copied, CopiedTransposed, Gathered, Resident };
 
 // One half of an element's address: either the half that depends on its row or that which depends on its depth.
 // A convolution's coordinates are added up like the offsets, and say whether the element lies in the padding.
@@ -35,7 +35,7 @@ template <class Config, bool IS_LEFT> struct Side {
   static constexpr int THREADS = 32 * Config::WARPS_M * Config::WARPS_N, PASSES = 8 * OUTER / THREADS;
   static constexpr int CHUNK = 16 / ptx::ELEMENT_BYTES<Config::FORMAT>, STEP_DEPTH = 8 * CHUNK;
   using Walk = DepthWalk<STEP_DEPTH, Config::DEPTH_GROUPS>;
-  static_assert(8 * OUTER % THREADS == 0, "every thread moves as many chunks");
+  static constexpr bool DIVIDES_EVENLY = 8 * OUTER % THREADS == 0;  // Every thread that moves chunks moves as many.
 
   // Where matrix i of ldmatrix's four lies in a fragment of 16 by one slice.
   static DEVICE constexpr int outer_half(int i) { return IS_LEFT ? i % 2 : i / 2; }
@@ -75,6 +75,7 @@ template <class Config, class Operand, bool IS_LEFT, Route = Operand::ROUTE> str
 // Memory is adjacent along the depth: cp.async, eight threads to a line.
 template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand, IS_LEFT, Route::Copied> {
   using S = Side<Config, IS_LEFT>;
+  static_assert(S::DIVIDES_EVENLY);
   static constexpr int STAGE_BYTES = S::OUTER * 128, BYTES = Operand::BUFFERS * STAGE_BYTES, LINES = S::THREADS / 8;
   unsigned char* stages;
   typename S::Walk walk;
@@ -121,6 +122,7 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
 // Memory is adjacent along the outer axis. A stage is [depth][outer], its lines padded to fall on different banks.
 template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand, IS_LEFT, Route::CopiedTransposed> {
   using S = Side<Config, IS_LEFT>;
+  static_assert(S::DIVIDES_EVENLY);
   static constexpr int ELEMENT_BYTES = 16 / S::CHUNK, PITCH = (S::OUTER + 8) * ELEMENT_BYTES;
   static constexpr int STAGE_BYTES = S::STEP_DEPTH * PITCH, BYTES = Operand::BUFFERS * STAGE_BYTES;
   static constexpr int CHUNKS = S::OUTER / S::CHUNK, LINES = S::THREADS / CHUNKS;
@@ -172,9 +174,29 @@ template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand
   }
 };
 
+// The whole left operand is in shared memory already, its rows padded to fall on different banks.
+template <class Config, class Operand> struct Ring<Config, Operand, true, Route::Resident> {
+  using S = Side<Config, true>;
+  static constexpr int BYTES = 0, PITCH = Operand::PITCH * ptx::ELEMENT_BYTES<Config::FORMAT>;
+  const unsigned char* own;
+
+  template <class Parameters> DEVICE Ring(const Parameters& p, unsigned char*, typename S::Walk, int thread, int, int) {
+    own = reinterpret_cast<const unsigned char*>(Operand::data(p)) + thread % 16 * PITCH + thread % 32 / 16 * 16;
+  }
+  template <class Parameters> DEVICE void start(const Parameters&, int) {}
+  template <class Parameters> DEVICE void land(const Parameters&) {}
+  template <class Parameters> DEVICE void advance(const Parameters&, int) {}
+
+  DEVICE void read(uint32_t (&fragment)[4], int step, int slice, int outer) const {
+    ptx::ldmatrix_x4(fragment, own + outer * PITCH + step * 128 + slice * 32);
+    S::round_to_format(fragment);
+  }
+};
+
 // Any expression. What it reads waits in registers for one step, and is then evaluated into one of two stages.
 template <class Config, class Operand, bool IS_LEFT> struct Ring<Config, Operand, IS_LEFT, Route::Gathered> {
   using S = Side<Config, IS_LEFT>;
+  static_assert(S::DIVIDES_EVENLY);
   using Loaded = typename Operand::Loaded[S::PASSES];
   static constexpr int STAGE_BYTES = S::OUTER * 128, BYTES = Operand::BUFFERS * STAGE_BYTES;
   unsigned char* stages;

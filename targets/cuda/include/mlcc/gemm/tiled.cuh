@@ -107,9 +107,24 @@ template <class Config, class Epilogue, int ROWS, int CHUNKS> struct Results {
   template <class Parameters, class Share>
   DEVICE void load_inputs(const Parameters& p, const Share& share, int i, int j) {
     if (has_row(p, share, i) && has_chunk(p, share, j))
-      inputs[i][j] = Epilogue::load_inputs(p, share.batch, share.row(i), share.chunk(j));
+      inputs[i][j] = Epilogue::load_inputs(p, share.batch, share.row(i), share.chunk(j), j ? &inputs[i][0] : nullptr);
   }
 };
+
+// The mean of a strip of one row, which four adjacent threads hold, and the sum of the squared distances from it.
+DEVICE void store_moments(float* mean_place, int64_t apart, const Vector<float, 8>& values) {
+  auto strip_total = [](float own) {
+    const unsigned quad = 15u << (threadIdx.x & 28);  // Other rows may lie beyond the end.
+    own += __shfl_xor_sync(quad, own, 1);
+    return own + __shfl_xor_sync(quad, own, 2);
+  };
+  float sum = 0, squares = 0;
+  EACH_LANE(8) sum += values[lane];
+  const float mean = strip_total(sum) / 32;
+  EACH_LANE(8) squares += (values[lane] - mean) * (values[lane] - mean);
+  squares = strip_total(squares);
+  if (threadIdx.x % 4 < 2) mean_place[threadIdx.x % 2 * apart] = threadIdx.x % 2 ? squares : mean;
+}
 
 // Word `index` of `values` as the tensor cores take it, rounded to nearest.
 template <ptx::Format FORMAT, class Values> DEVICE uint32_t operand_word(const Values& values, int index) {

@@ -268,6 +268,18 @@ struct WgmmaGemm {
   }
 };
 
+// Weights that a GEMV reads too, as [strip][step][8 columns][128 bytes]. Their map's second axis runs down a strip.
+template <int TILE_N> struct SharedWeights {
+  const void* map;
+  int strip;
+  static constexpr int bytes = TILE_N * 128;
+
+  DEVICE void load(void* stage, uint64_t* full, int step, int) const {
+    ptx::tma_load<3>(stage, map, full, {0, 8 * step, strip});
+  }
+  DEVICE void prefetch(int, int) const {}
+};
+
 // A right operand that is an activation, read through a three-dimensional tensor map.
 template <int TILE_N, int STEP_DEPTH, bool TRANSPOSED> struct MappedOperand {
   const void* map;

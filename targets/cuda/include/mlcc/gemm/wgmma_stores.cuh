@@ -51,7 +51,8 @@ template <class T, class Epilogue, class Rows> struct DirectStore {
     UNROLL_ALL for (int group = 0; group < GROUPS; ++group)
       if (group >= begin && group < end) {
         UNROLL_ALL for (int i = 0; i < ROWS; ++i)
-          inputs[group][i] = Epilogue::load_inputs(p, batch, Rows::MAY_SKIP ? max(rows[i], 0) : rows[i], clamped_chunk(p, group));
+          inputs[group][i] = Epilogue::load_inputs(p, batch, Rows::MAY_SKIP ? max(rows[i], 0) : rows[i], clamped_chunk(p, group),
+                                                   group ? &inputs[0][i] : nullptr);
       }
   }
 

@@ -7,7 +7,8 @@
 //
 // The weights are packed as [strip][fragment][lane]: lane 4g + q has the q-th 16 bytes of the fragment's 64 bytes of
 // depth, in column g. That is not mma's order of depth, but the left operand is read in the same one. Quantised
-// weights lie as in codes.cuh, and their parameters go through the ring with them.
+// weights lie as in codes.cuh, and their parameters go through the ring with them. Those that a tiled GEMM reads too
+// have each two fragments side by side, in lines of 128 bytes.
 #pragma once
 #include <mlcc/combine.cuh>
 #include <mlcc/gemm/codes.cuh>
@@ -19,6 +20,8 @@ constexpr int STRIP = 8;
 // Weights in the product's own format.
 struct Dense {
   static constexpr int PARAMETER_WORDS = 0, EXPANSION = 1;
+  static constexpr int STRIP_FRAGMENTS = 0;  // If not 0, a strip has just so many, and no padding for any schedule.
+  static constexpr bool IN_LINES = false;
   template <class Parameters> DEVICE Dense(const Parameters&, int) {}
 
   // Adds a lane's word of a fragment to the sums. `left(row, word)` reads from the fragment's part of a row.
@@ -28,8 +31,16 @@ struct Dense {
   }
 };
 
+template <int FRAGMENTS> struct SharedDense : Dense {
+  using Dense::Dense;
+  static constexpr int STRIP_FRAGMENTS = FRAGMENTS;
+  static constexpr bool IN_LINES = true;
+};
+
 template <class C, ptx::Format FORMAT> struct Quantised {
   using Codes = C;
+  static constexpr int STRIP_FRAGMENTS = C::FRAGMENTS;
+  static constexpr bool IN_LINES = false;
   using Unpack = Unpacker<C, FORMAT>;
   static constexpr int PARAMETER_WORDS = Unpack::PARAMETER_BYTES / 16, EXPANSION = Unpack::LANE_OCTETS * Unpack::PARTS;
   Unpack unpack;
@@ -78,8 +89,19 @@ template <class Config> struct Ring {
   DEVICE const uint4* acquire() const {
     if constexpr (Config::BULK) ptx::mbar_wait(&shared.full[warp][slot], lap);
     else ptx::cp_async_wait<STAGES - 1>();
-    if constexpr (!Config::BULK && PARAMETER_WORDS > 0) __syncwarp();  // Lanes read each other's parameters.
-    return &shared.stages[warp][slot][threadIdx.x % 32];
+    // Lanes then read what others have copied.
+    if constexpr (!Config::BULK && (PARAMETER_WORDS > 0 || Config::Weights::IN_LINES)) __syncwarp();
+    const int lane = threadIdx.x % 32;
+    return &shared.stages[warp][slot][Config::Weights::IN_LINES ? lane / 4 * 8 + lane % 4 : lane];
+  }
+
+  // In lines, odd columns read their two fragments the other way round, or they would share the even ones' banks.
+  static DEVICE uint4 word(const uint4* first, int fragment) {
+    if constexpr (!Config::Weights::IN_LINES) return first[32 * fragment];
+    const int is_odd = threadIdx.x / 4 % 2;
+    const uint4* line = first + fragment / 2 * 64;
+    const uint4 earlier = line[4 * is_odd], later = line[4 - 4 * is_odd];
+    return fragment % 2 == is_odd ? earlier : later;
   }
 
   DEVICE const uint4* parameters(int fragment) const {
@@ -98,22 +120,22 @@ template <class Config> struct Ring {
     const int turn = quotient(at, Config::STEPS), strip = first_strip + quotient(turn, Config::MATRICES);
     const size_t piece = (strip * Config::STEPS + remainder_of(at, Config::STEPS)) * Config::WARPS + warp;
     const auto* weights = static_cast<const uint4*>(Config::weights(p, remainder_of(turn, Config::MATRICES)));
-    if constexpr (PARAMETER_WORDS > 0) return weights + code_fragment(at) * 32;
+    if constexpr (Config::Weights::STRIP_FRAGMENTS > 0) return weights + unpadded_fragment(at) * 32;
     else return weights + piece * WORDS;
   }
 
-  // Codes are not padded for any schedule. Past a strip's end come the next one's, which meet zeros.
-  DEVICE size_t code_fragment(int at) const {
-    constexpr int FRAGMENTS = Config::Weights::Codes::FRAGMENTS;
+  // Past a strip's end come the next one's weights, which meet zeros.
+  DEVICE size_t unpadded_fragment(int at) const {
+    constexpr int FRAGMENTS = Config::Weights::STRIP_FRAGMENTS;
     const int strip = first_strip + quotient(at, Config::STEPS * Config::MATRICES);
     const int first = (remainder_of(at, Config::STEPS) * Config::WARPS + warp) * Config::FRAGMENTS;
-    return size_t(strip) * FRAGMENTS + min(first, FRAGMENTS - 1);
+    return size_t(strip) * FRAGMENTS + min(first, FRAGMENTS - 1 - Config::Weights::IN_LINES);
   }
 
   template <class Parameters> DEVICE const uint4* parameter_source(const Parameters& p, int at) const {
     const int matrix = remainder_of(quotient(at, Config::STEPS), Config::MATRICES);
     const auto* all = static_cast<const uint4*>(Config::Weights::Codes::parameters(p, matrix));
-    return all + code_fragment(at) * Config::Weights::PARAMETER_WORDS;
+    return all + unpadded_fragment(at) * Config::Weights::PARAMETER_WORDS;
   }
 
   template <class Parameters> DEVICE void fill(const Parameters& p, int at, int into) const {
@@ -312,7 +334,7 @@ template <class Config, class Left, class Epilogue> struct Gemv {
       const uint4* weights = ring.acquire();
       UNROLL_ALL for (int i = 0; i < Config::FRAGMENTS; ++i) {
         auto left = [&](int row, int further) { return shared.left[row][word + FRAGMENT_WORDS * i + further]; };
-        form.add(sums, i, weights[32 * i], ring.parameters(i), left);
+        form.add(sums, i, ring.word(weights, i), ring.parameters(i), left);
       }
       ring.release(p);
     }

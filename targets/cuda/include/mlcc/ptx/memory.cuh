@@ -58,6 +58,7 @@ DEVICE void bulk_prefetch_l2(const void* p, uint32_t bytes) {
 
 // ---- cp.async: reads `bytes` and zero-fills the rest. Both addresses are aligned to the size ----
 
+#if __CUDA_ARCH__ >= 800
 DEVICE void cp_async_4(void* dst, const void* src, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(smem_addr(dst)), "l"(src), "r"(bytes) : "memory");
 }
@@ -72,5 +73,22 @@ DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memor
 template <int PENDING> DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+#else
+// Turing has none, so a copy goes through registers, and is over at once. Like cp.async.cg, it leaves L1 alone.
+template <class Vector> DEVICE void copy_now(void* dst, const void* src, int bytes) {
+  Vector value = {};
+  if (bytes) value = __ldcg(static_cast<const Vector*>(src));  // An aligned vector never crosses a page.
+  uint32_t* words = reinterpret_cast<uint32_t*>(&value);
+#pragma unroll
+  for (int i = 0; i < int(sizeof value) / 4; ++i)
+    if (const int left = bytes - 4 * i; left < 4) words[i] &= left > 0 ? (1u << 8 * left) - 1 : 0;
+  *static_cast<Vector*>(dst) = value;
+}
+DEVICE void cp_async_4(void* dst, const void* src, int bytes) { copy_now<uint32_t>(dst, src, bytes); }
+DEVICE void cp_async_8(void* dst, const void* src, int bytes) { copy_now<uint2>(dst, src, bytes); }
+DEVICE void cp_async_16(void* dst, const void* src, int bytes) { copy_now<uint4>(dst, src, bytes); }
+DEVICE void cp_async_commit() {}
+template <int PENDING> DEVICE void cp_async_wait() {}
+#endif
 
 }  // namespace ptx

@@ -17,6 +17,7 @@ DEVICE Half to_half(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
   return result;
 }
+#if __CUDA_ARCH__ >= 800
 DEVICE BFloat16 to_bfloat16(float x) {
   BFloat16 result;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
@@ -32,6 +33,16 @@ DEVICE uint32_t pack_bfloat16x2(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+#else
+DEVICE BFloat16 to_bfloat16(float x) {
+  const uint32_t bits = __float_as_uint(x);
+  return {uint16_t(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+DEVICE uint32_t pack_half2(float low, float high) { return to_half(low).bits | uint32_t(to_half(high).bits) << 16; }
+DEVICE uint32_t pack_bfloat16x2(float low, float high) {
+  return to_bfloat16(low).bits | uint32_t(to_bfloat16(high).bits) << 16;
+}
+#endif
 DEVICE float2 unpack_half2(uint32_t pair) {
   float2 result;
   asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
@@ -91,6 +102,7 @@ DEVICE uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 // NaN if either operand is, where fmaxf and fminf return the other one.
+#if __CUDA_ARCH__ >= 800
 DEVICE float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -99,5 +111,9 @@ DEVICE float min_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+#else
+DEVICE float max_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+DEVICE float min_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
+#endif
 
 }  // namespace ptx

@@ -1,0 +1,1 @@
+"""Operators that plugins define. `mlcc.plugin` is the side of this that their authors see."""
