@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 from mlcc import runtime
+from mlcc.errors import InputError
 
 if TYPE_CHECKING:
     from mlcc.flags import Flags
@@ -39,10 +40,11 @@ def compile(
     `dims={"seq": (1, 128, 512)}`, `shapes={"image": (1, 3, 224, 224)}`, `freeze_initializers=True`,
     `bounds=4000` or `bounds={"audio": 4000}`, `from_tensors=["name"]`, `to_tensors=["name"]`,
     `state=["past.*=present.*"]`, `keep_fp32=["pattern"]`, `megakernel=True`, `fuse_layers=True`,
-    `force_mutant="name"`, `plugins=["file.py"]`, `libraries=["blas"]`, `refittable=True`, `gradient_of="name"`
-    and `wrt=["pattern"]`. Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
+    `force_mutant="name"`, `plugins=["file.py"]`, `libraries=["blas"]`, `refittable=True`, `gradient_of="name"`,
+    `wrt=["pattern"]`, `memory="8GiB"`, `devices=2` and `split="tensor"`.
+    Failures are `mlcc.errors.MlccError`s, and leave an earlier build as it was.
     """
-    from mlcc.building import analyse, write_fleet
+    from mlcc.building import analyse_devices, write_fleet
     from mlcc.description.cliffs import describe_cliffs
     from mlcc.files import check_distinct, format_depfile, write_text
     from mlcc.flags import library_name, parse_options, parse_paths
@@ -55,10 +57,11 @@ def compile(
     folder = Path("build", name) if output is None else Path(output)
     record_paths = parse_paths(records)
 
-    analyses = [
-        analyse(model, name, own, backend, records=record_paths, vet=Vetting.ALL, is_alone=len(options) == 1)
-        for backend, own in options.items()
-    ]
+    if len(options) > 1 and flags.get("devices", 1) > 1:
+        raise InputError("--devices takes one target", hint="compile for each apart")
+
+    of_target = partial(analyse_devices, model, name, records=record_paths, vet=Vetting.ALL, is_alone=len(options) == 1)
+    analyses = [analysis for backend, own in options.items() for analysis in of_target(own, backend)]
     for warning in dict.fromkeys(warning for analysis in analyses for warning in describe_cliffs(analysis.manifest)):
         logging.getLogger("mlcc").warning("%s", warning)
 
@@ -98,6 +101,8 @@ def load(
     A build for a CPU always runs natively, on at most `threads` threads: by default `$MLCC_THREADS`, or every core.
     Of several targets it takes the best that can run here, unless `target` names one or is `"cpu"` or `"gpu"`.
     `weights` is a folder that `refit` made of this build, or its weights file, to use in place of the build's own.
+
+    For a build of several `devices` it starts the ranks on this machine. Under `mpiexec`, each process is one of them.
     """
     build = partial(_build_emulated, location=Path(location))
     return runtime.load(location, emulate=emulate, build=build, threads=threads, target=target, weights=weights)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlcc.compiler import Program, lower
+from mlcc.compiler import Program, for_each_device, lower, shard
 from mlcc.costing import Costing
 from mlcc.description import RECIPE_FILE, TRACE_FILE, Json
 from mlcc.description.manifest import make_manifest
 from mlcc.description.mutants import describe_mutants
 from mlcc.description.recipe import pack_recipe
+from mlcc.description.sharding import describe_sharding
 from mlcc.description.trace import Tracer, pack_trace
 from mlcc.importer import ImportedModel, import_model
 from mlcc.importer.cutting import cut_model
@@ -20,9 +21,11 @@ from mlcc.importer.model import opened
 from mlcc.importer.outline import outline
 from mlcc.importer.plugins.loading import Plugins
 from mlcc.importer.program import ParsedModel
+from mlcc.ir import Graph
 from mlcc.ir.replaceable import replaceable_weights
 from mlcc.library import Member, describe_library, write_members
 from mlcc.options import Options, Vetting
+from mlcc.plan.kernels import Plan
 from mlcc.schedules.database import Database
 from mlcc.schedules.tasks import tasks_of
 from mlcc.targets.backend import Backend
@@ -61,25 +64,51 @@ def analyse(
     records: Sequence[Path] = (),
     expose: bool = False,
     vet: Vetting = Vetting.NONE,
-    is_alone: bool = True,
 ) -> Analysis:
-    """Imports the file and lowers it. For `expose` and `vet`, see `lower`.
+    """Imports the file and lowers it. Of several devices it takes the fullest. For `expose` and `vet`, see `lower`."""
+    analyses = analyse_devices(model, name, options, backend, records=records, expose=expose, vet=vet, are_all=False)
+    return max(analyses, key=lambda analysis: _footprint(analysis.program.plan))
 
-    Unless it `is_alone` in its library, some of the records may well be for the other targets.
+
+def analyse_devices(
+    model: Path,
+    name: str,
+    options: Options,
+    backend: Backend,
+    *,
+    records: Sequence[Path] = (),
+    expose: bool = False,
+    vet: Vetting = Vetting.NONE,
+    is_alone: bool = True,
+    are_all: bool = True,
+) -> list[Analysis]:
+    """For `are_all`, see `for_each_device`.
+
+    Unless the target `is_alone` in its library, some of the records may well be for the others.
     """
     backend = backend.with_libraries(options.libraries)
     with replaceable_weights(options.refittable):
         imported, database = read_model(model, options), Database.load(backend, records)
+        graph, operators = imported.graph, _operators_by_node(model, options)
 
-        log.info("optimising %d nodes for %s", imported.graph.operation_count, backend.target)
-        tracer = Tracer(imported.graph, _operators_by_node(model, options))
-        program = lower(imported.graph, options, database, observe=tracer.observe, expose=expose, vet=vet)
-    database.warn_of_unused_files(tasks_of(program.plan), of_other_targets=is_alone)
+        log.info("optimising %d nodes for %s", graph.operation_count, backend.target)
+        sharding = None if expose else shard(graph, options, backend)
 
-    manifest = make_manifest(imported.graph, program, options, backend)
-    return Analysis(
-        name, program, backend, manifest, tracer.finish(program), (*imported.files, *records), options, database
-    )
+        def analysis_of(share: Graph) -> Analysis:
+            tracer = Tracer(graph, operators)
+            program = lower(share, options, database, observe=tracer.observe, expose=expose, vet=vet)
+            manifest = make_manifest(graph, program, options, backend) | describe_sharding(sharding, program.plan.rank)
+            sources = *imported.files, *records
+            return Analysis(name, program, backend, manifest, tracer.finish(program), sources, options, database)
+
+        analyses = for_each_device(analysis_of, graph, sharding, are_all=are_all)
+    tasks = [task for analysis in analyses for task in tasks_of(analysis.program.plan)]
+    database.warn_of_unused_files(tasks, of_other_targets=is_alone)
+    return analyses
+
+
+def _footprint(plan: Plan) -> int:
+    return plan.arena.bytes + sum(buffer.most_bytes for buffer in plan.weights)
 
 
 def analyse_mutants(model: Path, options: Options, backend: Backend, records: Sequence[Path] = ()) -> Json:
@@ -101,7 +130,7 @@ def write_build(analysis: Analysis, folder: Path, *, link: bool = True) -> Json:
 
 
 def write_fleet(analyses: Sequence[Analysis], folder: Path, *, link: bool = True) -> Json:
-    """The same for one library of a model's several targets, the best first."""
+    """The same for one library of a model's several targets, the best first, or of all its ranks."""
     log.info("packing the weights and linking" if link else "writing the source")
     first = analyses[0]
     model_outline = outline(first.sources[0])

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+import logging
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from mlcc.costing import Costing
 from mlcc.crossing import choose_crossing
-from mlcc.ir import Graph, Node, ops
+from mlcc.errors import MemoryLimitError
+from mlcc.ir import Graph, Node, Procedure, ops
 from mlcc.ir import index as ix
 from mlcc.ir.blocks import Block, Parameter, Partition, Place
+from mlcc.memory import fit_memory
 from mlcc.options import Options, Vetting
 from mlcc.passes.manager import Observer, Pass, PassManager, PassRecord
 from mlcc.passes.mixed_precision import check_patterns
@@ -20,6 +24,7 @@ from mlcc.passes.regimes import Regimes, find_regimes, has_cache
 from mlcc.passes.search.levels import improve, improve_again
 from mlcc.passes.search.moves import Rewrite, Round
 from mlcc.passes.search.rounds import Outcome
+from mlcc.passes.sharding import Sharding, plan_sharding, procedure_of
 from mlcc.passes.spreading import group_by_expert, spread_long_rows
 from mlcc.passes.state.binding import bind_state
 from mlcc.passes.state.sampling import prepare_sampling, with_sampler
@@ -31,7 +36,12 @@ from mlcc.plan.sharing import with_shared_weights
 from mlcc.problems import Access
 from mlcc.schedules.database import Database
 from mlcc.schedules.selection import Schedules, schedule_plan, schedules_of
+from mlcc.targets.backend import Backend
 from mlcc.targets.executable import Chooser, Executable
+
+log = logging.getLogger("mlcc")
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,35 @@ class Program(Executable):
         return block.graph
 
 
+def shard(graph: Graph, options: Options, backend: Backend) -> Sharding | None:
+    """How the options' devices share the model, if there are several. `lower` then takes each rank's procedure."""
+    return plan_sharding(_with_state(graph, options), options, backend) if options.devices > 1 else None
+
+
+def for_each_device(
+    work: Callable[[Graph], Result], graph: Graph, sharding: Sharding | None, *, are_all: bool = True
+) -> list[Result]:
+    """Unless they `are_all` wanted, it takes only the last rank of each stage, which has the largest shares."""
+    if not sharding:
+        return [work(graph)]
+    mesh, results, refusals = sharding.mesh, [], []
+    step = 1 if are_all else mesh.devices // mesh.stages
+    for number in range(step - 1, mesh.devices, step):
+        log.info("rank %d of %d", number, mesh.devices)
+        try:
+            results.append(work(procedure_of(sharding, number)))
+        except MemoryLimitError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise max(refusals, key=lambda refusal: refusal.least)
+    return results
+
+
+def _with_state(graph: Graph, options: Options) -> Graph:
+    check_patterns(graph, options.keep_fp32)
+    return prepare_sampling(bind_state(graph, options))
+
+
 def lower(
     graph: Graph,
     options: Options,
@@ -93,9 +132,9 @@ def lower(
     there is nothing to search by. For `vet`, see `schedule_plan`. Decisions that were made `earlier` are repeated,
     or else there is a `LookupError`.
     """
-    check_patterns(graph, options.keep_fp32)
     backend, passes = database.backend, PassManager(graph, observe)
-    graph = graph if expose else prepare_sampling(bind_state(graph, options))
+    is_share = isinstance(graph, Procedure) and graph.rank is not None
+    graph = graph if expose or is_share else _with_state(graph, options)
     regimes = find_regimes(graph) if options.level > 0 and not expose and not options.megakernel else None
     parts = with_sampler(partition(graph))
 
@@ -123,14 +162,16 @@ def lower(
     plan = join_plans(parts, plans, backend.buffer_alignment)
     backend.check_limits(plan)
 
+    budget = None if expose else options.memory
     scheduled = schedule_plan(
         plan, database,
-        megakernel=options.megakernel, buckets=options.level > 1, choose=choose, vet=vet, has_cache=has_cache(graph),
-        handicaps=not options.fuse_layers, earlier=earlier.schedules if earlier else None,
+        megakernel=budget is None and options.megakernel, buckets=options.level > 1, choose=choose, vet=vet,
+        has_cache=has_cache(graph), handicaps=not options.fuse_layers, earlier=earlier.schedules if earlier else None,
     )  # fmt: skip
+    scheduled = scheduled if budget is None else fit_memory(scheduled, backend, budget)
     operations = sum(block.graph.operation_count for block in parts.blocks)
     return Program(
-        plan,
+        scheduled.plan,
         scheduled.launches,
         scheduled.megakernel,
         partition=parts,

@@ -29,6 +29,18 @@ class ShapeError(ModelError):
     """Operands whose shapes or types do not fit their operator."""
 
 
+class MemoryLimitError(InputError):
+    """A model that cannot be fitted into `--memory`. It can into `least` bytes."""
+
+    def __init__(self, budget: int, least: int) -> None:
+        super().__init__(
+            f"the model does not fit into --memory {budget}",
+            needed=f"at least {least} bytes",
+            hint=f"--memory {least}, or smaller sizes, a lower --precision or more --devices",
+        )
+        self.least = least
+
+
 class PluginError(InputError):
     """A fault in a plugin, and not in mlcc or the model."""
 

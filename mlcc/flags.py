@@ -6,16 +6,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from mlcc.errors import InputError
-from mlcc.options import DimensionRange, Options, Precision
+from mlcc.options import DimensionRange, Options, Precision, Split
 
 Value = TypeVar("Value")
 LARGEST_EXTENT = 2**31 - 1  # Kernels take sizes as C ints.
 LIBRARIES = ("blas", "cublas")
+MOST_DEVICES = 64
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class Flags(TypedDict, total=False):
@@ -38,6 +41,9 @@ class Flags(TypedDict, total=False):
     refittable: bool
     gradient_of: str | None
     wrt: Iterable[str]
+    memory: int | str | None
+    devices: int
+    split: str
 
 
 def parse_options(precision: str | None, flags: Flags) -> Options:
@@ -56,6 +62,14 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
 
     if flags.get("wrt") and flags.get("gradient_of") is None:
         raise InputError("--wrt needs an output to differentiate", hint="add --gradient-of OUTPUT")
+
+    devices, split = flags.get("devices", 1), str(flags.get("split", Split.AUTO)).lower()
+    if not isinstance(devices, Integral) or not 1 <= int(devices) <= MOST_DEVICES:
+        raise InputError(f"--devices is {devices!r}", needed=f"1 to {MOST_DEVICES}")
+    if split not in list(Split):
+        raise InputError(f"unknown split {split!r}", needed=f"one of {', '.join(Split)}")
+    if flags.get("megakernel") and (devices > 1 or flags.get("memory") is not None):
+        raise InputError("--megakernel cannot be used with --memory or --devices", hint="leave one of them out")
 
     return Options(
         precision=_precision(precision),
@@ -76,6 +90,9 @@ def parse_options(precision: str | None, flags: Flags) -> Options:
         refittable=flags.get("refittable", False),
         gradient_of=flags.get("gradient_of"),
         wrt=tuple(dict.fromkeys(_strings(flags.get("wrt", ())))),
+        memory=_bytes(flags.get("memory")),
+        devices=int(devices),
+        split=Split(split),
     )
 
 
@@ -98,6 +115,9 @@ def flags_of(options: Options) -> Flags:
         "refittable": options.refittable,
         "gradient_of": options.gradient_of,
         "wrt": list(options.wrt),
+        "memory": options.memory,
+        "devices": options.devices,
+        "split": options.split.value,
     }
 
 
@@ -136,6 +156,16 @@ def _precision(text: str | None) -> Precision:
         return Options.precision if text is None else Precision(str(text).lower())
     except ValueError:
         raise InputError(f"unknown precision {text!r}", needed=f"one of {', '.join(Precision)}") from None
+
+
+def _bytes(given: int | str | None) -> int | None:
+    if given is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([a-z]*)", str(given).strip().lower())
+    if not match or match[2] not in _UNITS:
+        needed = "a number of bytes, which may end in KB, MB, GB, KiB, MiB or GiB"
+        raise InputError(f"--memory {given} is not a size", needed=needed, hint="--memory 8GiB")
+    return int(Decimal(match[1]) * _UNITS[match[2]])
 
 
 def _strings(given: Iterable[str]) -> Iterable[str]:

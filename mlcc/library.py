@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mlcc.description import FORMAT, MANIFEST_FILE, Json
-from mlcc.description.deployment import describe_needs, describe_targets
+from mlcc.description.deployment import describe_members, describe_needs
 from mlcc.errors import InputError
 from mlcc.ir import index as ix
 from mlcc.output_folder import files_in, replacing
 from mlcc.plan.kernels import Port
-from mlcc.runtime.members import member_folder
+from mlcc.runtime.members import member_folder, rank_folder
 from mlcc.targets.backend import Backend, Emitted
 from mlcc.targets.disk import write_files
 from mlcc.targets.executable import Executable, Launch
@@ -32,7 +32,7 @@ _LONGEST_NAME = 200  # Bytes. File systems allow 255.
 
 @dataclass(frozen=True)
 class Member:
-    """What a library has for one target. `manifest["kernels"]`, if given, has an entry for each launch."""
+    """What a library has for one target or rank. `manifest["kernels"]`, if given, has an entry for each launch."""
 
     executable: Executable
     backend: Backend
@@ -64,7 +64,7 @@ def write_library(
 
 
 def write_members(folder: Path, name: str, members: Sequence[Member], *, link: bool = True) -> Json:
-    """Replaces the build in `folder`, all at once, and returns its manifest. The members go from best to worst.
+    """Replaces the build in `folder`, all at once, and returns its manifest. Targets go from best to worst.
 
     Without `link` there is no library and no need for a compiler: the folder serves only the emulator.
     """
@@ -82,7 +82,8 @@ def write_members(folder: Path, name: str, members: Sequence[Member], *, link: b
             if len(members) > 1:
                 write_files(staging / place, {MANIFEST_FILE: format_manifest(manifest)})
 
-        content = {**manifests[0], **describe_targets(manifests), "weights": sources.weights, **library}
+        shown = describe_members(manifests, member_folders(members), are_ranks=bool(members[0].executable.plan.rank))
+        content = {**shown, "weights": sources.weights, **library}
         content["files"] = [*files_in(staging), MANIFEST_FILE]
         write_files(staging, {MANIFEST_FILE: format_manifest(content)})
     return content
@@ -106,6 +107,8 @@ def emit_members(name: str, members: Sequence[Member], weights_file: BinaryIO) -
 
 def member_folders(members: Sequence[Member]) -> list[str]:
     """Where each one's source and description lie, in the build's folder."""
+    if members[0].executable.plan.rank:
+        return list(map(rank_folder, range(len(members))))
     return [member_folder(member.backend.target) for member in members] if len(members) > 1 else ["."]
 
 
@@ -175,6 +178,7 @@ def _completed(name: str, member: Member, emitted: Emitted) -> Json:
             "weights_bytes": emitted.weights_bytes,
             "arena_bytes": plan.arena.bytes,
             "peak_live_bytes": plan.arena.peak_live_bytes,
+            "host_bytes": emitted.host_bytes,
         },
     }
 

@@ -15,6 +15,15 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
+class Split(StrEnum):
+    """How several devices share a model."""
+
+    AUTO = "auto"
+    DATA = "data"
+    TENSOR = "tensor"
+    PIPELINE = "pipeline"
+
+
 class Vetting(Enum):
     """Which kernels scheduling compiles, to replace those that spill. A build has to compile them all in any case."""
 
@@ -53,3 +62,6 @@ class Options:
     gradient_of: str | None = None  # An output.
     wrt: tuple[str, ...] = ()  # Globs for the inputs and initializers to differentiate by.
     trains: bool = False  # Those initializers are imported as inputs.
+    memory: int | None = None  # The most bytes of weights and arena on one device.
+    devices: int = 1
+    split: Split = Split.AUTO

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 from mlcc.building import read_model
-from mlcc.compiler import lower
+from mlcc.compiler import for_each_device, lower, shard
 from mlcc.description import MANIFEST_FILE, Json
 from mlcc.description.integrity import check_library
 from mlcc.description.recipe import read_recipe
@@ -23,10 +23,11 @@ from mlcc.description.stored import build_folder, read_manifest
 from mlcc.errors import InputError
 from mlcc.flags import stored_options
 from mlcc.importer import outline as outlines
+from mlcc.ir import Graph
 from mlcc.ir.replaceable import replaceable_weights
 from mlcc.library import Member, Sources, checksum, emit_members, format_manifest
 from mlcc.output_folder import replacing
-from mlcc.runtime.members import find_members
+from mlcc.runtime.members import find_members, find_ranks
 from mlcc.schedules.database import Database
 from mlcc.targets.backend import find_backend
 from mlcc.targets.disk import write_files
@@ -42,7 +43,7 @@ def refit_build(location: Path, model: Path, output: Path | None, plugins: Seque
     """The folder of the result, which by default takes the build's place."""
     folder, manifest = build_folder(location), read_manifest(location)
     places = list(find_members(folder).values())
-    recipe = read_recipe(places[0], find_backend(manifest["target"]))
+    recipe = read_recipe((find_ranks(folder) or places)[0], find_backend(manifest["target"]))
     check_library(folder, manifest)
 
     def refusal() -> InputError:
@@ -50,7 +51,7 @@ def refit_build(location: Path, model: Path, output: Path | None, plugins: Seque
 
     with replaceable_weights(stored_options(manifest).refittable):
         try:
-            members = [_lowered_again(place, model, plugins) for place in places]
+            members = [member for place in places for member in _lowered_again(place, model, plugins)]
         except LookupError as error:
             raise refusal() from error
 
@@ -64,16 +65,21 @@ def refit_build(location: Path, model: Path, output: Path | None, plugins: Seque
     return output or folder
 
 
-def _lowered_again(place: Path, model: Path, plugins: Sequence[Path]) -> Member:
+def _lowered_again(place: Path, model: Path, plugins: Sequence[Path]) -> list[Member]:
+    """One target's, for each of its ranks."""
     manifest = read_manifest(place)
     options = stored_options(manifest, plugins)
     backend = find_backend(manifest["target"]).with_libraries(options.libraries)
-    recipe = read_recipe(place, backend)
+    folders = iter(find_ranks(place) or [place])
+
+    def member(share: Graph) -> Member:
+        recipe = read_recipe(next(folders), backend)
+        database = Database(backend, {place: recipe.records})
+        return Member(lower(share, options, database, earlier=recipe.decisions), backend, {})
 
     graph = read_model(model, options).graph
     log.info("folding for %s", backend.target)
-    program = lower(graph, options, Database(backend, {place: recipe.records}), earlier=recipe.decisions)
-    return Member(program, backend, {})
+    return for_each_device(member, graph, shard(graph, options, backend))
 
 
 def _assemble(staging: Path, folder: Path, manifest: Json, sources: Sources) -> None:

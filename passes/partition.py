@@ -17,6 +17,8 @@ from mlcc.ir.control import (
     Assign,
     Branch,
     Check,
+    Cut,
+    Exchange,
     Let,
     Loop,
     Read,
@@ -116,7 +118,8 @@ class _Partitioner:
             self._export_for(draft)
         steps = expand(tuple(stretch.done), lambda draft: [self._block(draft)] if draft.stores else [])
         draws = any(step.local is procedure.random_state for step in updates)
-        return Partition(self._inputs, outputs, steps, procedure.random_state if draws else None, procedure.state)
+        random_state = procedure.random_state if draws else None
+        return Partition(self._inputs, outputs, steps, random_state, procedure.state, procedure.rank)
 
     # ---- Which block computes what ----
 
@@ -126,6 +129,12 @@ class _Partitioner:
                 case Assign():
                     self._require([step.value], stretch, used_by(step))
                     stretch.draft.stores.append((step.value, Place(step.local, step.offset)))
+                case Cut():
+                    self._require(step.nodes, stretch)
+                    stretch.close()
+                case Exchange():
+                    stretch.waiting.append(step)
+                    stretch.close()
                 case Let() | Check() if stretch.unsettled.isdisjoint(used_by(step)):
                     stretch.done.append(step)
                 case Read() | Let() | Check():
@@ -245,7 +254,7 @@ class _Partitioner:
         return find_needs(self._procedure, assigned)
 
 
-def _operands(statement: Statement) -> tuple[Node, ...]:
+def _operands(statement: Node | Assign) -> tuple[Node, ...]:
     if isinstance(statement, Assign):
         return (statement.value,)
     return () if isinstance(statement.op, ops.Fetch) else statement.inputs
@@ -257,7 +266,11 @@ def _within(step: Step[Statement]) -> list[Statement | Step[Statement]]:
 
 
 def _set_within(step: Step[Statement]) -> set[ix.Size | ops.Local]:
-    return {x for inner in _within(step) for x in ((inner.local,) if isinstance(inner, Assign) else defined_by(inner))}
+    found: set[ix.Size | ops.Local] = set()
+    for inner in _within(step):
+        found.update(defined_by(inner), [inner.local] if isinstance(inner, Assign) else [])
+        found.update(parcel.local for parcel in (inner.parcels if isinstance(inner, Exchange) else ()))
+    return found
 
 
 def _repeatable_nodes(graph: Graph) -> set[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from mlcc.ir import Graph, verify
+from mlcc.ir import Graph, ops, verify
 from mlcc.options import Options, Precision
 from mlcc.passes.attention import fuse_attention
 from mlcc.passes.common.sensitivity import Sensitivity, find_sensitivity
@@ -13,6 +13,7 @@ from mlcc.passes.constant_folding import fold_constants
 from mlcc.passes.conv_bn import fold_batch_norms
 from mlcc.passes.cse import share_equal_nodes
 from mlcc.passes.dce import drop_dead_nodes
+from mlcc.passes.deep_products import split_deep_products
 from mlcc.passes.fewer_rows import multiply_fewer_rows
 from mlcc.passes.fold_scales import fold_scales
 from mlcc.passes.fusion import fuse
@@ -94,6 +95,8 @@ def keep_quantised(graph: Graph, passes: PassManager, *, float8: bool, byte_bloc
 def prepare(graph: Graph, options: Options, backend: Backend, passes: PassManager) -> Graph:
     """Everything that comes before the search."""
     graph = passes.run(DCE, graph)
+    if any(isinstance(node.op, ops.MatMul) and node.op.deep for node in graph.nodes):
+        graph = passes.run(Pass("deep-products", split_deep_products), graph)
     if options.level == 0:
         return graph
     float8 = backend.multiplies_float8 and options.precision is not Precision.FP32  # Such sums are not strict.

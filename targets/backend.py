@@ -35,7 +35,20 @@ class Emitted:
     files: Mapping[str, str]  # By their paths in the build's folder.
     weights_bytes: int  # On the device.
     kernels: Mapping[str, Mapping[str, Any]]  # By digest.
-    libraries: Mapping[str, str] = field(default_factory=dict)  # The file of each vendor's library that kernels call.
+    libraries: Mapping[str, str] = field(default_factory=dict)  # The file of each vendor's library that it calls.
+    host_bytes: int = 0  # Of weights and tensors that are swapped out.
+
+
+@dataclass(frozen=True)
+class Link:
+    """What data crosses to reach the host or another device. A collective takes some `hops`, one after another."""
+
+    latency_us: float
+    gb_per_s: float
+    hop_us: float = 0
+
+    def time_us(self, size: float, hops: int = 0) -> float:
+        return self.latency_us + hops * self.hop_us + size / (self.gb_per_s * 1e3)
 
 
 class Backend(ABC, Generic[Code]):
@@ -89,6 +102,12 @@ class Backend(ABC, Generic[Code]):
     @property
     @abstractmethod
     def memory_gb_per_s(self) -> int: ...
+
+    host_link: Link  # On a CPU, weights come over it from their mapped file.
+
+    @property
+    @abstractmethod
+    def peer_link(self) -> Link: ...
 
     @abstractmethod
     def check_limits(self, plan: Plan) -> None:

@@ -12,7 +12,7 @@ from mlcc.errors import InternalError
 from mlcc.ir.replaceable import weights_are_replaceable
 from mlcc.ir.residency import release_pages
 from mlcc.ir.types import Array
-from mlcc.plan.kernels import Buffer, Kernel, Plan
+from mlcc.plan.kernels import Buffer, Kernel, Plan, Port
 from mlcc.targets.template import Packing
 
 ALIGNMENT = 256
@@ -64,12 +64,16 @@ class WeightWriter:
     """One target's part of the file. Its offsets are into a copy of just that part, unless it is read `in_place`."""
 
     def __init__(self, file: WeightFile, plan: Plan, *, in_place: bool = False) -> None:
-        self._file, self._in_place = file, in_place
+        self._file, self._plan, self._in_place = file, plan, in_place
         self._readers = {buffer: kernel for kernel in reversed(plan.kernels) for buffer in kernel.buffers}
         self._offsets: dict[range, int] = {}
         self._by_buffer: dict[tuple[Buffer, Packing | None], int] = {}
         self.bytes = 0
         self.lengths: dict[int, int] = {}  # The padded bytes of the array at each offset.
+
+    def sibling(self) -> WeightWriter:
+        """For another part of the same target's."""
+        return WeightWriter(self._file, self._plan, in_place=self._in_place)
 
     def add_buffer(self, buffer: Buffer, packing: Packing | None) -> int:
         """The offset of a weight buffer's values, rearranged as its kernel wants them."""
@@ -80,6 +84,9 @@ class WeightWriter:
             self._by_buffer[buffer, packing] = self.add(packing(array) if packing else array, self._readers.get(buffer))
             release_pages()
         return self._by_buffer[buffer, packing]
+
+    def add_default(self, port: Port) -> int:
+        return self.add(np.asarray(port.default).astype(port.type.dtype.numpy, copy=False))
 
     def add(self, array: Array, reader: Kernel | None = None) -> int:
         """The offset of the array's elements, in row-major order."""

@@ -13,7 +13,6 @@ from mlcc.ir.ops import Window
 from mlcc.ir.strided import stride_along
 from mlcc.ir.transposed import transposed_conv
 
-_LEAST_PART = 384  # Of a depth that is split.
 _MOST_MATCHES = 2048  # Multiply-adds for each element of an embedding's gradient.
 
 
@@ -41,14 +40,8 @@ def _is_turned(matrices: Node) -> bool:
 
 
 def _over_rows(b: Builder, left: Node, right: Node) -> Node:
-    """`leftᵀ right`. With many rows and few results, parts of the rows are multiplied apart, and then summed."""
-    rows, height, width = left.shape[-2], ix.upper(left.shape[-1]), ix.upper(right.shape[-1])
-    least = max(_LEAST_PART, height * width // max(height + width, 1))  # The partial sums stay below the operands.
-    counts = range(rows // least, 1, -1) if isinstance(rows, int) else ()
-    if (parts := next((count for count in counts if rows % count == 0), 1)) == 1:
-        return b.add(ops.MatMul(), turned(b, left), right)
-    left, right = (b.reshape(x, (*x.shape[:-2], parts, rows // parts, x.shape[-1])) for x in (left, right))
-    return b.squeeze(b.reduce("add", b.add(ops.MatMul(), turned(b, left), right), [-3]), [-3])
+    """`leftᵀ right`."""
+    return b.add(ops.MatMul(deep=True), turned(b, left), right)
 
 
 def embedding_gradient(b: Builder, table: ix.Shape, indices: Node, g: Node) -> Node | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from typing import Any
 
 import click
@@ -32,9 +35,10 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         from mlcc.report.terminal import printable, showing_progress
+        from mlcc.runtime.ranks.environment import is_first_rank
 
         try:
-            with showing_progress():
+            with showing_progress(), nullcontext() if is_first_rank() else _silenced():
                 super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
@@ -48,6 +52,13 @@ class Command(click.Command):
             lines = map(printable, str(error).splitlines())
             click.echo(click.style("error: ", fg="red", bold=True) + "\n".join(lines), err=True)
             ctx.exit(error.exit_code)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Under `mpiexec`, the other ranks would only repeat the first. Their errors still show."""
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        yield
 
 
 def _explained(exception: Exception) -> MlccError:

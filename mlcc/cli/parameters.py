@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mlcc.options import Options, Precision
+from mlcc.options import Options, Precision, Split
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)  # Whoever opens it says what is wrong with it.
@@ -32,6 +32,15 @@ plugins = click.option(
 wrt = click.option(
     "--wrt", metavar="PATTERN", multiple=True,
     help="The inputs and initializers to differentiate by, as a glob. Repeatable. [default: all trainable weights]",
+)  # fmt: skip
+memory = click.option(
+    "--memory", metavar="BYTES",
+    help="The most that the weights and the arena may take on a device, such as 8GiB. It recomputes and swaps.",
+)  # fmt: skip
+devices = click.option("--devices", metavar="N", type=int, default=1, help="Shard the model over this many.")
+split = click.option(
+    "--split", type=click.Choice([split.value for split in Split], case_sensitive=False), default=Split.AUTO.value,
+    show_default=True, help="What the devices divide: the batch, each layer's tensors, or the layers.",
 )  # fmt: skip
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
@@ -90,6 +99,9 @@ _COMPILE_FLAGS = (
     ),
     click.option("--gradient-of", metavar="OUTPUT", help="Add an output NAME.grad for each tensor of --wrt."),
     wrt,
+    memory,
+    devices,
+    split,
     plugins,
     click.option(
         "--library", "libraries", metavar="NAME", multiple=True,

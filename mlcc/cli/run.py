@@ -26,11 +26,12 @@ def command(
     """
     from mlcc.files import check_distinct, write_arrays
     from mlcc.report.runs import print_run
+    from mlcc.runtime.ranks.environment import is_first_rank
     from mlcc.verify.inputs import feeds_for
     from mlcc.verify.running import run_build
 
     check_distinct(outputs, inputs)
     run = run_build(folder, feeds_for(folder, inputs), emulate=emulate, target=target)
-    if outputs:
+    if outputs and is_first_rank():
         write_arrays(outputs, run.outputs)
     print_run(run, as_json=as_json)

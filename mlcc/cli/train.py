@@ -29,6 +29,9 @@ from mlcc.options import Precision
 @click.option("--micro-batch", metavar="N", type=int, help="Sum a batch's gradients over runs of this many rows.")
 @click.option("--seed", metavar="N", type=int, help="For the order of the rows, and dropout. [default: 0]")
 @parameters.wrt
+@parameters.memory
+@parameters.devices
+@parameters.split
 @parameters.plugins
 def command(model: Path, data: Path, output: Path, **flags: Any) -> None:
     """Train a model, and write it with its new weights.

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 
 from mlcc.description import Json
 from mlcc.runtime.gpu import OLDEST_DRIVER
-from mlcc.runtime.members import member_folder
 from mlcc.targets.backend import Backend
 
 
-def describe_targets(manifests: Sequence[Json]) -> Json:
-    """Nothing for a library of one."""
+def describe_members(manifests: Sequence[Json], folders: Sequence[str], *, are_ranks: bool) -> Json:
+    """The best target's manifest or the fullest rank's, with a summary of each if there are several."""
     shown = "target", "precision", "launches", "memory"
-    rows = [{**{key: x.get(key) for key in shown}, "folder": member_folder(x["target"])} for x in manifests]
-    return {"targets": rows} if len(rows) > 1 else {}
+    rows = [{**{key: x.get(key) for key in shown}, "folder": at} for x, at in zip(manifests, folders, strict=True)]
+    if not are_ranks:
+        return {**manifests[0], "targets": rows} if len(rows) > 1 else manifests[0]
+    return {**max(manifests, key=lambda x: x["memory"]["weights_bytes"] + x["memory"]["arena_bytes"]), "ranks": rows}
 
 
 def describe_needs(backends: Sequence[Backend], glibc: str, libraries: Sequence[str], files: Sequence[str]) -> Json:
+    backends = list(dict.fromkeys(backends))
     gpus = [backend.target for backend in backends if not backend.is_host]
     return {
         "machine": backends[0].machine,

@@ -12,7 +12,8 @@ from mlcc.description import Json
 from mlcc.description.domains import Domain, find_domains
 from mlcc.description.kernel_forms import forms_of, forms_run_on_hardware
 from mlcc.description.reading import kernels_of_a_run
-from mlcc.description.steps import describe_bound, describe_steps, places_of_kernels
+from mlcc.description.steps import describe_bound, describe_steps, with_places
+from mlcc.description.transfers import describe_transfers
 from mlcc.flags import flags_of
 from mlcc.ir import DType, Graph, Node, TensorType, ops
 from mlcc.ir import index as ix
@@ -31,8 +32,9 @@ def make_manifest(imported: Graph, program: Program, options: Options, backend: 
     in_megakernel = program.megakernel is not None
     works = {problem: problem.work() for problem in {kernel.problem for kernel in plan.kernels}}
     kernels = [_kernel(launch, works[launch.kernel.problem], backend, in_megakernel) for launch in program.launches]
-    for kernel, place in zip(kernels, places_of_kernels(plan.steps), strict=True):
-        kernel |= place
+    places = dict(with_places(plan.steps))
+    for kernel, launched in zip(kernels, plan.kernels, strict=True):
+        kernel |= places[launched] | {"live_bytes": plan.arena.live_bytes[launched], "recomputes": launched.recomputes}
     usual_plan = program.regimes and program.regimes.usual
     usual = kernels_of_a_run({"kernels": kernels, "usual_plan": usual_plan})
     domains = find_domains(imported)
@@ -50,6 +52,7 @@ def make_manifest(imported: Graph, program: Program, options: Options, backend: 
         "passes": [asdict(record) for record in program.passes],
         "rewrites": [asdict(rewrite) for rewrite in program.rewrites],
         "kernels": kernels,
+        "transfers": describe_transfers(plan, backend),
         "launches": 1 if program.megakernel else len(usual),
         "megakernel": program.megakernel and _megakernel(program.megakernel),
         "flops": sum(kernel["flops"] for kernel in usual),
@@ -84,7 +87,7 @@ def _state(state: State, imported: Graph, domains: Mapping[str, Domain]) -> Json
     halves = _half_types(imported)
     tensors = [
         _port(
-            x.input, x.type, domain=asdict(domains[x.input]), output=x.output, half_types=halves[x.output],
+            x.input, x.whole_type, domain=asdict(domains[x.input]), output=x.output, half_types=halves[x.output],
             stored_as=str(x.local.dtype), writing=x.writing.value,
         )
         for x in state.tensors

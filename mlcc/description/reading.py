@@ -6,8 +6,16 @@ from mlcc.description import Json
 
 
 def kernels_of_a_run(manifest: Json) -> list[Json]:
+    return _of_a_run(manifest["kernels"], manifest)
+
+
+def transfers_of_a_run(manifest: Json) -> list[Json]:
+    return _of_a_run(manifest.get("transfers", []), manifest)
+
+
+def _of_a_run(entries: list[Json], manifest: Json) -> list[Json]:
     """All but those of the plans that a run at the usual sizes does not take."""
-    return [kernel for kernel in manifest["kernels"] if kernel.get("plan") in (None, manifest.get("usual_plan"))]
+    return [entry for entry in entries if entry.get("plan") in (None, manifest.get("usual_plan"))]
 
 
 def state_of(manifest: Json) -> list[Json]:

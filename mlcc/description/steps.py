@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mlcc.description import Json
 from mlcc.ir import index as ix
 from mlcc.ir.control import Branch, Check, Loop, Read, Steps, split_prelude, walk
-from mlcc.plan.kernels import Kernel, Plan
+from mlcc.plan.kernels import Action, Plan
 
 
 def describe_steps(plan: Plan) -> Json:
@@ -26,16 +26,16 @@ def describe_bound(shape: ix.Shape, bound: ix.Shape) -> Json:
     return {} if bound == shape else {"bound": [dim if isinstance(dim, int) else str(dim) for dim in bound]}
 
 
-def places_of_kernels(steps: Steps[Kernel], around: tuple[str, ...] = (), plan: str = "") -> Iterator[Json]:
-    """For each kernel, the branches and loops that it is `within`, from the outermost, and the `plan` that it is of."""
+def with_places(steps: Steps[Action], around: tuple[str, ...] = (), plan: str = "") -> Iterator[tuple[Action, Json]]:
+    """Each, with the branches and loops that it is `within`, from the outermost, and the `plan` that it is of."""
     for step in steps:
-        if isinstance(step, Kernel):
-            yield {key: value for key, value in {"within": list(around), "plan": plan}.items() if value}
+        if isinstance(step, Action):
+            yield step, {key: value for key, value in {"within": list(around), "plan": plan}.items() if value}
         elif isinstance(step, Branch) and step.plans:
             for body, name in zip((step.taken, step.otherwise), step.plans, strict=True):
-                yield from places_of_kernels(body, around, name)
+                yield from with_places(body, around, name)
         elif isinstance(step, Branch):
-            yield from places_of_kernels(step.taken, (*around, "then"), plan)
-            yield from places_of_kernels(step.otherwise, (*around, "else"), plan)
+            yield from with_places(step.taken, (*around, "then"), plan)
+            yield from with_places(step.otherwise, (*around, "else"), plan)
         elif isinstance(step, Loop):
-            yield from places_of_kernels(step.body, (*around, "loop"), plan)
+            yield from with_places(step.body, (*around, "loop"), plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -88,7 +89,7 @@ def generate(
         log.warning("top-k and top-p change nothing without a temperature")
 
     with ExitStack() as owned:
-        if not isinstance(model, Model):
+        if isinstance(model, str | os.PathLike):
             model = owned.enter_context(load_build(Path(model), emulate=emulate, threads=threads))
         batch = Batch(
             model, end_tokens=text.end_tokens,

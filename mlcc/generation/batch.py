@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -51,7 +51,7 @@ class Batch:
         seed: int | None = None,
     ) -> None:
         self._model, self._inputs, self._end_tokens, self._seed = model, DecoderInputs(model), end_tokens, seed
-        self._sample = partial(Context.next_tokens, temperature=temperature, top_k=top_k, top_p=top_p)
+        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._longest = model.state_interface.most_length or math.inf
         self._context = self._new_context(0)
         self._rows: list[Sequence | None] = []
@@ -122,6 +122,9 @@ class Batch:
         if self._seed is not None:
             context.seed(self._seed ^ number << 62)
         return context
+
+    def _sample(self, context: Context, feeds: Mapping[str, Array]) -> list[int]:
+        return context.next_tokens(feeds, temperature=self._temperature, top_k=self._top_k, top_p=self._top_p)
 
     def _check(self, sequence: Sequence) -> None:
         prompt, vocabulary = sequence.prompt, self._model.vocabulary

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mlcc.ir.control import Steps, expand, work_in
 from mlcc.ir.graph import Graph
 from mlcc.ir.index import Dim
+from mlcc.ir.mesh import Rank
 from mlcc.ir.ops import Local
 from mlcc.ir.state import State
 from mlcc.ir.types import Array, TensorType
@@ -43,6 +44,7 @@ class Partition:
     steps: Steps[Block]
     random_state: Local | None = None
     state: State | None = None
+    rank: Rank | None = None
 
     @property
     def blocks(self) -> list[Block]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.index import Dim, Size
+from mlcc.ir.mesh import Rank
 from mlcc.ir.ops import Fetch, Local
 from mlcc.ir.state import State
 from mlcc.ir.types import TensorType
@@ -81,7 +83,33 @@ class Loop(Generic[Work]):
     body: Steps[Work]
 
 
-Step: TypeAlias = Read | Let | Check | Branch[Work] | Loop[Work]
+class Verb(Enum):
+    """As the C interface's `mlcc_verb`."""
+
+    SEND = "send"
+    RECEIVE = "receive"
+    SUM = "sum"  # An all-reduce, in place.
+
+
+class Parcel(NamedTuple):
+    """The first elements of a local. `peer` is another rank, or for a sum the axis of the mesh that it runs along."""
+
+    verb: Verb
+    peer: int
+    local: Local
+    elements: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """One rank's part in a collective. All ranks take theirs in the same order, so none waits for ever."""
+
+    title: str
+    parcels: tuple[Parcel, ...]
+    time_us: float  # Predicted.
+
+
+Step: TypeAlias = Read | Let | Check | Exchange | Branch[Work] | Loop[Work]
 Steps: TypeAlias = tuple[Work | Step[Work], ...]
 
 
@@ -95,7 +123,14 @@ class Assign:
     is_last: bool = False  # It overwrites what the run reads, so it waits for all other work.
 
 
-Statement: TypeAlias = Node | Assign
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Ends a block, by which time these nodes have been computed."""
+
+    nodes: tuple[Node, ...] = ()
+
+
+Statement: TypeAlias = Node | Assign | Cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +144,7 @@ class Procedure(Graph):
     interface: Mapping[str, TensorType]  # The input nodes' own types already use what is assumed.
     random_state: Local | None = None
     state: State | None = None
+    rank: Rank | None = None  # If it is one device's share of a model.
 
     @property
     def declared(self) -> Mapping[str, TensorType]:
@@ -145,7 +181,7 @@ def walk(steps: Iterable[Work | Step[Work]]) -> Iterator[Work | Step[Work]]:
 
 
 def work_in(steps: Iterable[Work | Step[Work]]) -> list[Work]:
-    return [step for step in walk(steps) if not isinstance(step, Read | Let | Check | Branch | Loop)]
+    return [step for step in walk(steps) if not isinstance(step, Read | Let | Check | Exchange | Branch | Loop)]
 
 
 def expand(steps: Steps[Work], change: Callable[[Work], Iterable[Other]]) -> Steps[Other]:
@@ -155,7 +191,7 @@ def expand(steps: Steps[Work], change: Callable[[Work], Iterable[Other]]) -> Ste
         if isinstance(step, Branch | Loop):
             expanded.append(with_bodies(step, lambda body: expand(body, change)))
         else:
-            expanded += [step] if isinstance(step, Read | Let | Check) else change(step)
+            expanded += [step] if isinstance(step, Read | Let | Check | Exchange) else change(step)
     return tuple(expanded)
 
 
@@ -180,6 +216,8 @@ def used_by(step: Statement | Step[Any]) -> dict[Size, None]:
             return sizes_in(step.value)
         case Check():
             return sizes_in((step.difference, step.complaint))
+        case Exchange():
+            return sizes_in(tuple(parcel.elements for parcel in step.parcels))
         case Branch():
             return sizes_in(step.condition)
         case Loop():

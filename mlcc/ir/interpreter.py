@@ -10,7 +10,21 @@ import numpy as np
 
 from mlcc.errors import InputError
 from mlcc.ir import index as ix
-from mlcc.ir.control import Assign, Branch, Check, Let, Loop, Message, Procedure, Read, Statement, Step, Work
+from mlcc.ir.control import (
+    Assign,
+    Branch,
+    Check,
+    Cut,
+    Exchange,
+    Let,
+    Loop,
+    Message,
+    Procedure,
+    Read,
+    Statement,
+    Step,
+    Work,
+)
 from mlcc.ir.evaluate import Evaluator, Sizes, concrete_shape
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.ops import Fetch, Input, Local
@@ -36,7 +50,7 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Every output, by name. Unlike a kernel, it rounds each node's result to that node's type."""
     sizes = implied_sizes(graph.declared, feeds)
     if isinstance(graph, Procedure):
-        machine = _StatementMachine(sizes, feeds)
+        machine = StatementMachine(sizes, feeds)
         machine.run(graph.steps)
         return {name: machine.value_of(node) for name, node in graph.outputs.items()}
 
@@ -62,6 +76,9 @@ class Machine(Generic[Work]):
     def do(self, work: Work) -> None:
         raise NotImplementedError
 
+    def exchange(self, step: Exchange) -> None:
+        raise NotImplementedError  # It takes a machine for each rank.
+
     def run(self, steps: Iterable[Work | Step[Work]]) -> None:
         for step in steps:
             match step:
@@ -71,6 +88,8 @@ class Machine(Generic[Work]):
                     self._define(step, int(Evaluator(self.sizes).scalar(step.value)))
                 case Check():
                     self._require(self._value(step.difference) == 0, step.complaint)
+                case Exchange():
+                    self.exchange(step)
                 case Branch():
                     self.run(step.taken if self._value(step.condition) else step.otherwise)
                 case Loop():
@@ -107,13 +126,15 @@ class Machine(Generic[Work]):
         return ix.concrete(dim, self.sizes)
 
 
-class _StatementMachine(Machine[Statement]):
+class StatementMachine(Machine[Statement]):
     def __init__(self, sizes: Sizes, feeds: Mapping[str, Array]) -> None:
         super().__init__(sizes)
         self._feeds = feeds
         self._values: dict[Node, Array] = {}
 
     def do(self, work: Statement) -> None:
+        if isinstance(work, Cut):
+            return
         if isinstance(work, Assign):
             self.assign(work.local, work.offset, self.value_of(work.value))
         elif isinstance(work.op, Fetch):

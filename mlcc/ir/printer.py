@@ -10,7 +10,7 @@ from typing import Any
 
 from mlcc.ir import scalar as sc
 from mlcc.ir.blocks import Block, Partition, Place
-from mlcc.ir.control import Assign, Branch, Check, Let, Loop, Procedure, Read, Statement, Steps
+from mlcc.ir.control import Assign, Branch, Check, Cut, Exchange, Let, Loop, Procedure, Read, Statement, Steps
 from mlcc.ir.graph import Graph, Node
 from mlcc.ir.ops import Constant, Fetch, Input, Local
 
@@ -85,6 +85,8 @@ def format_graph(graph: Graph) -> str:
     names, place = {node: f"%{number}" for number, node in enumerate(graph.nodes)}, _PlaceNames()
 
     def format_statement(statement: Statement) -> list[str]:
+        if isinstance(statement, Cut):
+            return ["cut"]
         if isinstance(statement, Assign):
             return [f"{place(Place(statement.local, statement.offset))} = {names[statement.value]}"]
         if isinstance(fetch := statement.op, Fetch):
@@ -132,6 +134,9 @@ def _format_steps(steps: Steps[Any], format_work: Callable[[Any], list[str]], pl
                 yield f"let {size} in {size.low}..{size.high} = {format_scalar(step.value)}"
             case Check():
                 yield f"check {step.difference} == 0"
+            case Exchange():
+                parcels = (f"{x.verb.value} {place(Place(x.local))} @{x.peer}" for x in step.parcels)
+                yield f"{step.title}: {', '.join(parcels)}"
             case Branch():
                 yield f"if {step.condition}:"
                 yield from _indented(_format_steps(step.taken, format_work, place))

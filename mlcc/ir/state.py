@@ -6,10 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from mlcc.errors import InputError
 from mlcc.ir.index import Dim, Size
 from mlcc.ir.ops import Local
+from mlcc.ir.ops.base import replaced
 from mlcc.ir.types import TensorType
 
 # How exporters name a cache, from the most particular.
@@ -26,6 +28,14 @@ class Writing(Enum):
     REPLACED = "replaced"  # It writes all of it, once nothing needs the old value.
 
 
+class Share(NamedTuple):
+    """What one rank holds of a tensor: from `first` on along an axis, whose whole extent is `extent`."""
+
+    axis: int
+    first: int
+    extent: int
+
+
 @dataclass(frozen=True)
 class StateTensor:
     """It lies in a corner of the dense array `capacity`, so it grows without moving. The rest of that is zeros."""
@@ -37,6 +47,12 @@ class StateTensor:
     capacity: tuple[int, ...]
     writing: Writing
     row_axis: int | None  # That of the batch.
+    share: Share | None = None  # If the type and the capacity are of just a part.
+
+    @property
+    def whole_type(self) -> TensorType:
+        shape = replaced(self.type.shape, self.share.axis, self.share.extent) if self.share else self.type.shape
+        return TensorType(self.type.dtype, shape)
 
 
 @dataclass(frozen=True)

@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from mlcc.ir.control import Loop, Read, Steps, bodies, work_in
-from mlcc.plan.kernels import Arena, Buffer, Home, Kernel
+from mlcc.ir.control import Branch, Loop, Read, Steps
+from mlcc.plan.kernels import Action, Arena, Buffer, Home, Kernel
 
 
 def plan_arena(
-    steps: Steps[Kernel], alignment: int, reads: Mapping[Read, Buffer], state: Iterable[Buffer] = ()
+    steps: Steps[Action],
+    alignment: int,
+    reads: Mapping[Read, Buffer],
+    state: Iterable[Buffer] = (),
+    home: Home = Home.ARENA,
 ) -> Arena:
     """Tries a few orders of first-fit placement, and stops at one that reaches the peak of live tensors.
 
     The `state` gets its place even if no kernel uses it.
     """
-    lives = _Lifetimes(steps, reads, state).lives
+    lifetimes = _Lifetimes(steps, reads, state, home)
+    lives = lifetimes.lives
     sizes = {buffer: buffer.most_bytes + -buffer.most_bytes % alignment for buffer in lives}
 
-    live_bytes: dict[int, int] = defaultdict(int)
+    live_bytes = np.zeros(lifetimes.time + 2, np.int64)
     for buffer, life in lives.items():
-        for step in life:
-            live_bytes[step] += sizes[buffer]
-    peak = max(live_bytes.values(), default=0)
+        live_bytes[life.start : life.stop] += sizes[buffer]
+    peak = int(live_bytes.max())
+
+    def fullest(life: range) -> int:
+        return int(live_bytes[life.start : life.stop].max())
 
     orders = (
         lambda buffer: (-sizes[buffer], 0),  # The largest first.
-        lambda buffer: (-max(live_bytes[step] for step in lives[buffer]), -sizes[buffer]),  # Those of the fullest step.
+        lambda buffer: (-fullest(lives[buffer]), -sizes[buffer]),  # Those of the fullest step.
         lambda buffer: (-sizes[buffer] * len(lives[buffer]), 0),  # The most bytes times steps.
         lambda buffer: (-len(lives[buffer]), -sizes[buffer]),  # The longest lived.
     )
@@ -42,17 +48,19 @@ def plan_arena(
             break
 
     best = min(arenas, key=lambda arena: arena.bytes)
-    windows = (buffer for kernel in work_in(steps) for buffer in kernel.buffers if buffer.window)
-    return Arena({**best.offsets, **{buffer: best.offsets[buffer.whole] for buffer in windows}}, best.bytes, peak)
+    windows = (x for action in lifetimes.times for x in action.buffers if x.window and x.home is home)
+    offsets = {**best.offsets, **{buffer: best.offsets[buffer.whole] for buffer in windows}}
+    return Arena(offsets, best.bytes, peak, {action: int(live_bytes[at]) for action, at in lifetimes.times.items()})
 
 
 class _Lifetimes:
     """The times at which each buffer holds data. Time follows reading order, and kernels that overlap share one."""
 
-    def __init__(self, steps: Steps[Kernel], reads: Mapping[Read, Buffer], state: Iterable[Buffer]) -> None:
+    def __init__(self, steps: Steps[Action], reads: Mapping[Read, Buffer], state: Iterable[Buffer], home: Home) -> None:
         self.lives: dict[Buffer, range] = dict.fromkeys(state, range(1, 2))
-        self._reads = reads
-        self._time = 0
+        self.times: dict[Action, int] = {}
+        self.time = 0
+        self._reads, self._home = reads, home
         self._loops: list[range] = []
         self._carried: set[Buffer] = set()
         self._visit(steps)
@@ -61,29 +69,31 @@ class _Lifetimes:
             # What enters a loop, leaves it or goes round it has to outlast every trip.
             ends_inside = ((loop, (life[0] in loop) + (life[-1] in loop)) for loop in self._loops)
             crossed = [loop for loop, ends in ends_inside if ends == 1 or (ends and buffer in self._carried)]
-            spans = [range(1, max(self._time, 1) + 1)] if buffer.is_state else [life, *crossed]
+            spans = [range(1, max(self.time, 1) + 1)] if buffer.is_state else [life, *crossed]
             self.lives[buffer] = range(min(span.start for span in spans), max(span.stop for span in spans))
 
-    def _visit(self, steps: Steps[Kernel]) -> None:
+    def _visit(self, steps: Steps[Action]) -> None:
         for step in steps:
-            if isinstance(step, Kernel):
-                self._time += not step.overlaps_previous
+            if isinstance(step, Action):
+                self.time += not (isinstance(step, Kernel) and step.overlaps_previous)
+                self.times[step] = self.time
                 self._touch(step.buffers)
             elif isinstance(step, Read):
-                self._time += 1
+                self.time += 1
                 self._touch([self._reads[step]])
 
-            start = self._time + 1
-            for body in bodies(step):
-                self._visit(body)
-            if isinstance(step, Loop):
-                self._loops.append(range(start, self._time + 1))
+            start = self.time + 1
+            if isinstance(step, Branch):
+                self._visit((*step.taken, *step.otherwise))
+            elif isinstance(step, Loop):
+                self._visit(step.body)
+                self._loops.append(range(start, self.time + 1))
 
     def _touch(self, buffers: Sequence[Buffer]) -> None:
         self._carried.update(buffer.whole for buffer in buffers if buffer.window)
-        for whole in (buffer.whole for buffer in buffers if buffer.home is Home.ARENA):
-            first = self.lives[whole].start if whole in self.lives else self._time
-            self.lives[whole] = range(first, self._time + 1)
+        for whole in (buffer.whole for buffer in buffers if buffer.home is self._home):
+            first = self.lives[whole].start if whole in self.lives else self.time
+            self.lives[whole] = range(first, self.time + 1)
 
 
 def _first_fit(

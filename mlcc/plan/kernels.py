@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from mlcc.ir import index as ix
-from mlcc.ir.control import Loop, Read, Steps, defined_by, split_prelude, walk, work_in
+from mlcc.ir.control import Exchange, Loop, Read, Steps, defined_by, split_prelude, walk
+from mlcc.ir.mesh import Rank
 from mlcc.ir.ops import Local
 from mlcc.ir.state import State
 from mlcc.ir.types import Array, DType, TensorType
@@ -23,6 +24,8 @@ class Home(Enum):
     OUTPUT = "output"
     ARENA = "arena"
     WEIGHT = "weight"
+    HOST_WEIGHT = "host weight"  # One for which the device has no room.
+    HOST_ARENA = "host arena"  # Where tensors wait while they are swapped out.
 
 
 class Window(NamedTuple):
@@ -40,6 +43,7 @@ class Buffer:
     array: Array | None = None  # A weight's values, in row-major order but not necessarily contiguous.
     window: Window | None = None  # If it has no memory of its own.
     is_state: bool = False  # It keeps its values from one run to the next.
+    packing: Callable[[Array], Array] | None = None  # How a weight on the host is stored.
 
     @property
     def whole(self) -> Buffer:
@@ -70,6 +74,7 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     origins: tuple[str, ...]
     overlaps_previous: bool = False  # It shares no data with the launch before it, so it need not wait for it.
+    recomputes: bool = False  # It repeats an earlier launch, whose results were dropped to save memory.
 
     def shares_data_with(self, other: Kernel) -> bool:
         """Whether either writes what the other uses."""
@@ -80,6 +85,49 @@ class Kernel:
         return [buffer for buffer, slot in zip(self.buffers, self.problem.slots, strict=True) if slot.access is access]
 
 
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Starts to copy between the host and the device, once the launches before it are over."""
+
+    source: Buffer
+    destination: Buffer
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.source, self.destination
+
+    @property
+    def bytes(self) -> ix.Dim:
+        return self.source.elements * self.source.dtype.bytes
+
+    @property
+    def is_inbound(self) -> bool:
+        return self.destination.home is Home.ARENA
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """Starts an exchange likewise. `buffers[i]` holds parcel i."""
+
+    exchange: Exchange
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """Later launches wait for the transfer, which holds its memory until then. Both are in one list of steps."""
+
+    transfer: Transfer
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.transfer.buffers
+
+
+Transfer: TypeAlias = Copy | Collective  # It runs beside the launches.
+Action: TypeAlias = Kernel | Transfer | Wait
+
+
 @dataclass(frozen=True)
 class Arena:
     """One allocation for all intermediate tensors, planned at the largest sizes."""
@@ -87,6 +135,7 @@ class Arena:
     offsets: Mapping[Buffer, int]  # In bytes.
     bytes: int
     peak_live_bytes: int
+    live_bytes: Mapping[Action, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,12 +143,14 @@ class Plan:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     sizes: tuple[ix.Size, ...]  # Those that the caller sets.
-    steps: Steps[Kernel]
+    steps: Steps[Action]
     arena: Arena
     reads: Mapping[Read, Buffer] = field(default_factory=dict)  # Where each finds its size.
     random_state: Buffer | None = None  # Two int64: the key that the seed gave, and the number of runs since.
     state: State | None = None
     state_buffers: Mapping[Local, Buffer] = field(default_factory=dict)
+    host_arena: Arena = field(default_factory=lambda: Arena({}, 0, 0))
+    rank: Rank | None = None  # If it is one device's share of a model.
 
     @property
     def given_sizes(self) -> tuple[ix.Size, ...]:
@@ -109,7 +160,11 @@ class Plan:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         """Each once, in reading order."""
-        return tuple(work_in(self.steps))
+        return tuple(step for step in walk(self.steps) if isinstance(step, Kernel))
+
+    @cached_property
+    def transfers(self) -> tuple[Transfer, ...]:
+        return tuple(step for step in walk(self.steps) if isinstance(step, Copy | Collective))
 
     @property
     def inner_sizes(self) -> tuple[ix.Size, ...]:

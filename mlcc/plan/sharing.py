@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mlcc.ir.control import expand
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.problems import Gemm, Operand, Weights
 
 
 def with_shared_weights(plan: Plan) -> Plan:
     """Quantised weights have only one layout as it is."""
-    return replace(plan, steps=expand(plan.steps, lambda kernel: [_sharing(kernel)]))
+    return replace(plan, steps=tuple(map(_sharing, plan.kernels)))
 
 
 def _sharing(kernel: Kernel) -> Kernel:

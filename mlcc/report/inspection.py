@@ -17,7 +17,7 @@ from mlcc.options import Options, Vetting
 from mlcc.report.page import render_page
 from mlcc.report.tables import print_description
 from mlcc.report.terminal import print_json, print_verbatim
-from mlcc.runtime.members import find_member
+from mlcc.runtime.members import find_member, rank_folder
 
 if TYPE_CHECKING:
     from mlcc.targets.backend import Backend
@@ -43,7 +43,8 @@ def inspect(path: Path, options: Options, target: str | None, records: Sequence[
     whole = read_manifest(path)
     member = find_member(path, target) if "targets" in whole else path
     folder = build_folder(member)
-    return Inspection(whole | with_profile(folder, read_manifest(member)), lambda: read_trace(folder))
+    traced = folder / rank_folder(whole["sharding"]["rank"]) if "ranks" in whole else folder
+    return Inspection(whole | with_profile(folder, read_manifest(member)), lambda: read_trace(traced))
 
 
 def show(inspection: Inspection, *, as_json: bool, html: Path | None, stage: str | None) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mlcc.description import Json
 from mlcc.description.reading import file_sizes, kernels_of_a_run, state_of
+from mlcc.report.memory import print_memory
+from mlcc.report.sharding import format_mesh, print_sharding
 from mlcc.report.terminal import print_table, say
 from mlcc.report.units import counted, format_bytes, format_flops, format_names, format_type
 from mlcc.runtime.cpu import CPU_TARGETS
@@ -20,6 +22,8 @@ def print_compiled(folder: Path, manifest: Json) -> None:
             f"{folder / ('lib' + manifest['name'] + '.so')}: {own['target']}, {own['precision']}, "
             f"{counted(own['launches'], 'launch', 'launches')}, {format_bytes(memory['weights_bytes'])} of weights, "
             f"{format_bytes(memory['arena_bytes'])} of arena"
+            + (f", {format_bytes(memory['host_bytes'])} on the host" if memory["host_bytes"] else "")
+            + (f", on the fullest of {format_mesh(own['sharding'])}" if "sharding" in own else "")
         )
 
 
@@ -45,8 +49,10 @@ def print_description(description: Json) -> None:
         for line in problem.splitlines():
             say(line)
     if not description.get("problems"):
+        print_sharding(description)
         _print_passes(description)
         print_kernels(description)
+        print_memory(description)
         _print_totals(description)
 
 
@@ -82,7 +88,7 @@ def print_kernels(manifest: Json) -> None:
 
 
 def _title(kernel: Json) -> str:
-    words = kernel.get("plan"), *kernel.get("within", ()), kernel["name"]
+    words = kernel.get("plan"), *kernel.get("within", ()), kernel.get("recomputes") and "again", kernel["name"]
     return ": ".join(filter(None, words)) + (" *" if _is_untried(kernel) else "")
 
 
@@ -169,8 +175,10 @@ def _print_totals(manifest: Json) -> None:
         ("arena", format_bytes(memory["arena_bytes"])),
         ("live at the peak", format_bytes(memory["peak_live_bytes"])),
     ]
+    if host_bytes := memory.get("host_bytes"):
+        rows.append(("left on the host", format_bytes(host_bytes)))
     if state := manifest.get("state"):
-        rows.insert(-1, ("state in the arena", format_bytes(state["bytes"])))
+        rows.insert(6, ("state in the arena", format_bytes(state["bytes"])))
     if megakernel := manifest.get("megakernel"):
         tasks = f"{counted(megakernel['tasks'], 'task')} on {counted(megakernel['blocks'], 'block')}"
         rows.insert(2, ("as a megakernel", f"{megakernel['time_us']:.1f} us, {megakernel['time_source']}: {tasks}"))

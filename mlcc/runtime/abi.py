@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from ctypes import POINTER, Structure, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
 from enum import IntEnum
 from typing import Any
 
@@ -18,6 +30,7 @@ class StatusCode(IntEnum):
     OUT_OF_MEMORY = 5
     CUDA_ERROR = 6
     FILE_ERROR = 7
+    RANK_ERROR = 8
 
 
 # NumPy's and onnxruntime's names for each `mlcc_type`.
@@ -89,6 +102,48 @@ class Sampling(Structure):
     _fields_ = (("temperature", c_float), ("top_k", c_int), ("top_p", c_float))
 
 
+class Verb(IntEnum):
+    SEND = 0
+    RECEIVE = 1
+    SUM = 2
+
+
+class Message(Structure):
+    _fields_ = (
+        ("verb", c_int),
+        ("peer", c_int),
+        ("type", c_int),
+        ("data", c_void_p),
+        ("count", c_size_t),
+        ("bytes", c_size_t),
+    )
+
+
+FormGroup = CFUNCTYPE(c_int, c_void_p, c_int, c_int)
+Start = CFUNCTYPE(c_int, c_void_p, POINTER(Message), c_int)
+Test = CFUNCTYPE(c_int, c_void_p, POINTER(c_int))
+
+
+class Transport(Structure):
+    _fields_ = (
+        ("user", c_void_p),
+        ("rank", c_int),
+        ("ranks", c_int),
+        ("device", c_int),
+        ("form_group", FormGroup),
+        ("start", Start),
+        ("test", Test),
+    )
+
+
+class Share(Structure):
+    _fields_ = (("axis", c_int), ("first", c_int64), ("extent", c_int64))
+
+
+class RankInfo(Structure):
+    _fields_ = (("rank", c_int), ("ranks", c_int), ("state", POINTER(StateInfo)), ("shares", POINTER(Share)))
+
+
 _HANDLE = _STREAM = c_void_p
 _POINTERS = POINTER(c_void_p)
 
@@ -120,6 +175,7 @@ PLAIN_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
 # Older libraries of this version lack these. They have no random draws, bounds, threads or state, so 0 is their answer.
 LATER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_create_for": (c_char_p, c_char_p, _POINTERS),
+    "model_create_rank": (POINTER(Transport), c_char_p, _POINTERS),
     "seed": (_HANDLE, c_uint64),
     "has_bounded_outputs": (),
     "model_set_threads": (_HANDLE, c_int),

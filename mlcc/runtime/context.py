@@ -177,6 +177,7 @@ class Context:
         if replays is None:
             (once,) = self.benchmark(feeds, rounds=1, replays=1, copies=copies)
             replays = max(1, min(round(_ROUND_MICROSECONDS / max(once, 1)), _MOST_REPLAYS))
+            replays = self._library.agreed(replays)
 
         times = (ctypes.c_double * max(rounds, 1))()
         with self._lock:

@@ -81,6 +81,13 @@ def ordinal_of(pointer: int) -> int:
     return ordinal.value
 
 
+def count_gpus() -> int:
+    driver, count = _loaded_driver(), ctypes.c_int()
+    if driver and has_gpu():
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
 def has_gpu() -> bool:
     """Whether there is a GPU, with a driver new enough for compiled models."""
     try:

@@ -10,13 +10,18 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
 from mlcc.runtime.cpu import CPU_TARGETS
 from mlcc.runtime.elf import check_machine, symbol_prefix
 from mlcc.runtime.tensors import ModelInterface, StateInterface
+
+if TYPE_CHECKING:
+    from mlcc.runtime.ranks.peers import Peers
+
+Value = TypeVar("Value")
 
 _NO_GPU_HINT = "mlcc.load(folder, emulate=True) runs the model on the CPU"
 
@@ -55,22 +60,35 @@ class Library:
         self.state = self._read_state()
         self.is_emulated = hasattr(self._native, "mlcc_emulator_counters")
         self.can_choose = hasattr(self._native, f"{self._prefix}_model_create_for")
+        self.ranks = self._rank_info(None).ranks if hasattr(self._native, f"{self._prefix}_rank_info") else 1
+        self.peers: Peers | None = None
         self._whole: Library | None = None
 
     @property
     def is_for_cpu(self) -> bool:
         return self.interface.target in CPU_TARGETS
 
-    def as_used_by(self, model: int) -> Library:
-        """A library of several targets, with the interface of the one that a model took."""
-        if "," not in self.interface.target:
+    def as_used_by(self, model: int, peers: Peers | None = None) -> Library:
+        """A library of several targets or ranks, with the interface of the one that a model took."""
+        if "," not in self.interface.target and not peers:
             return self
         view = copy.copy(self)
-        view._whole = self
+        view._whole, view.peers = self, peers
+        view.state = StateInterface.read_rank(self._rank_info(model)) if peers else self.state
         view.interface = ModelInterface.read(
             self._function("model_info", ctypes.POINTER(abi.ModelInfo), (ctypes.c_void_p,))(model).contents
         )
         return view
+
+    def _rank_info(self, model: int | None) -> abi.RankInfo:
+        info: abi.RankInfo = self._function("rank_info", ctypes.POINTER(abi.RankInfo), (ctypes.c_void_p,))(
+            model
+        ).contents
+        return info
+
+    def agreed(self, value: Value) -> Value:
+        """The first rank's, for a choice that all must make alike."""
+        return self.peers.gather(value)[0] if self.peers else value
 
     def _read_state(self) -> StateInterface:
         if not hasattr(self._native, f"{self._prefix}_state_info"):

@@ -1,4 +1,4 @@
-"""The targets of a build. Where there are several, each has a folder of its own source and description."""
+"""The targets or the ranks of a build. Where there are several, each has a folder of its own source and description."""
 
 from __future__ import annotations
 
@@ -11,6 +11,21 @@ from mlcc.runtime.cpu import CPU_TARGETS
 
 def member_folder(target: str) -> str:
     return f"targets/{target}"
+
+
+def rank_folder(rank: int) -> str:
+    return f"ranks/{rank}"
+
+
+def find_ranks(location: Path) -> list[Path]:
+    """What describes each rank of a sharded build. Nothing for any other, or if there is no manifest to say."""
+    folder = location.parent if location.is_file() else location
+    try:
+        return [
+            folder / rank_folder(n) for n in range(len(json.loads((folder / "manifest.json").read_bytes())["ranks"]))
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def is_target(target: str, wanted: str | None) -> bool:

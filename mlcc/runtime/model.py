@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from mlcc.errors import DeviceError, InputError
 from mlcc.runtime import abi
@@ -18,10 +18,16 @@ from mlcc.runtime.context import Context, Feeds
 from mlcc.runtime.counters import Counters
 from mlcc.runtime.cpu import CPU_SECTION, CPU_TARGETS
 from mlcc.runtime.elf import has_section
-from mlcc.runtime.library import open_library
-from mlcc.runtime.members import find_member, is_target
+from mlcc.runtime.library import Library, open_library
+from mlcc.runtime.members import find_member, find_ranks, is_target
+from mlcc.runtime.ranks.environment import launched_rank
 from mlcc.runtime.state import State
 from mlcc.runtime.tensors import Dimension, StateInterface, Tensor
+
+if TYPE_CHECKING:
+    from mlcc.runtime.ranks.peers import Peers
+
+Value = TypeVar("Value")
 
 
 class Model:
@@ -50,8 +56,13 @@ class Model:
         if self.is_emulated:
             self._library.emulator_function("clear_fault")()
 
-        self._handle = self._create(folder, target, weights)
-        self._library = self._library.as_used_by(self._handle)
+        peers = _meet_peers(self._library, target, weights) if self._library.ranks > 1 else None
+        if peers:
+            self._handle = self._library.create("model_create_rank", peers.transport, folder and os.fsencode(folder))
+            threads = threads or (None if os.environ.get("MLCC_THREADS") else peers.threads)
+        else:
+            self._handle = self._create(folder, target, weights)
+        self._library = self._library.as_used_by(self._handle, peers)
         self._interface = self._library.interface
         self._destroy = self._library.release_with(self, self._library.call, "model_destroy", self._handle)
         self._library.call("model_set_threads", self._handle, int(threads or 0))
@@ -183,6 +194,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<mlcc model {self.name!r} for {self.target}{', emulated' if self.is_emulated else ''}>"
 
+    def agreed(self, value: Value) -> Value:
+        """Under `mpiexec`, the first rank's: for a choice that all must make alike. Otherwise the value itself."""
+        return self._library.agreed(value)
+
     # ---- Measuring ----
 
     def benchmark(
@@ -218,6 +233,14 @@ class Model:
         if not self._counters:
             raise InputError("only an emulated model counts what it executes")
         return self._counters
+
+
+def _meet_peers(library: Library, target: str | None, weights: object) -> Peers:
+    from mlcc.runtime.ranks.peers import Peers
+
+    if weights or not is_target(library.interface.target, target):
+        raise InputError("a sharded model takes no other target or weights", hint="load the build that has those")
+    return Peers(is_emulated=library.is_emulated)
 
 
 def find_library(location: str | os.PathLike[str]) -> Path:
@@ -276,8 +299,21 @@ def load(
     """
     member = find_member(Path(location), target) if emulate else Path(location)
     if not emulate or is_for_cpu(member):
-        return Model(find_library(location), threads=threads, target=target, weights=weights)
+        library = find_library(location)
+        return _open([library] * open_library(library).ranks, False, threads=threads, target=target, weights=weights)
     if build is None:
         raise InputError("mlcc.runtime cannot build an emulated library", hint="use mlcc.load(folder, emulate=True)")
     folder = Path(location).parent if Path(location).is_file() else Path(location)
-    return Model(build(member if member.is_dir() else folder), folder=folder, weights=weights)
+    sources = find_ranks(folder) or [member if member.is_dir() else folder]
+    if (rank := launched_rank()) is not None:
+        sources = [sources[min(rank, len(sources) - 1)]]
+    return _open([*map(build, sources)], True, folder=folder, weights=weights)
+
+
+def _open(libraries: Sequence[Path], is_emulated: bool, **keywords: Any) -> Model:
+    """There is a library for each rank."""
+    if len(libraries) == 1 or launched_rank() is not None:
+        return Model(libraries[0], **keywords)
+    from mlcc.runtime.ranks.launcher import start_ranks
+
+    return cast(Model, start_ranks(libraries, is_emulated=is_emulated, **keywords))

@@ -67,7 +67,18 @@ class State:
             }
             for index, array in enumerate(arrays.values()):
                 self._call("state_read", index, array.ctypes.data)
-        return arrays
+            return {name: self._whole(name, array) for name, array in arrays.items()}
+
+    def _whole(self, name: str, array: Array) -> Array:
+        """From each rank's share."""
+        peers, share = self._library.peers, self._library.state.shares.get(name)
+        if not peers or not share:
+            return array
+        shape = *array.shape[: share.axis], int(self._tensors[name].shape[share.axis]), *array.shape[share.axis + 1 :]
+        whole = np.empty(shape, array.dtype)
+        for other, part in peers.gather((share, array)):
+            whole[other.where] = part
+        return whole
 
     def write(self, arrays: Mapping[str, Array]) -> None:
         """Sets some tensors. Any others that share a size with these are cut to it, or filled up with zeros."""
@@ -81,7 +92,9 @@ class State:
                     raise tensor.mismatch("shape", array.dtype, array.shape, note)
 
         with self._lock:
-            for name, array in checked.items():
+            for name, whole in checked.items():
+                share = self._library.state.shares.get(name)
+                array = np.ascontiguousarray(whole[share.where]) if share else whole
                 shape = (ctypes.c_int64 * array.ndim)(*array.shape)
                 self._call("state_write", list(self._tensors).index(name), shape, array.ctypes.data)
 

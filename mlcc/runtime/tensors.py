@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,6 +107,17 @@ class ModelInterface:
         return {name: sizes.get(name, dimension.usual) for name, dimension in self.dimensions.items()}
 
 
+class Share(NamedTuple):
+    """What one rank holds of a tensor of the state."""
+
+    axis: int
+    part: slice
+
+    @property
+    def where(self) -> tuple[slice, ...]:
+        return *[slice(None)] * self.axis, self.part
+
+
 @dataclass(frozen=True)
 class StateInterface:
     """What each context keeps: tensors by their inputs' names, and the sizes that only those have."""
@@ -116,6 +127,7 @@ class StateInterface:
     most_length: int | None  # Of a sequence that is sure to fit.
     pads_in_front: bool  # Whether a batch's shorter rows end where its longest does.
     can_sample: bool
+    shares: Mapping[str, Share] = field(default_factory=dict)  # Of those that this rank has only a part of.
 
     @staticmethod
     def read(info: abi.StateInfo) -> StateInterface:
@@ -126,6 +138,19 @@ class StateInterface:
             bool(info.pads_in_front),
             bool(info.can_sample),
         )
+
+    @staticmethod
+    def read_rank(info: abi.RankInfo) -> StateInterface:
+        """With the tensors' whole shapes."""
+        own = StateInterface.read(info.state.contents)
+        tensors, shares = dict(own.tensors), {}
+        for tensor, share in zip(own.tensors.values(), info.shares[: len(tensors)], strict=True):
+            if (axis := share.axis) >= 0:
+                shares[tensor.name] = Share(axis, slice(share.first, share.first + int(tensor.shape[axis])))
+                tensors[tensor.name] = replace(
+                    tensor, shape=[*tensor.shape[:axis], share.extent, *tensor.shape[axis + 1 :]]
+                )
+        return replace(own, tensors=tensors, shares=shares)
 
 
 def _check_known(role: str, names: Sequence[str], known: Mapping[str, Tensor]) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from mlcc.errors import CheckError, InputError
 from mlcc.files import check_distinct, read_arrays, write_arrays
 from mlcc.ir import Array
+from mlcc.runtime.ranks.environment import is_first_rank
 from mlcc.training.trainer import Trainer
 
 log = logging.getLogger("mlcc")
@@ -74,7 +75,7 @@ def _run_epochs(
             if time.monotonic() - told > _SECONDS_BETWEEN_MESSAGES:
                 log.info("step %d of %d: loss %.4g", trainer.steps, epochs * batches, losses[-1])
                 told = time.monotonic()
-            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+            if trainer.agreed(time.monotonic() - saved > _SECONDS_BETWEEN_SAVES):
                 checkpoint.save()
                 saved = time.monotonic()
         means.append(float(np.mean(losses)))
@@ -95,7 +96,9 @@ class _Checkpoint:
         self._run = np.frombuffer(digest.digest(), np.uint8)
 
     def save(self) -> None:
-        write_arrays(self.path, {**self._trainer.state(), _FORMAT_KEY: np.array(FORMAT), _RUN_KEY: self._run})
+        state = self._trainer.state()
+        if is_first_rank():
+            write_arrays(self.path, {**state, _FORMAT_KEY: np.array(FORMAT), _RUN_KEY: self._run})
 
     def resume(self) -> None:
         if not self.path.exists():

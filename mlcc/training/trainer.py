@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -15,15 +16,17 @@ import numpy as np
 from onnx import numpy_helper
 
 from mlcc.building import read_model
-from mlcc.compiler import lower
+from mlcc.compiler import for_each_device, lower, shard
 from mlcc.errors import CheckError, InputError
-from mlcc.flags import parse_options, parse_paths
+from mlcc.flags import Flags, parse_options, parse_paths
 from mlcc.importer import describe, files
 from mlcc.ir import Array, Graph
-from mlcc.library import write_library
+from mlcc.library import Member, write_members
 from mlcc.options import Options, Precision, Vetting
 from mlcc.quantiser.writing import save
-from mlcc.runtime import Model, find_library, has_gpu
+from mlcc.runtime import Model, load
+from mlcc.runtime.gpu import count_gpus
+from mlcc.runtime.ranks.environment import is_first_rank, launched_rank
 from mlcc.schedules.database import Database
 from mlcc.targets.backend import Backend, find_backend
 from mlcc.training import data, step
@@ -46,6 +49,9 @@ class Trainer:
         level: int = 1,
         plugins: Iterable[str | os.PathLike[str]] = (),
         seed: int = 0,
+        memory: int | str | None = None,
+        devices: int = 1,
+        split: str = "auto",
         **settings: Any,
     ) -> None:
         """`example` is any data, whose rows give the shapes. The other keywords are the fields of `Settings`."""
@@ -57,7 +63,8 @@ class Trainer:
             self._ports[data.LABELS] = step.LABELS
         shapes = {name: (rows, *x.shape[1:]) for name, x in data.checked_arrays(example, self._ports).items()}
 
-        options = parse_options(precision or backend.default_precision, {"level": level, "plugins": plugins})
+        flags = Flags(level=level, plugins=plugins, memory=memory, devices=devices, split=split)
+        options = parse_options(precision or backend.default_precision, flags)
         globs = (wrt,) if isinstance(wrt, str) else tuple(wrt)
         model = read_model(self._path, replace(options, shapes={x: shapes[x] for x in inputs}, wrt=globs, trains=True))
         self._scales_loss = options.precision is Precision.FP16
@@ -139,7 +146,12 @@ class Trainer:
         for tensor in model.graph.initializer:
             if tensor.name in weights:
                 tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
-        save(model, self._path.parent, Path(output))
+        if is_first_rank():
+            save(model, self._path.parent, Path(output))
+
+    def agreed(self, value: bool) -> bool:
+        """As `Model.agreed`."""
+        return self._model.agreed(value)
 
     def close(self) -> None:
         self._model.close()
@@ -152,13 +164,15 @@ class Trainer:
 
 
 def _compiled(graph: Graph, options: Options, backend: Backend) -> Model:
-    is_native = backend.is_host or has_gpu()
+    is_native = backend.is_host or count_gpus() >= (options.devices if launched_rank() is None else 1)
+    database, vet = Database.load(backend), Vetting.ALL if is_native else Vetting.NONE
     log.info("optimising %d nodes for %s", graph.operation_count, backend.target)
-    program = lower(graph, options, Database.load(backend), vet=Vetting.ALL if is_native else Vetting.NONE)
+    programs = for_each_device(
+        partial(lower, options=options, database=database, vet=vet), graph, shard(graph, options, backend)
+    )
     with TemporaryDirectory(prefix="mlcc-") as scratch:
         folder = Path(scratch, "step")
-        write_library(folder, "step", program, backend, {}, link=is_native)
-        if is_native:
-            return Model(find_library(folder))
-        log.warning("using the emulator, since there is no GPU; -t cpu is far faster")
-        return Model(backend.build_emulated(folder), folder=folder)
+        write_members(folder, "step", [Member(program, backend, {}) for program in programs], link=is_native)
+        if not is_native:
+            log.warning("using the emulator, since there are too few GPUs; -t cpu is far faster")
+        return load(folder, emulate=not is_native, build=backend.build_emulated)

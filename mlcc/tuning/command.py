@@ -22,7 +22,7 @@ from mlcc.tuning.measuring.runner import LocalRunner, Runner
 from mlcc.tuning.races import race_megakernel, seconds_to_race
 from mlcc.tuning.search import Limits
 from mlcc.tuning.tuner import Session, tune
-from mlcc.tuning.workload import Workload, workload_of
+from mlcc.tuning.workload import Workload, workloads_of
 
 log = logging.getLogger("mlcc")
 
@@ -36,20 +36,20 @@ def tune_file(
     check_distinct(path, model)
     database = Database.load(backend, [path] if path.exists() else [])
     imported = read_model(model, options)
-    workload = workload_of(name, imported.graph, options, database)
+    workloads = workloads_of(name, imported.graph, options, database)
 
     def replan(_: Sequence[str]) -> list[Workload]:
-        return [workload_of(name, imported.graph, options, Database.load(backend, [path], warn=False))]
+        return workloads_of(name, imported.graph, options, Database.load(backend, [path], warn=False))
 
     with ExitStack() as stack:
         runner = _choose_runner(backend, cluster)
         if runner:
             stack.enter_context(closing(runner))
 
-        has_megakernel = not imported.graph.sizes and not backend.is_host
+        has_megakernel = not (imported.graph.sizes or backend.is_host or options.memory or options.devices > 1)
         racer = runner if isinstance(runner, LocalRunner) and has_megakernel else None
         search_limits = replace(limits, deadline=limits.deadline - seconds_to_race(seconds)) if racer else limits
-        session = tune([workload], backend, path, search_limits, runner, show=Progress().show, replan=replan)
+        session = tune(workloads, backend, path, search_limits, runner, show=Progress().show, replan=replan)
 
         if racer:
             session.race = race_megakernel(model, options, backend, path, racer.card(), racer.race, limits.deadline)

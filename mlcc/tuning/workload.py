@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from mlcc.compiler import Program, lower
+from mlcc.compiler import Program, for_each_device, lower, shard
 from mlcc.costing import Costing
 from mlcc.crossing import may_cross, plan_across_layers
 from mlcc.ir import DType, Graph
@@ -80,9 +80,16 @@ class Workload:
         return plan_key(launch.task for launch in self.launches)
 
 
+def workloads_of(name: str, graph: Graph, options: Options, database: Database) -> list[Workload]:
+    """One for each rank whose kernels differ."""
+    of_share = partial(workload_of, name, options=options, database=database)
+    found = for_each_device(of_share, graph, shard(graph, options, database.backend))
+    return list({workload.key: workload for workload in found}.values())
+
+
 def workload_of(name: str, graph: Graph, options: Options, database: Database) -> Workload:
     """The model as `compile` would build it with these records, with the other forms that it would like measured."""
-    options = replace(options, megakernel=False)  # Schedules are tuned as launches of their own.
+    options = replace(options, megakernel=False, memory=None)  # Schedules are tuned as launches of their own.
     program = lower(graph, options, database)
     costing = Costing(options, database, program.regimes)
     backend, alternatives = database.backend, list(map(costing.plan, program.alternatives))

@@ -16,7 +16,9 @@ from mlcc.errors import DeviceError
 from mlcc.ir import Array, DType
 from mlcc.runtime import Model, find_gpu, is_for_cpu
 from mlcc.runtime.cpu import CPU_TARGETS
-from mlcc.runtime.members import find_member, find_members
+from mlcc.runtime.gpu import count_gpus
+from mlcc.runtime.members import find_member, find_members, find_ranks
+from mlcc.runtime.ranks.environment import launched_rank
 
 log = logging.getLogger("mlcc")
 
@@ -45,7 +47,9 @@ def load_build(location: Path, *, emulate: bool, threads: int | None = None, tar
     has_cpu = any(name in CPU_TARGETS for name in members)
     is_named_gpu = bool(target) and len(members) == 1 and len(find_members(location)) > 1
     needed_gpu = next(iter(members)) if is_named_gpu else None
-    emulate = not is_for_cpu(find_member(location, target)) and (emulate or (not has_cpu and _lacks_gpu(needed_gpu)))
+    emulate = not is_for_cpu(find_member(location, target)) and (
+        emulate or (not has_cpu and _lacks_gpu(needed_gpu, location))
+    )
     if emulate:
         folder, manifest = build_folder(location), read_manifest(location)
         check_weights(folder, manifest)  # First, since the library is compared with them.
@@ -78,11 +82,14 @@ def set_state(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
     return {name: array for name, array in feeds.items() if name not in state}
 
 
-def _lacks_gpu(target: str | None) -> bool:
+def _lacks_gpu(target: str | None, location: Path) -> bool:
     try:
         found = find_gpu().target
     except DeviceError as error:
         log.warning("using the emulator, since there is no GPU to use (%s)", error.message)
+        return True
+    if (ranks := len(find_ranks(location))) > count_gpus() and launched_rank() is None:
+        log.warning("using the emulator, since this machine has fewer than %d GPUs", ranks)
         return True
     if target and found != target:
         log.warning("using the emulator for %s, since this GPU is %s", target, found)

@@ -13,7 +13,7 @@ from mlcc.options import Precision
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.problems import Format, Problem
 from mlcc.runtime.cpu import find_cpu
-from mlcc.targets.backend import Backend, Emitted, Progress
+from mlcc.targets.backend import Backend, Emitted, Link, Progress
 from mlcc.targets.common import limits
 from mlcc.targets.cpu import library, openblas, toolchain
 from mlcc.targets.cpu.kernel import CpuKernel
@@ -60,6 +60,7 @@ class CpuBackend(Backend[CpuKernel]):
     least_launch_us = costs.CALL_US
     least_share_multiplied = 0.25
     buffer_alignment = 64
+    host_link = Link(latency_us=5, gb_per_s=5)
 
     @property
     def target(self) -> str:
@@ -89,6 +90,11 @@ class CpuBackend(Backend[CpuKernel]):
     @property
     def memory_gb_per_s(self) -> int:
         return round(costs.MEMORY_BYTES_PER_CYCLE * costs.CORES * costs.CLOCK_GHZ)
+
+    @property
+    def peer_link(self) -> Link:
+        """MPI between the processes of one host, called from Python."""
+        return Link(latency_us=20, gb_per_s=5, hop_us=2)
 
     def check_limits(self, plan: Plan) -> None:
         limits.check_limits(plan)

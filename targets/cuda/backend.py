@@ -12,7 +12,7 @@ from mlcc.errors import DeviceError, InputError
 from mlcc.plan.kernels import Kernel, Plan
 from mlcc.problems import CustomProblem, Format, Problem
 from mlcc.runtime import gpu
-from mlcc.targets.backend import Backend, Emitted, Progress
+from mlcc.targets.backend import Backend, Emitted, Link, Progress
 from mlcc.targets.common import limits
 from mlcc.targets.cuda.host import library, prefetch
 from mlcc.targets.cuda.kernel import CudaKernel
@@ -31,6 +31,10 @@ from mlcc.targets.measuring import Build
 from mlcc.targets.toolchain.linking import Unlinked
 from mlcc.targets.weights import WeightFile
 
+# None of these has been measured here. The latencies are those of NCCL's own model of a ring.
+_PCIE = Link(latency_us=8, gb_per_s=25, hop_us=2)
+_NVLINK_GB_PER_S = {80: 230, 90: 370, 100: 700, 103: 700}
+
 
 def for_target(name: str) -> CudaBackend:
     """Only `native` looks at this machine."""
@@ -45,6 +49,7 @@ class CudaBackend(Backend[CudaKernel]):
     least_launch_us = 1.0
     buffer_alignment = 256
     fuses_layers = True
+    host_link = _PCIE
 
     @property
     def target(self) -> str:
@@ -82,6 +87,11 @@ class CudaBackend(Backend[CudaKernel]):
     @property
     def memory_gb_per_s(self) -> int:
         return self.architecture.memory_gb_per_s
+
+    @property
+    def peer_link(self) -> Link:
+        rate = _NVLINK_GB_PER_S.get(self.architecture.capability)
+        return Link(latency_us=6.6, gb_per_s=rate, hop_us=0.6) if rate else _PCIE
 
     def check_limits(self, plan: Plan) -> None:
         limits.check_limits(plan)

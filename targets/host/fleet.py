@@ -1,4 +1,4 @@
-"""The front of a library of several targets: its source, and how it is linked with theirs."""
+"""The front of a library of several targets or ranks: its source, and how it is linked with theirs."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ _TABLE = "mlcc_functions"  # Each member's model.cpp defines it.
 
 
 def front_files(name: str, plan: Plan, targets: Sequence[str]) -> dict[str, str]:
-    """The targets go from the best to the worst."""
+    """One target for each member, from the best to the worst, or by rank."""
     tables = [f"{_TABLE}_{number}" for number in range(len(targets))]
+    names = dict.fromkeys(targets)
     lines = [
         f"{GENERATED_MARK} The targets of one model.",
         f"#define MLCC_EXPORTED_NAME(function) {c_identifier(name)}_##function",
         '#include "runtime/fleet.h"\n',
         f'extern "C" const mlcc::Functions {", ".join(tables)};',
         f"static const mlcc::Functions* const members[] = {braced(f'&{table}' for table in tables)};",
-        f"const mlcc::Fleet mlcc::fleet = {braced([c_string(','.join(targets)), len(targets), 'members'])};\n",
+        f"const mlcc::Fleet mlcc::fleet = {braced([c_string(','.join(names)), len(targets), 'members'])};\n",
     ]
     runtime = read_files(RUNTIME_FOLDER, "*.h", "failure.cpp") | read_files(RUNTIME_FOLDER.with_name("dispatch"), "*")
     return {
-        f"{name}.h": header_source(name, plan, ", ".join(targets)),
+        f"{name}.h": header_source(name, plan, ", ".join(names)),
         "src/model.cpp": "\n".join(lines),
         **{f"src/runtime/{path}": text for path, text in runtime.items()},
     }

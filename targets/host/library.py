@@ -38,7 +38,7 @@ def gather_files(
         **{f"src/include/{path}": text for path, text in headers.items()},
         **{f"src/{path}": text for path, text in runtime_sources(backend_folder).items()},
     }
-    return Emitted(files, source.weights.bytes, entries)
+    return Emitted(files, source.weights.bytes, entries, host_bytes=source.host_weights.bytes + plan.host_arena.bytes)
 
 
 def weights_path(name: str, stored_bytes: int) -> str:

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import ClassVar, Generic
 
 from mlcc.errors import InternalError
+from mlcc.ir import DType
 from mlcc.ir import index as ix
-from mlcc.ir.control import Read, split_prelude
-from mlcc.plan.kernels import Buffer, Home, Kernel, Plan, Port
+from mlcc.ir.control import Read, Steps, Verb, split_prelude
+from mlcc.ir.mesh import Axis, Mesh
+from mlcc.plan.kernels import Action, Buffer, Collective, Copy, Home, Kernel, Plan, Port, Transfer, Wait
 from mlcc.targets.common.source import block, braced
 from mlcc.targets.executable import Launch
 from mlcc.targets.host.state_tables import StateTables
@@ -38,7 +41,8 @@ class BaseModelSource(ABC, Generic[Code]):
     launch_arguments: ClassVar[str]  # What those of `Launcher::launch` are.
 
     def __init__(self, plan: Plan, launches: Sequence[Launch[Code]], weights: WeightWriter) -> None:
-        self._plan, self.weights = plan, weights
+        self._plan, self.weights, self.host_weights = plan, weights, weights.sibling()
+        self._rank = plan.rank or Mesh().rank(0)
         sizes = *plan.given_sizes, *plan.inner_sizes
         self._sizes = {size: f"size[{position}]" for position, size in enumerate(sizes)}
         self._speller = ix.Speller(self._size, _spell_operation, "derived.s{}")
@@ -59,9 +63,11 @@ class BaseModelSource(ABC, Generic[Code]):
         self._state = StateTables(plan, self._dim)
         self._positions = {kernel: position for position, kernel in enumerate(plan.kernels)}
         self._stretches: list[range] = []
+        body: Steps[Action]
         prelude, body = split_prelude(plan.steps, plan.given_sizes)
-        self._prelude = StepSpeller(self._dim, self._source, self._stretch, "broken.add").function_body(prelude)
-        self._steps = StepSpeller(self._dim, self._source, self._stretch, "refuse").function_body(body)
+        self._tickets = {transfer: ticket for ticket, transfer in enumerate(plan.transfers)}
+        speller = partial(StepSpeller, self._dim, self._source, self._stretch, self._transfer)
+        self._prelude, self._steps = speller("broken.add").function_body(prelude), speller("refuse").function_body(body)
 
     def text(self, name: str, target: str) -> str:
         """The whole file."""
@@ -96,8 +102,7 @@ class BaseModelSource(ABC, Generic[Code]):
     def _default(self, port: Port) -> str:
         if port.default is None:
             return "{}"
-        array = port.default.astype(port.type.dtype.numpy, copy=False)
-        return braced([self.weights.add(array), array.nbytes])
+        return braced([self.weights.add_default(port), port.default.size * port.type.dtype.bytes])
 
     @staticmethod
     def _port_tables(role: str, ports: Sequence[Port]) -> Iterator[str]:
@@ -137,10 +142,13 @@ class BaseModelSource(ABC, Generic[Code]):
             "all_shapes": "all_shapes",
             "all_bounds": "all_shapes" if self._bounds is None else "all_bounds",
             "launch_all": "launch_all",
-            "waits": str(bool(plan.reads)).lower(),
+            "waits": str(bool(plan.reads or plan.rank)).lower(),
             "loops": str(plan.has_loop).lower(),
             "random_state": plan.arena.offsets[plan.random_state] if plan.random_state else -1,
             "state": self._state.initialiser(),
+            "transfer_count": len(self._tickets),
+            "rank": braced([self._rank.number, self._rank.mesh.devices, "&description.state.info", "state_shares"]),
+            "colours": braced(self._rank.group(axis)[0].number for axis in Axis),
         }
         shared = block("", named(fields)).lstrip()
         return initialised("const Description description", {"tables": shared, **self._own_fields()})
@@ -174,6 +182,20 @@ class BaseModelSource(ABC, Generic[Code]):
     def _source(self, read: Read) -> str:
         return f"arena({self._plan.arena.offsets[self._plan.reads[read]]})"
 
+    def _transfer(self, step: Transfer | Wait) -> str:
+        if isinstance(step, Wait):
+            return f"to.aside().wait({self._tickets[step.transfer]});"
+        if isinstance(step, Copy):
+            places = self._address(step.destination), self._address(step.source)
+            return f"to.aside().copy({self._tickets[step]}, {', '.join(places)}, {self._dim(step.bytes)});"
+        return f"to.aside().exchange({self._tickets[step]}, {braced(self._parcels(step))});  // {step.exchange.title}"
+
+    def _parcels(self, collective: Collective) -> Iterator[str]:
+        for (verb, peer, local, elements), buffer in zip(collective.exchange.parcels, collective.buffers, strict=True):
+            dtype = local.dtype if verb is Verb.SUM else DType.UINT8
+            count = self._dim(elements * (local.dtype.bytes // dtype.bytes))
+            yield braced([f"MLCC_{verb.name}", peer, f"MLCC_{dtype.name}", dtype.bytes, self._address(buffer), count])
+
     def _launch(self, position: int, launch: Launch[Code]) -> Iterator[str]:
         origins = launch.kernel.origins
         more = [f"and {len(origins) - _MOST_ORIGINS} more"] if len(origins) > _MOST_ORIGINS else []
@@ -200,6 +222,13 @@ class BaseModelSource(ABC, Generic[Code]):
     def _place(self, buffer: Buffer, code: Code, slot: int) -> str:
         if buffer.home is Home.WEIGHT:
             return f"weights({self.weights.add_buffer(buffer, code.packing.get(slot))})"
+        return self._address(buffer)
+
+    def _address(self, buffer: Buffer) -> str:
+        if buffer.home is Home.HOST_WEIGHT:
+            return f"host_weights({self.host_weights.add_buffer(buffer, buffer.packing)})"
+        if buffer.home is Home.HOST_ARENA:
+            return f"host_arena({self._plan.host_arena.offsets[buffer]})"
         if buffer.window:
             return f"arena({self._dim(self._plan.arena.offsets[buffer] + buffer.window.offset * buffer.dtype.bytes)})"
         return f"arena({self._plan.arena.offsets[buffer]})" if buffer.home is Home.ARENA else self._ports[buffer]

@@ -27,6 +27,7 @@ class StateTables:
             axes = zip(tensor.capacity, map(self._index, map(ix.as_atom, tensor.type.shape)), strict=True)
             yield table("StateAxis", f"state{number}_room", list(map(braced, axes)))
         yield table("StateTensor", "state_layouts", [self._layout(*pair) for pair in enumerate(state.tensors)])
+        yield table("mlcc_share", "state_shares", [braced(x.share or (-1, 0, 0)) for x in state.tensors])
         yield table("SamplerTables", "sampler", list(self._sampler()))
 
     def initialiser(self) -> str:

@@ -1,4 +1,4 @@
-"""Spells out the steps that the host takes between launches: reads, formulas of sizes, checks, branches and loops."""
+"""Spells out the steps that the host takes between launches: reads, formulas, checks, branches, loops and transfers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mlcc.ir import DType
 from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.control import Branch, Check, Let, Loop, Message, Read, Step
-from mlcc.plan.kernels import Kernel
+from mlcc.plan.kernels import Action, Collective, Copy, Kernel, Transfer, Wait
 from mlcc.targets.common.source import block, braced
 from mlcc.targets.spelling import c_string
 
@@ -45,20 +45,27 @@ class StepSpeller:
         dim: Callable[[ix.Dim], str],
         place_of: Callable[[Read], str],
         launch: Callable[[Sequence[Kernel]], Iterable[str]],
+        transfer: Callable[[Transfer | Wait], str],
         refusal: str,
     ) -> None:
-        self._dim, self._place_of, self._launch, self._refusal = dim, place_of, launch, refusal
+        self._dim, self._place_of, self._launch, self._transfer, self._refusal = (
+            dim,
+            place_of,
+            launch,
+            transfer,
+            refusal,
+        )
 
-    def function_body(self, steps: Iterable[Kernel | Step[Kernel]]) -> list[str]:
+    def function_body(self, steps: Iterable[Action | Step[Action]]) -> list[str]:
         return ["[[maybe_unused]] Derived derived = derive(size);", *self._steps(steps)]
 
-    def _steps(self, steps: Iterable[Kernel | Step[Kernel]]) -> Iterator[str]:
+    def _steps(self, steps: Iterable[Action | Step[Action]]) -> Iterator[str]:
         for _, run in groupby(steps, lambda step: isinstance(step, Kernel)):
             members = list(run)
             yield from self._launch([kernel for kernel in members if isinstance(kernel, Kernel)])
             yield from (line for step in members if not isinstance(step, Kernel) for line in self._step(step))
 
-    def _step(self, step: Step[Kernel]) -> Iterator[str]:
+    def _step(self, step: Step[Action] | Transfer | Wait) -> Iterator[str]:
         match step:
             case Read():
                 yield from self._define(step, f"to.read({self._place_of(step)})")
@@ -71,6 +78,8 @@ class StepSpeller:
                 yield f"{taken} {block('else', self._steps(step.otherwise))}"
             case Loop():
                 yield from self._loop(step)
+            case Copy() | Collective() | Wait():
+                yield self._transfer(step)
 
     def _define(self, step: Read | Let, value: str) -> Iterator[str]:
         size = self._dim(step.size.expression)
@@ -79,7 +88,7 @@ class StepSpeller:
             yield self._refuse_if(f"{size} < {step.size.low} || {size} > {step.size.high}", step.complaint)
         yield _REFRESH
 
-    def _loop(self, loop: Loop[Kernel]) -> Iterator[str]:
+    def _loop(self, loop: Loop[Action]) -> Iterator[str]:
         def carry(values: Iterable[ix.Dim]) -> list[str]:
             sizes = braced(f"&{self._dim(carried.size.expression)}" for carried in loop.carried)
             return [f"set_all({sizes}, {braced(map(self._dim, values))});", _REFRESH]

@@ -21,10 +21,11 @@ class MatMul(Op):
     """`[..., m, k]` times `[..., k, n]`.
 
     A `byte_block` is a file's leave to round the left operand to bytes, with a scale for each so many along k. Packing
-    the weights takes it up, or drops it.
+    the weights takes it up, or drops it. One that is `deep` sums over a whole batch, until a pass splits that depth.
     """
 
     byte_block: int = 0
+    deep: bool = False
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         left, right = inputs

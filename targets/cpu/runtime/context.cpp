@@ -15,7 +15,7 @@ Context::Context(std::shared_ptr<Model> model)
       addresses_(port_count()),
       arguments_(description.most_buffers),
       unwanted_(description.info.output_count) {
-  if (description.random_state >= 0) seed(fresh_seed());
+  seed(model_->peers().next_seed());
 }
 
 void Context::seed(uint64_t seed) {
@@ -32,7 +32,7 @@ void Context::bind(Inputs inputs, Outputs outputs) {
       unwanted_[output].resize(ports_.most_bytes(port));
       pointer = unwanted_[output].data();
     }
-    addresses_[port] = ports_.checked(port, pointer, model_->weights(), port_info(port).element_bytes);
+    addresses_[port] = ports_.checked(port, pointer, model_->weights().data(), port_info(port).element_bytes);
   }
 }
 
@@ -48,7 +48,7 @@ void* Context::address_of(Place place) const {
     case Home::Input: return addresses_[place.position];
     case Home::Output: return addresses_[description.info.input_count + place.position];
     case Home::Arena: return arena_.get() + place.position;
-    default: return const_cast<char*>(model_->weights()) + place.position;
+    default: return const_cast<char*>(model_->weights().data()) + place.position;
   }
 }
 
@@ -60,6 +60,16 @@ void Context::launch(KernelFunction& kernel, std::initializer_list<Place> buffer
   kernel(team_, arguments_.data(), sizes.begin());
   if (times_) times_[position_] += (nanoseconds() - start) / 1e3;
   ++position_;
+}
+
+// Weights that do not fit stay in their file, whose pages are given back as soon as they have been read.
+void Context::copy(int, Place to, Place from, int64_t bytes) {
+  std::memcpy(address_of(to), address_of(from), bytes);
+  model_->weights().release_pages(from.position, bytes);
+}
+
+void Context::exchange(int ticket, Parcels parcels) {
+  model_->peers().start(ticket, messages_of(parcels, [&](Place place) { return address_of(place); }));
 }
 
 void Context::copy(Lines to, Lines from, size_t bytes, size_t count) {

@@ -7,7 +7,7 @@
 
 namespace mlcc {
 
-class Context final : private Launcher, private Mover {
+class Context final : private Launcher, private Mover, private Transfers {
  public:
   explicit Context(std::shared_ptr<Model> model);
 
@@ -31,6 +31,11 @@ class Context final : private Launcher, private Mover {
   void launch(KernelFunction& kernel, std::initializer_list<Place> buffers, Numbers sizes) override;
   void go_to(int position) override { position_ = position; }
   int64_t read(Place place) override { return *static_cast<int64_t*>(address_of(place)); }
+  Transfers& aside() override { return *this; }
+
+  void copy(int ticket, Place to, Place from, int64_t bytes) override;
+  void exchange(int ticket, Parcels parcels) override;
+  void wait(int ticket) override { model_->peers().wait(ticket); }
 
   void copy(Lines to, Lines from, size_t bytes, size_t count) override;
   void clear(Lines lines, size_t bytes, size_t count) override;

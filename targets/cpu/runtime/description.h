@@ -13,6 +13,8 @@ class Launcher {
   virtual void go_to(int position) = 0;
   // The number that the launches so far left at a place in the arena.
   virtual int64_t read(Place place) = 0;
+  // What runs beside the launches.
+  virtual Transfers& aside() = 0;
 
  protected:
   ~Launcher() = default;

@@ -18,7 +18,9 @@ struct ModelHandle {
 constexpr size_t ARRAY_ALIGNMENT = 256;
 constexpr size_t FEWEST_SAMPLES = 3, MOST_SAMPLES = 1001;
 
-ModelHandle* create_model(WeightsSource source) { return new ModelHandle{std::make_shared<Model>(source)}; }
+ModelHandle* create_model(WeightsSource source, const mlcc_transport* transport) {
+  return new ModelHandle{std::make_shared<Model>(source, transport)};
+}
 
 mlcc_status api::model_set_threads(ModelHandle* model, int threads) noexcept {
   return guarded([&] { required(model, "model").model->set_threads(threads); });
@@ -65,7 +67,7 @@ mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int
 // Each launch's median over whole runs, so that it finds the caches as it does in use.
 mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double* times) noexcept {
   return guarded([&] {
-    if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
+    check_profile(seconds);
     required(times, "microseconds");
     const State::Hold hold(required(context, "context").state());
     std::vector<std::vector<double>> runs;

@@ -9,7 +9,7 @@ namespace mlcc {
 __attribute__((used, section(".mlcc_cpu"))) static const char MARK = 1;
 
 // The runtime is compiled for the baseline, so nothing before this check can be an illegal instruction.
-Model::Model(WeightsSource source) : weights_(source) {
+Model::Model(WeightsSource source, const mlcc_transport* transport) : peers_(transport), weights_(source) {
   if (!description.is_supported())
     fail(MLCC_WRONG_DEVICE, "the model was compiled for %s, whose instructions this processor lacks: compile it with "
          "-t cpu on this machine, or for a lower level", description.info.target);

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <optional>
 
+#include "peers.h"
 #include "pool.h"
 #include "stored_weights.h"
 
@@ -10,13 +11,15 @@ namespace mlcc {
 
 class Model {
  public:
-  explicit Model(WeightsSource source);
+  Model(WeightsSource source, const mlcc_transport* transport);
 
   void set_threads(int threads);
   Pool& pool();  // From its first use on, the number of threads is fixed.
-  const char* weights() const { return weights_.data(); }
+  const StoredWeights& weights() const { return weights_; }
+  Peers& peers() { return peers_; }
 
  private:
+  Peers peers_;
   StoredWeights weights_;
   std::mutex mutex_;
   int threads_ = 0;

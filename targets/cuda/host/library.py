@@ -22,7 +22,7 @@ from mlcc.targets.toolchain.linking import Unlinked
 from mlcc.targets.weights import WeightFile, WeightWriter
 
 BACKEND_FOLDER = Path(__file__).parents[1]
-CUBLAS_FILE = "libcublasLt.so.13"
+CUBLAS_FILE, NCCL_FILE = "libcublasLt.so.13", "libnccl.so.2"
 
 
 class SlowKernelWarning(UserWarning):
@@ -43,7 +43,8 @@ def emit(name: str, executable: Executable[CudaKernel], weights_file: WeightFile
     entries = {code.digest: _manifest_entry(code, kernels[code.digest]) for code in codes}
     sources = {kernel.path: kernel.source for kernel in kernels.values()}
     emitted = gather_files(name, target.name, executable.plan, source, sources, BACKEND_FOLDER, entries)
-    return replace(emitted, libraries={name: CUBLAS_FILE for code in codes for name in code.libraries})
+    libraries = {name: CUBLAS_FILE for code in codes for name in code.libraries}
+    return replace(emitted, libraries=libraries | ({"nccl": NCCL_FILE} if executable.plan.rank else {}))
 
 
 def _manifest_entry(code: CudaKernel, kernel: LibraryKernel) -> dict[str, Any]:

@@ -77,7 +77,8 @@ class ModelSource(BaseModelSource[CudaKernel]):
         yield block("enum Kernel", (f"k_{kernel.symbol}," for kernel in kernels), ";")
         columns = "// Symbol, threads, bytes of shared memory, blocks in a cluster, offsets of the parameters.\n"
         yield columns + table("KernelInfo", "kernels", [kernel.row() for kernel in kernels])
-        yield table("WeightPiece", "weight_pieces", [braced([x.start, len(x)]) for x in self.weights.pieces()])
+        for name, writer in (("weight_pieces", self.weights), ("host_weight_pieces", self.host_weights)):
+            yield table("WeightPiece", name, [braced([piece.start, len(piece)]) for piece in writer.pieces()])
 
     def _own_fields(self) -> Mapping[str, object]:
         target = self._target
@@ -90,6 +91,9 @@ class ModelSource(BaseModelSource[CudaKernel]):
             "megakernel": self._megakernel(),
             "weight_pieces": "weight_pieces",
             "calls_cublas": str(self.calls_cublas).lower(),
+            "host_weight_pieces": "host_weight_pieces",
+            "host_weights_bytes": self.host_weights.bytes,
+            "host_arena_bytes": self._plan.host_arena.bytes,
         }
 
     def _megakernel(self) -> str:

@@ -33,6 +33,7 @@ def plan_prefetches(kernels: Sequence[Kernel], target: Target) -> dict[int, Pref
         for slot in () if isinstance(problem, Gemm) and problem.is_grouped else problem.weight_slots[:1]:
             # A kernel starts while the one before it runs. What these move must not push the weights out again.
             meanwhile = sum(traffic(kernel.problem) for kernel in kernels[max(early - 1, 0) : later])
-            if _FEWEST_BYTES <= kernels[later].buffers[slot].most_bytes <= usable_bytes - meanwhile:
+            buffer = kernels[later].buffers[slot]
+            if buffer in weights and _FEWEST_BYTES <= buffer.most_bytes <= usable_bytes - meanwhile:
                 prefetches[early] = Prefetch(later, slot)
     return prefetches

@@ -21,13 +21,16 @@ bool is_capturing(cudaStream_t stream) {
 Context::Context(std::shared_ptr<const Model> model)
     : model_(std::move(model)),
       arena_(allocate(description.info.arena_bytes, "the intermediate tensors")),
+      host_arena_(allocate_pinned(description.host_arena_bytes, "the tensors that are swapped out")),
       stream_(create_stream()),
       capture_stream_(create_stream()),
       event_(create_event(cudaEventDisableTiming)),
-      addresses_{std::vector<void*>(port_count()), static_cast<char*>(arena_.get())},
+      addresses_{std::vector<void*>(port_count()), static_cast<char*>(arena_.get()),
+                 static_cast<char*>(host_arena_.get())},
       staging_(port_count()) {
-  if (description.random_state >= 0) seed(fresh_seed());
   if (description.state.info.tensor_count) mover_.clear({addresses_.arena, 0}, description.info.arena_bytes, 1), wait();
+  seed(model_->peers().next_seed());
+  if (description.transfer_count) side_streams_.emplace(*model_, addresses_);
   if (description.megakernel) addresses_.queues = &queues_.emplace(*model_, addresses_.arena, stream());
 }
 
@@ -122,26 +125,31 @@ void Context::launch_changing(std::vector<Launch> launches, cudaStream_t stream)
 }
 
 void Context::take_steps(const IssueStretch& issue, cudaStream_t stream) {
+  SideStreams* aside = side_streams_ ? &*side_streams_ : nullptr;
+  if (aside) aside->follow(stream);
   auto read = [&](Place place) {
+    if (aside) aside->await_ranks();
     int64_t value;
     const char* source = addresses_.arena + place.position;
     check(cudaMemcpyAsync(&value, source, sizeof value, cudaMemcpyDeviceToHost, stream), "reading a size");
     check(cudaStreamSynchronize(stream), "running the model");
     return value;
   };
-  state_.take_steps([&](int64_t* sizes) { mlcc::take_steps(model_->device(), sizes, issue, read); });
+  state_.take_steps([&](int64_t* sizes) { mlcc::take_steps(model_->device(), sizes, issue, read, aside); });
+  if (aside) aside->await_ranks();
 }
 
 void Context::enqueue(cudaStream_t stream) {
   check_waits();
   const bool captured = is_capturing(stream);
   if (captured && description.waits)
-    fail(MLCC_INVALID_ARGUMENT, "this model waits for sizes or conditions from the GPU, so a run cannot be captured");
+    fail(MLCC_INVALID_ARGUMENT, "this model waits for the GPU or for other ranks, so a run cannot be captured");
   if (captured && description.state.info.size_count)
     fail(MLCC_INVALID_ARGUMENT, "each run changes the length of this model's state, so a run cannot be captured");
 
-  // A graph would save nothing on a megakernel's one launch.
-  if (queues_ || captured) return take_steps([&](auto launches) { launch_directly(launches, stream); }, stream);
+  // A graph would save nothing on a megakernel's one launch, and little on the few between two transfers.
+  if (queues_ || side_streams_ || captured)
+    return take_steps([&](auto launches) { launch_directly(launches, stream); }, stream);
 
   if (description.state.info.tensor_count)
     return take_steps([&](auto launches) { launch_changing(std::move(launches), stream); }, stream);

@@ -6,7 +6,7 @@
 #include "interface.h"
 #include "mover.h"
 #include "sampling.h"
-#include "sequence.h"
+#include "side_streams.h"
 #include "state.h"
 
 namespace mlcc {
@@ -62,11 +62,13 @@ class Context {
 
   std::shared_ptr<const Model> model_;
   DeviceMemory arena_;
+  PinnedMemory host_arena_;
   Stream stream_, capture_stream_;
   Event event_;
   std::optional<Queues> queues_;
   Ports ports_;
   Addresses addresses_;
+  std::optional<SideStreams> side_streams_;
   StreamMover mover_{stream()};
   State state_{ports_, addresses_.arena, mover_};
   Sampler sampler_{ports_, addresses_.arena, mover_};

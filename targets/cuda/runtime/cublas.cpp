@@ -1,17 +1,15 @@
 #include "cublas.h"
 
-#include <dlfcn.h>
-
 #include <cstring>
 
-#include "failure.h"
+#include "vendor_library.h"
 
 namespace mlcc {
 namespace {
 
 // ---- The little of cublasLt.h that is used. Its handles are pointers, and its enumerations ints. ----
 
-constexpr char LIBRARY[] = "libcublasLt.so.13";
+constexpr VendorLibrary LIBRARY = {"libcublasLt.so.13", "cuBLAS 13", MLCC_CUDA_ERROR};
 enum { R_32F = 0, R_16F = 2, R_16BF = 14 };
 enum { COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77 };
 enum { OP_N = 0, OP_T = 1 };
@@ -32,25 +30,7 @@ using Destroy = int (*)(void*);
 using SetAttribute = int (*)(void*, int, const void*, size_t);
 using Descriptor = std::unique_ptr<void, Destroy>;
 
-void* symbol(const char* name) {
-  static void* const library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);  // It stays, since it has exit handlers.
-  if (!library)
-    fail(MLCC_FILE_ERROR, "the model calls %s, which could not be loaded: install cuBLAS 13, and put its folder in "
-         "LD_LIBRARY_PATH", LIBRARY);
-  if (void* address = dlsym(library, name)) return address;
-  fail(MLCC_FILE_ERROR, "%s lacks %s", LIBRARY, name);
-}
-
-template <class Function> struct Imported {
-  Imported(const char* name) : name(name), function(reinterpret_cast<Function>(symbol(name))) {}
-
-  template <class... Arguments> void operator()(Arguments... arguments) const {
-    if (const int status = function(arguments...)) fail(MLCC_CUDA_ERROR, "%s failed with status %d", name, status);
-  }
-
-  const char* name;
-  Function function;
-};
+template <class Function> using Imported = VendorFunction<LIBRARY, Function>;
 
 // One kind of descriptor.
 template <class Create> struct Kind {

@@ -46,6 +46,8 @@ class Launcher {
   virtual void go_to(int position) = 0;
   // Waits for the launches so far, and gives the number that they left at a place in the arena.
   virtual int64_t read(Place place) = 0;
+  // Issues the launches so far, and gives what runs beside the next ones.
+  virtual Transfers& aside() = 0;
   // Has the next launch pull these weights into L2.
   virtual void prefetch(Place weights, int bytes) = 0;
   // The next launch is this LibraryProduct.
@@ -91,6 +93,8 @@ struct Description : ModelTables {
   const MegakernelInfo* megakernel;  // null for a model of many launches
   const WeightPiece* weight_pieces;  // one after another, they are the weights on the GPU
   bool calls_cublas;
+  const WeightPiece* host_weight_pieces;  // likewise, those that stay in the host's pinned memory
+  size_t host_weights_bytes, host_arena_bytes;
 };
 
 extern const Description description;

@@ -21,6 +21,12 @@ DeviceMemory allocate(size_t bytes, const char* purpose) {
   return DeviceMemory(pointer);
 }
 
+PinnedMemory allocate_pinned(size_t bytes, const char* purpose) {
+  void* pointer = nullptr;
+  if (bytes) check(cudaHostAlloc(&pointer, bytes, cudaHostAllocMapped), "pinning the host's memory for", purpose);
+  return PinnedMemory(pointer);
+}
+
 Stream create_stream() {
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");

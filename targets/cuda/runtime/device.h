@@ -12,6 +12,7 @@ namespace mlcc {
 void check(cudaError_t error, const char* doing, const char* subject = nullptr);
 
 using DeviceMemory = Owner<void*, cudaFree>;
+using PinnedMemory = Owner<void*, cudaFreeHost>;
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
 using Event = Owner<cudaEvent_t, cudaEventDestroy>;
 using KernelLibrary = Owner<cudaLibrary_t, cudaLibraryUnload>;
@@ -19,6 +20,7 @@ using Graph = Owner<cudaGraph_t, cudaGraphDestroy>;
 using ExecutableGraph = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 DeviceMemory allocate(size_t bytes, const char* purpose);
+PinnedMemory allocate_pinned(size_t bytes, const char* purpose);  // Kernels can read it too. Null for 0 bytes.
 Stream create_stream();  // It does not synchronise with the default stream.
 Event create_event(unsigned flags);
 

@@ -24,7 +24,10 @@ template <class Action> mlcc_status entered(Context* context, Action action) noe
 
 }  // namespace
 
-ModelHandle* create_model(WeightsSource source) { return new ModelHandle{std::make_shared<const Model>(source)}; }
+ModelHandle* create_model(WeightsSource source, const mlcc_transport* transport) {
+  if (transport && transport->device >= 0) check(cudaSetDevice(transport->device), "choosing this rank's GPU");
+  return new ModelHandle{std::make_shared<const Model>(source, transport)};
+}
 
 mlcc_status api::model_set_threads(ModelHandle*, int) noexcept { return MLCC_OK; }
 
@@ -75,7 +78,7 @@ mlcc_status api::benchmark(Context* context, Inputs inputs, Outputs outputs, int
 
 mlcc_status api::profile(Context* context, Inputs inputs, double seconds, double* times) noexcept {
   return entered(context, [&] {
-    if (!(seconds > 0)) fail(MLCC_INVALID_ARGUMENT, "seconds must be above 0");
+    check_profile(seconds);
     const State::Hold hold(context->state());
     time_launches(*context, inputs, seconds, &required(times, "microseconds"));
   });

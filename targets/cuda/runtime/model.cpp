@@ -12,29 +12,32 @@ namespace {
 
 constexpr size_t CHUNK_BYTES = 32 << 20;
 
-void upload(char* destination, const char* source, size_t bytes, cudaStream_t stream) {
-  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyHostToDevice, stream), "copying the weights to the GPU");
-  check(cudaStreamSynchronize(stream), "copying the weights to the GPU");
+void load_weights(char* next, size_t total, const WeightPiece* piece, const StoredWeights& stored) {
+  const Stream stream = create_stream();
+  for (char* end = next + total; next < end; next += piece++->bytes)
+    for (size_t done = 0; done < piece->bytes; done += CHUNK_BYTES) {
+      const size_t bytes = std::min(CHUNK_BYTES, piece->bytes - done);
+      const char* source = stored.data() + piece->offset + done;
+      check(cudaMemcpyAsync(next + done, source, bytes, cudaMemcpyDefault, stream.get()), "copying the weights");
+      check(cudaStreamSynchronize(stream.get()), "copying the weights");
+      stored.release_pages(piece->offset + done, bytes);
+    }
 }
 
 }  // namespace
 
-Model::Model(WeightsSource source) : weights_(allocate(description.info.weights_bytes, "the weights")) {
+Model::Model(WeightsSource source, const mlcc_transport* transport)
+    : peers_(transport),
+      weights_(allocate(description.info.weights_bytes, "the weights")),
+      host_weights_(allocate_pinned(description.host_weights_bytes, "the weights")) {
+#ifndef MLCC_EMULATED_CUDA  // The emulator's memory is the host's, which the caller's transport reaches.
+  if (description.rank.ranks > 1) nccl_ = std::make_unique<Nccl>(peers_);
+#endif
   if (description.calls_cublas) cublas_ = open_cublas();
-  upload_weights(source);
-  for (int index = 0; index < description.kernel_count; ++index) load_kernel(index);
-}
-
-void Model::upload_weights(WeightsSource source) {
-  const Stream stream = create_stream();
   const StoredWeights stored(source);
-  char *next = weights(), *end = next + description.info.weights_bytes;
-  for (const WeightPiece* piece = description.weight_pieces; next < end; next += piece++->bytes)
-    for (size_t done = 0; done < piece->bytes; done += CHUNK_BYTES) {
-      const size_t bytes = std::min(CHUNK_BYTES, piece->bytes - done);
-      upload(next + done, stored.data() + piece->offset + done, bytes, stream.get());
-      stored.release_pages(piece->offset + done, bytes);
-    }
+  load_weights(weights(), description.info.weights_bytes, description.weight_pieces, stored);
+  load_weights(host_weights(), description.host_weights_bytes, description.host_weight_pieces, stored);
+  for (int index = 0; index < description.kernel_count; ++index) load_kernel(index);
 }
 
 void Model::load_kernel(int index) {

@@ -11,8 +11,8 @@ constexpr size_t LONG_STRETCH = 512;  // Launches. The GPU should not idle while
 
 class Recorder final : public Launcher {
  public:
-  Recorder(const Device& device, IssueStretch issue, ReadSize read)
-      : device_(device), issue_(std::move(issue)), read_(std::move(read)) {}
+  Recorder(const Device& device, IssueStretch issue, ReadSize read, Transfers* transfers)
+      : device_(device), issue_(std::move(issue)), read_(std::move(read)), transfers_(transfers) {}
 
   void go_to(int position) override {
     if (issue_ && position < seen_ && launches.size() >= LONG_STRETCH) end_stretch();
@@ -22,6 +22,12 @@ class Recorder final : public Launcher {
   int64_t read(Place place) override {
     end_stretch();
     return read_(place);
+  }
+
+  // A stretch's first launch does not start early, so it reads no weights that are still on their way.
+  Transfers& aside() override {
+    end_stretch();
+    return *transfers_;
   }
 
   void end_stretch() {
@@ -57,6 +63,7 @@ class Recorder final : public Launcher {
   const Device& device_;
   IssueStretch issue_;
   ReadSize read_;
+  Transfers* transfers_;
   int seen_ = 0;
   Prefetch prefetch_;
   std::vector<int64_t> product_;
@@ -82,14 +89,15 @@ cudaGraphNode_t last_captured_node(cudaStream_t stream) {
 }  // namespace
 
 std::vector<Launch> record_launches(const Device& device, std::vector<int64_t> sizes) {
-  Recorder recorder(device, nullptr, nullptr);
+  Recorder recorder(device, nullptr, nullptr, nullptr);
   recorder.launches.reserve(description.info.launch_count);
   description.launch_all(recorder, sizes.data());
   return std::move(recorder.launches);
 }
 
-void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read) {
-  Recorder recorder(device, issue, read);
+void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read,
+                Transfers* transfers) {
+  Recorder recorder(device, issue, read, transfers);
   description.launch_all(recorder, sizes);
   recorder.end_stretch();
 }
@@ -111,12 +119,19 @@ std::vector<int64_t> outline(const std::vector<Launch>& launches) {
   return numbers;
 }
 
+char* address_of(const Model& model, Place place, const Addresses& addresses) {
+  switch (place.home) {
+    case Home::Arena: return addresses.arena + place.position;
+    case Home::Weights: return model.weights() + place.position;
+    case Home::HostArena: return addresses.host_arena + place.position;
+    case Home::HostWeights: return model.host_weights() + place.position;
+    case Home::Queues: return static_cast<char*>(addresses.queues->address(QueueMemory(place.position)));
+    default: return static_cast<char*>(addresses.ports[port_of(place)]);
+  }
+}
+
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses) {
-  auto address = [&](Place place) {
-    if (const int port = port_of(place); port >= 0) return static_cast<char*>(addresses.ports[port]);
-    if (place.home == Home::Queues) return static_cast<char*>(addresses.queues->address(QueueMemory(place.position)));
-    return (place.home == Home::Arena ? addresses.arena : model.weights()) + place.position;
-  };
+  auto address = [&](Place place) { return address_of(model, place, addresses); };
   KernelCall call{&model.kernel(launch.kernel), addresses.queues ? addresses.queues->blocks() : launch.blocks};
   for (const MapLayout& layout : launch.maps)
     model.device().encode(layout, address(layout.place), &call.maps.emplace_back());

@@ -11,6 +11,7 @@ namespace mlcc {
 struct Addresses {
   std::vector<void*> ports;
   char* arena;
+  char* host_arena = nullptr;
   const Queues* queues = nullptr;  // of a megakernel
 };
 
@@ -37,16 +38,18 @@ struct Launch {
 // It is for a model that never waits.
 std::vector<Launch> record_launches(const Device& device, std::vector<int64_t> sizes);
 
-// The same for any model, a stretch at a time. One ends at each read, and wherever a loop has made it long.
+// The same for any model, a stretch at a time. One ends at each read or transfer, and where a loop has made it long.
 using IssueStretch = std::function<void(std::vector<Launch>)>;
 using ReadSize = std::function<int64_t(Place)>;
-void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read);
+void take_steps(const Device& device, int64_t* sizes, const IssueStretch& issue, const ReadSize& read,
+                Transfers* transfers);
 
 // Equal for two stretches just if one graph can serve both.
 std::vector<int64_t> fingerprint(const std::vector<Launch>& launches);
 // Equal for two stretches if one graph can serve both, once the launches that differ are patched.
 std::vector<int64_t> outline(const std::vector<Launch>& launches);
 
+char* address_of(const Model& model, Place place, const Addresses& addresses);
 KernelCall resolve(const Model& model, const Launch& launch, const Addresses& addresses);
 
 // The first `count` launches as a CUDA graph. The model, the launches and the idle stream must outlive it.

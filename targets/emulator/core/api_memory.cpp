@@ -29,6 +29,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
 cudaError_t cudaFree(void* pointer) {
   const Call call;
   if (!pointer) return device().fault;
+  device().late_copies.finish_all();
   if (!device().memory.release(pointer))
     return device().refuse(cudaErrorInvalidValue, formatted("cudaFree of %p, which is not an allocation", pointer));
   if (device().memory.empty()) device().workers.clear();  // A library that is done with keeps no stacks.
@@ -43,11 +44,16 @@ cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
 
 // Kernels may touch mapped memory, so here it is the device's, which the host can read too.
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
-  return flags & cudaHostAllocMapped ? cudaMalloc(pointer, bytes) : cudaMallocHost(pointer, bytes);
+  const Call call;
+  if (!(flags & cudaHostAllocMapped)) return cudaMallocHost(pointer, bytes);
+  const cudaError_t error = cudaMalloc(pointer, bytes);
+  if (*pointer) device().memory.find(*pointer, bytes)->is_pinned = true;
+  return error;
 }
 
 cudaError_t cudaFreeHost(void* pointer) {
   const Call call;
+  device().late_copies.finish_all();
   if (!device().memory.release(pointer)) std::free(pointer);
   return cudaSuccess;
 }

@@ -21,6 +21,7 @@ struct CUgraphExec_st {
 struct CUstream_st {};
 struct CUevent_st {
   uint64_t capture_id = 0;  // of the graph in which it was last recorded
+  Progress progress;
 };
 
 namespace {
@@ -78,6 +79,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   const Call call;
   for (const auto& [other, capture] : captures)
     if (capture.graph->id == event->capture_id) return captures.emplace(stream, capture), cudaSuccess;
+  device().late_copies.wait(stream, event->progress);
   return cudaSuccess;
 }
 
@@ -89,6 +91,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Call call;
   const Capture* capture = capture_of(stream);
   event->capture_id = capture ? capture->graph->id : 0;
+  event->progress = device().late_copies.progress(stream);
   return device().fault;
 }
 

@@ -34,7 +34,13 @@ const char* Device::description(cudaError_t error) const {
 }
 
 cudaError_t Device::enqueue(Operation operation, cudaStream_t stream) {
-  return capture(operation, stream) ? fault : run(operation, stream);
+  if (capture(operation, stream)) return fault;
+  if (const auto* copy = std::get_if<CopyOperation>(&operation); copy && late_copies.takes(*copy)) {
+    if (late_copies.begin(*copy, stream)) return fault;
+    return fault = refuse(cudaErrorLaunchFailure, "a copy does not wait for the launches that used its memory");
+  }
+  late_copies.wait(stream, late_copies.progress(stream));
+  return run(operation, stream);
 }
 
 cudaError_t Device::run(const Operation& operation, cudaStream_t stream) {
@@ -146,6 +152,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int num
 
 cudaError_t cudaDeviceSynchronize() {
   const Call call;
+  device().late_copies.finish_all();
   device().memory.forget_launches();
   return device().fault;
 }

@@ -1,4 +1,4 @@
-// The emulated GPU, of which each library has its own. Work runs to its end when it is enqueued.
+// The emulated GPU, of which each library has its own. Work runs to its end when it is enqueued, but for late copies.
 #pragma once
 #include <cuda_runtime_api.h>
 
@@ -9,7 +9,7 @@
 #include <variant>
 
 #include "grid.h"
-#include "memory.h"
+#include "late_copies.h"
 
 namespace emulator {
 
@@ -17,12 +17,6 @@ struct KernelOperation {
   const Kernel* kernel;
   LaunchShape shape;
   std::vector<ptx::TensorMap> parameters;  // as raw storage that is aligned enough for any of them
-};
-struct CopyOperation {
-  void* destination;
-  const void* source;
-  size_t bytes;
-  bool within_device;
 };
 struct FillOperation {
   void* destination;
@@ -51,6 +45,7 @@ class Device {
   std::recursive_mutex mutex;
   std::map<std::string, Kernel*> kernels;
   Memory memory;
+  LateCopies late_copies{memory};
   Workers workers;
   Random random;
   Counters counters{};

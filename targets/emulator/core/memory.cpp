@@ -73,7 +73,9 @@ const Allocation* Memory::nearest(const void* pointer) const {
 
 void Memory::retire_launch(bool keep_earlier) {
   remembers_launches_ = true;
+  ++launches_;
   for (auto& [start, allocation] : allocations_) {
+    if (!allocation.current.read.empty() || !allocation.current.written.empty()) allocation.last_launch = launches_;
     if (keep_earlier) {
       allocation.earlier.read.insert(allocation.current.read);
       allocation.earlier.written.insert(allocation.current.written);

@@ -17,6 +17,7 @@ class ByteSet {
   void insert(size_t offset, size_t bytes);
   void insert(const ByteSet& other);
   bool overlaps(size_t offset, size_t bytes) const;
+  bool empty() const { return words_.empty(); }
   void clear() { words_.clear(); }
 
  private:
@@ -32,6 +33,8 @@ struct Allocation {
   size_t bytes;
   Footprint current;  // of the launch that is being run
   Footprint earlier;  // of the launches that, on hardware, might still be running beside it
+  uint64_t last_launch = 0;  // the number of the last that used it
+  bool is_pinned = false;    // It is the host's, but kernels can reach it.
 
   bool contains(const void* pointer, size_t count) const {
     const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - start;
@@ -53,10 +56,12 @@ class Memory {
   void retire_launch(bool keep_earlier);
   // Everything launched so far has finished.
   void forget_launches();
+  uint64_t launches() const { return launches_; }
 
  private:
   std::map<uintptr_t, Allocation> allocations_;
   Allocation* last_found_ = nullptr;
+  uint64_t launches_ = 0;
   bool remembers_launches_ = false;
 };
 

@@ -1,4 +1,4 @@
-// The C interface of a library of several targets. Each member is a whole runtime, and a handle says whose it is.
+// The C interface of a library of several targets or ranks. Each is a whole runtime, and a handle says whose it is.
 #include "fleet.h"
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include <string>
 
 #include "target_names.h"
+#include "transport.h"
 
 namespace mlcc {
 
@@ -35,9 +36,12 @@ void check(const Functions& member, mlcc_status status) {
   if (status) fail(status, "%s", member.last_error());
 }
 
+int ranks() { return fleet.members[0]->rank_info(nullptr)->ranks; }
+
 template <class Create> mlcc_status create_first(const char* wanted, ModelHandle** model, Create create) {
   return guarded([&] {
     required(model, "model") = nullptr;
+    check_transport(nullptr, ranks());
     wanted = wanted && *wanted ? wanted : std::getenv("MLCC_TARGET");
     mlcc_status status = MLCC_OK;
     std::string reasons;
@@ -110,6 +114,24 @@ mlcc_status api::model_create_from(const char* folder, ModelHandle** model) noex
 mlcc_status api::model_create_for(const char* target, const char* weights, ModelHandle** model) noexcept {
   return create_first(target, model,
                       [&](auto& member, auto own) { return member.model_create_for(nullptr, weights, own); });
+}
+
+mlcc_status api::model_create_rank(const mlcc_transport* transport, const char* folder, ModelHandle** model) noexcept {
+  if (ranks() == 1) {
+    const mlcc_status status = guarded([&] { check_transport(transport, 1); });
+    return status ? status : model_create_from(folder, model);
+  }
+  return guarded([&] {
+    required(model, "model") = nullptr;
+    check_transport(transport, ranks());
+    std::unique_ptr<ModelHandle> handle(new ModelHandle{*fleet.members[transport->rank]});
+    check(handle->member, handle->member.model_create_rank(transport, folder, &handle->own));
+    *model = handle.release();
+  });
+}
+
+const mlcc_rank_info* api::rank_info(ModelHandle* model) noexcept {
+  return (model ? model->member : *fleet.members[0]).rank_info(nullptr);
 }
 
 mlcc_status api::model_set_threads(ModelHandle* model, int threads) noexcept {

@@ -52,6 +52,9 @@
   F(mlcc_status, model_create_from, (const char* folder, ModelHandle** model), (folder, model))                       \
   F(mlcc_status, model_create_for, (const char* target, const char* weights, ModelHandle** model),                    \
     (target, weights, model))                                                                                         \
+  F(mlcc_status, model_create_rank, (const mlcc_transport* transport, const char* folder, ModelHandle** model),       \
+    (transport, folder, model))                                                                                       \
+  F(const mlcc_rank_info*, rank_info, (ModelHandle* model), (model))                                                  \
   F(const mlcc_model_info*, model_info, (ModelHandle* model), (model))                                                \
   F(mlcc_status, model_set_threads, (ModelHandle* model, int threads), (model, threads))                              \
   F(void, model_destroy, (ModelHandle* model), (model))                                                               \
@@ -77,9 +80,12 @@ namespace api {
 MLCC_EACH_FUNCTION(MLCC_DECLARE)
 }  // namespace api
 
-ModelHandle* create_model(WeightsSource source);  // Each device's runtime has its own.
+// Each device's runtime has its own.
+ModelHandle* create_model(WeightsSource source, const mlcc_transport* transport);
 
-// How a library of several targets reaches one of them.
+void check_profile(double seconds);
+
+// How a library of several targets or ranks reaches one of them.
 struct Functions {
 #define MLCC_POINTER(Result, name, parameters, arguments) Result(*name) parameters;
   MLCC_EACH_FUNCTION(MLCC_POINTER)

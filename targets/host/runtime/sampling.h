@@ -4,7 +4,6 @@
 
 #include "boxes.h"
 #include "ports.h"
-#include "seeds.h"
 
 namespace mlcc {
 
@@ -36,7 +35,7 @@ class Sampler {
   Ports& ports_;
   char* arena_;
   Mover& mover_;
-  std::mt19937_64 random_{description.state.sampler ? fresh_seed() : 0};
+  std::mt19937_64 random_;
   std::vector<float> settings_;
   int64_t rows_ = 0;
 };

@@ -21,7 +21,7 @@ extern "C" const char mlcc_weights_file[];  // Its name, or empty.
 namespace mlcc {
 namespace {
 
-constexpr size_t DIGEST_BYTES = 64, CODE_DIGEST_BYTES = 32;
+constexpr size_t CODE_DIGEST_BYTES = 32;
 
 std::string library_folder() {
   Dl_info library;
@@ -35,9 +35,8 @@ const char* map_file(const std::string& path, size_t matching) {
   if (!file) fail(MLCC_FILE_ERROR, "cannot open the weights file %s: %s", path.c_str(), std::strerror(errno));
 
   char digest[DIGEST_BYTES];
-  const char* own_digest = mlcc_weights + (*mlcc_weights_file ? 0 : mlcc_weights_bytes);
   const bool is_whole = pread(fileno(file.get()), digest, DIGEST_BYTES, mlcc_weights_bytes) == ssize_t(DIGEST_BYTES);
-  if (!is_whole || std::memcmp(digest, own_digest, matching))
+  if (!is_whole || std::memcmp(digest, own_digest(), matching))
     fail(MLCC_FILE_ERROR, "the weights file %s is cut short, or belongs to another build of the model", path.c_str());
 
   const void* mapped = mmap(nullptr, mlcc_weights_bytes, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
@@ -47,6 +46,8 @@ const char* map_file(const std::string& path, size_t matching) {
 }
 
 }  // namespace
+
+const char* own_digest() { return mlcc_weights + (*mlcc_weights_file ? 0 : mlcc_weights_bytes); }
 
 StoredWeights::StoredWeights(WeightsSource source) : data_(mlcc_weights) {
   if (source.file)

@@ -4,6 +4,11 @@
 
 namespace mlcc {
 
+constexpr size_t DIGEST_BYTES = 64;
+
+// That of the library's code, and of the weights that it was built with.
+const char* own_digest();
+
 // Where to find them. With neither, they are the library's own.
 struct WeightsSource {
   const char* folder;  // holds the library's own file, if it has one

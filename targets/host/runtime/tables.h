@@ -61,7 +61,7 @@ class Objections {
 
 // ---- Places in memory, which become addresses only when a kernel is launched. ----
 
-enum class Home { Input, Output, Arena, Weights, Queues };
+enum class Home { Input, Output, Arena, Weights, Queues, HostWeights, HostArena };
 
 struct Place {
   Home home;
@@ -72,6 +72,30 @@ inline Place input(int index) { return {Home::Input, index}; }
 inline Place output(int index) { return {Home::Output, index}; }
 inline Place arena(int64_t offset) { return {Home::Arena, offset}; }
 inline Place weights(int64_t offset) { return {Home::Weights, offset}; }
+inline Place host_weights(int64_t offset) { return {Home::HostWeights, offset}; }
+inline Place host_arena(int64_t offset) { return {Home::HostArena, offset}; }
+
+// ---- Transfers. Each starts when the launches before it are over, and runs beside those up to its wait. ----
+
+// An `mlcc_message` whose place is not yet an address.
+struct Parcel {
+  mlcc_verb verb;
+  int peer, type, element_bytes;
+  Place place;
+  int64_t count;
+};
+using Parcels = std::initializer_list<Parcel>;
+
+// A `ticket` is a transfer's number among the model's.
+class Transfers {
+ public:
+  virtual void copy(int ticket, Place to, Place from, int64_t bytes) = 0;
+  virtual void exchange(int ticket, Parcels parcels) = 0;
+  virtual void wait(int ticket) = 0;
+
+ protected:
+  ~Transfers() = default;
+};
 
 // ---- State. A size is known by its index: first the dimensions, then the state's own, then the sampler's mode. ----
 
@@ -123,9 +147,12 @@ struct ModelTables {
   // The same before a run, when an extent that depends on data is at its bound.
   void (*all_bounds)(const int64_t* size, int64_t* extents);
   void (*launch_all)(Launcher& to, int64_t* size);
-  bool waits, loops;     // whether launch_all reads from the device, and whether it has a loop
+  bool waits, loops;     // whether a run waits for the device or for other ranks, and whether it has a loop
   int64_t random_state;  // the offset of the key and the count of runs in the arena, or -1
   StateTables state;
+  int transfer_count;
+  mlcc_rank_info rank;
+  int colours[MLCC_GROUPS];  // the first rank of each of this one's groups
 };
 
 }  // namespace mlcc

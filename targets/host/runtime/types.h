@@ -14,7 +14,8 @@ typedef enum mlcc_status {
   MLCC_WRONG_CONTEXT = 4,     // a CUDA context other than the one that the model was created in
   MLCC_OUT_OF_MEMORY = 5,
   MLCC_CUDA_ERROR = 6,
-  MLCC_FILE_ERROR = 7  // the weights file is missing, or belongs to another build
+  MLCC_FILE_ERROR = 7,        // the weights file is missing, or belongs to another build
+  MLCC_RANK_ERROR = 8         // another rank has failed, does not answer, or has another build
 } mlcc_status;
 
 // Numbered as in ONNX.
@@ -90,5 +91,50 @@ typedef struct mlcc_sampling {
   int top_k;          // 0 keeps all
   float top_p;        // 1 keeps all
 } mlcc_sampling;
+
+#endif
+
+// The types of a model that several devices share. They have their own guard too.
+#ifndef MLCC_RANK_TYPES_H
+#define MLCC_RANK_TYPES_H
+
+#define MLCC_GROUPS 2
+
+typedef enum mlcc_verb { MLCC_SEND, MLCC_RECEIVE, MLCC_SUM } mlcc_verb;
+
+// Sends and receives between two ranks match in their order. A sum is an all-reduce, in place.
+typedef struct mlcc_message {
+  mlcc_verb verb;
+  int peer;        // a rank, or for a sum the number of a group
+  mlcc_type type;  // A sum's is a float or an integer, of 32 or 64 bits.
+  void* data;
+  size_t count, bytes;
+} mlcc_message;
+
+// How the ranks reach each other's host memory. GPUs only meet this way, and then go on over NCCL.
+// Each function gets `user`, and returns 0 unless it has failed.
+typedef struct mlcc_transport {
+  void* user;
+  int rank, ranks;
+  int device;  // the GPU for this rank, or -1 for the current one
+  // All ranks call this for each group. It is then those that gave the same colour.
+  int (*form_group)(void* user, int group, int colour);
+  // Begins a batch of messages, and does not wait. The array lasts only for the call.
+  int (*start)(void* user, const mlcc_message* messages, int count);
+  // Sets `done` if the oldest batch is over, and then forgets that one. It does not wait either.
+  int (*test)(void* user, int* done);
+} mlcc_transport;
+
+// A rank holds a state's tensor from `first` on along `axis`, whose whole extent is `extent`. If it holds all, -1.
+typedef struct mlcc_share {
+  int axis;
+  int64_t first, extent;
+} mlcc_share;
+
+typedef struct mlcc_rank_info {
+  int rank, ranks;
+  const mlcc_state_info* state;  // with this rank's shapes
+  const mlcc_share* shares;      // for each of its tensors
+} mlcc_rank_info;
 
 #endif

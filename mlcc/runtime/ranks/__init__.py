@@ -1,0 +1,1 @@
+"""Runs a model that several devices share. Only this package needs MPI."""
