@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import reduce
 
 from mlcc.autodiff.expansions import expansion
 from mlcc.autodiff.rules import RULES, softmax_gradient, softmax_of
@@ -36,22 +34,19 @@ def _backwards(
         if node.dtype.is_float and not varies.isdisjoint(node.inputs):
             varies.add(node)
 
-    parts: defaultdict[Node, list[Node]] = defaultdict(list, {result: [seed]})
+    totals = {result: seed}
     readers: dict[Node, Node] = {}  # One for each node, on its way to the result.
     for node in reversed(nodes):
-        if node in parts and node in varies and node not in sources:
+        if node in totals and node in varies and node not in sources:
             b.origins = node.origins
             try:
-                for operand, part in _of_inputs(b, node, _total(b, parts.pop(node)), varies):
-                    parts[operand].append(b.cast(part, operand.dtype.arithmetic))
+                for operand, part in _of_inputs(b, node, totals.pop(node), varies):
+                    wide = b.cast(part, operand.dtype.arithmetic)
+                    totals[operand] = b.call("add", totals[operand], wide) if operand in totals else wide
                     readers[operand] = node
             except ModelError as error:
                 raise _no_gradient(node, error, readers) from error
-    return {source: _total(b, parts[source]) for source in sources if source in parts}
-
-
-def _total(b: Builder, parts: Sequence[Node]) -> Node:
-    return reduce(lambda first, second: b.call("add", first, second), parts)
+    return {source: totals[source] for source in sources if source in totals}
 
 
 def _of_inputs(b: Builder, node: Node, g: Node, varies: Collection[Node]) -> Iterator[tuple[Node, Node]]:

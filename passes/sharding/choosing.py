@@ -20,6 +20,7 @@ from mlcc.passes.sharding.flow import Flow
 from mlcc.passes.sharding.plan import Sharding
 from mlcc.passes.sharding.stages import Layers
 from mlcc.passes.sharding.tensors import divide_tensors
+from mlcc.passes.sharding.unmerging import unmerge_products
 from mlcc.targets.backend import Backend
 
 log = logging.getLogger("mlcc")
@@ -49,7 +50,7 @@ def _idle(plan: Sharding) -> str:
 
 class Planner:
     def __init__(self, graph: Graph, options: Options, backend: Backend) -> None:
-        flow = Flow(as_procedure(graph))
+        flow = Flow(unmerge_products(Flow(as_procedure(graph))))
         self._flow, self._options, self._costs = flow, options, Costs(flow, options, backend)
         self._room = math.inf if options.memory is None else max(options.memory * _HELD_SHARE, 1)
         self._by_batch = cache(partial(divide_batch, flow))

@@ -26,14 +26,15 @@ class Layers:
 
     def __init__(self, flow: Flow, costs: Costs) -> None:
         self._flow, self._costs = flow, costs
-        numbers: dict[str, int] = {}
+        names = dict.fromkeys(x.origins[0] for x in flow.nodes if x.origins and x not in flow.constants)
+        numbers = {name: number for number, name in enumerate(names)}
         self.of_node: dict[Node, int] = {}
         for node in flow.nodes:
             placed = [operand for operand in node.inputs if operand in self.of_node]
             if isinstance(node.op, ops.Fetch) and (node.op.local in flow.state or not flow.divisible_axes(node)):
                 continue
-            if node.origins and (placed or self._reads_weights(node)):
-                self.of_node[node] = numbers.setdefault(node.origins[0], len(numbers))
+            if node.origins and node not in flow.constants and (placed or self._reads_weights(node)):
+                self.of_node[node] = numbers[node.origins[0]]
             elif placed:
                 self.of_node[node] = self.of_node[max(placed, key=lambda x: ix.upper(x.type.elements))]
         self.count = len(numbers)

@@ -98,7 +98,8 @@ class _Edge(NamedTuple):
 
     reader: int  # Its class.
     wants: tuple[Layout, ...]
-    is_in_place: bool
+    is_in_place: bool = False
+    is_awaited: bool = True  # If not, later kernels hide the latency of its exchange.
 
 
 class _Program:
@@ -129,7 +130,7 @@ class _Program:
         costs, shards, options = self._costs, self._shards, self._options[node]
         times = [costs.node_us(node, (x, shards)) + (_TIE_US if x.result is PARTIAL else 0) for x in options]
         if node in self._flow.weights and costs.stored_bytes(node) >= _SMALL_WEIGHT * self._mean_weight:
-            times = [self._unsplit_us * largest_share(x.result, shards) for x in options]
+            times = [self._unsplit_us if strategy.result is REPLICATED else 0 for strategy in options]
         variables = self._program.add_choice([count * (time - min(times)) for time in times])
         for variable, strategy in zip(variables, options, strict=True) if self._flow.is_held(node) else ():
             self._held[variable] = count * costs.stored_bytes(node) * largest_share(strategy.result, shards)
@@ -159,22 +160,23 @@ class _Program:
             is_in_place = isinstance(assign.value.op, ops.Update)
             edges[assign.value].append(_Edge(self._classes[fetch] if fetch else -1, wants, is_in_place))
         for node in flow.procedure.results:
-            edges[node].append(_Edge(-1, (REPLICATED,), False))
+            edges[node].append(_Edge(-1, (REPLICATED,), is_awaited=not flow.users[node]))
         return edges
 
     def _add_edges(self, node: Node, edges: Sequence[_Edge], count: int) -> None:
         """Readers that want the same layout share the exchange that makes it."""
         haves = _by_layout([x.result for x in self._options[node]], self._choices[self._classes[node]])
-        exchanges: dict[tuple[Layout, Layout], int] = {}
+        exchanges: dict[tuple[Layout, Layout, bool], int] = {}
         for edge in edges:
             wants = _by_layout(edge.wants, self._choices[edge.reader]) if edge.reader >= 0 else {REPLICATED: []}
             allowed = [(have, want) for have in haves for want in wants if self._allows(node, edge, have, want)]
             for pair, variable in self._program.add_pairs(haves, wants, allowed).items():
                 if collective := collective_for(*pair):
-                    if pair not in exchanges:
+                    if (key := (*pair, edge.is_awaited)) not in exchanges:
                         time = self._costs.exchange_us(collective, self._costs.sent_bytes(node), self._shards)
-                        exchanges[pair] = self._program.add_variable(count * time)
-                    self._program.require_at_most(variable, exchanges[pair])
+                        time -= 0 if edge.is_awaited else self._costs.backend.peer_link.latency_us
+                        exchanges[key] = self._program.add_variable(count * time)
+                    self._program.require_at_most(variable, exchanges[key])
 
     def _allows(self, node: Node, edge: _Edge, have: Layout, want: Layout) -> bool:
         if have == want or edge.is_in_place:

@@ -61,4 +61,5 @@ def timetable(plan: Sharding, statements: Sequence[Node | Assign]) -> list[tuple
         for statement, turn in firsts.items()
         for number in range(count if turn.is_divided else 1)
     ]
-    return sorted(turns, key=lambda pair: pair[0])
+    # In one slot the forward task goes first, since the next stage is waiting for it.
+    return sorted(turns, key=lambda pair: pair[0]._replace(micro_batch=-pair[0].micro_batch))

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mlcc.errors import DeviceError, ToolchainError
 from mlcc.runtime import abi
 from mlcc.runtime.gpu import count_gpus
@@ -18,7 +20,7 @@ from mlcc.runtime.ranks.environment import INSTALL_HINT, seconds_of_patience, sh
 
 try:
     from mpi4py import MPI
-    from mpi4py.util import dtlib, pkl5
+    from mpi4py.util import pkl5
 except (ImportError, RuntimeError) as error:
     raise ToolchainError("a sharded model needs MPI", found=str(error), hint=INSTALL_HINT) from error
 
@@ -91,7 +93,7 @@ class Peers:
 
 @cache
 def _type(number: int) -> MPI.Datatype:
-    return dtlib.from_numpy_dtype(abi.TYPE_NAMES[number][0])
+    return MPI.Datatype.fromcode(np.dtype(abi.TYPE_NAMES[number][0]).char)
 
 
 def _status(function: Callable[..., None]) -> Callable[..., int]:
