@@ -114,6 +114,20 @@ def training() -> list[str]:
     return [paragraph(f"{source} mlcc's speed-up is in brackets."), table(["Model", "mlcc", *peers], rows)]
 
 
+def sharding() -> list[str]:
+    run, splits = _load("sharding"), ("data", "tensor", "pipeline")
+    rows = [
+        [
+            name,
+            f"{x['one_us'] / 1e3:.0f}",
+            *(f"{x['one_us'] / x[s]['us']:.2f} ({x[s]['predicted']:.2f})" for s in splits),
+        ]
+        for name, x in run["rows"].items()
+    ]
+    source = f"The measured speed-up of two ranks over one, each of one thread on {run['device']}, in float32."
+    return [paragraph(f"{source} The prediction is in brackets."), table(["Model", "One rank, ms", *splits], rows)]
+
+
 def generation() -> list[str]:
     run, new, prompts = _load("generation"), [], []
     for row in run["rows"]:

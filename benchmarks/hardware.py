@@ -6,8 +6,8 @@
 The result is one JSON file, saved after every step. `python -m benchmarks.publish` then updates the docs from it.
 
 Models are exported and compiled in the background, most valuable first, with the GPU hidden from them. All that uses
-the GPU goes one after another: the tests, each build that is ready, the fp16 peers, more builds, the tf32 peers, and
-the remaining builds.
+the GPU goes one after another: the tests, each build that is ready, the fp16 peers, more builds, the tf32 peers, the
+remaining builds, a training step beside PyTorch's, and each split over all the GPUs if there are several.
 """
 
 from __future__ import annotations
@@ -32,15 +32,16 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cases, peers
+from benchmarks import cases, peers, sharding
 from benchmarks.cases import AUTOTUNED_CASE, Case
 from benchmarks.jobs import ROOT, JobFailed, Jobs, OutOfTime
 from benchmarks.runs import DATA_FOLDER, FORMAT, Run, baselines, load_runs, troubles
 from mlcc.errors import MlccError
 from mlcc.files import write_text
 from mlcc.runtime import find_gpu
+from mlcc.runtime.gpu import count_gpus
 
-PARTS = ["tests", *cases.GROUPS]
+PARTS = ["tests", *cases.GROUPS, "training", "sharding"]
 GPU_TESTS = ["--gpu", "-n", "logical", "--maxprocesses", "32", "-m", "numerical or gpu"]  # As in `make test-gpu`.
 REHEARSAL_TESTS = "tests/test_tricky_models.py -n 1 -k 'O0 and softmax'"
 
@@ -184,6 +185,25 @@ class HardwareSession:
         if AUTOTUNED_CASE in self.rows and all(baseline.mode != "max-autotune" for baseline in known):
             self.measure_peers([AUTOTUNED_CASE], "max-autotune")
 
+    def measure_training(self) -> None:
+        for name in ("bert", "resnet50"):
+            self._measure_whole("training", name, partial(_training_ms, name, self.options.folder, self.run["target"]))
+
+    def measure_sharding(self, gpus: int) -> None:
+        for name in sharding.MODELS:
+            measure = partial(sharding.measure, name, self.options.folder, self.run["target"], gpus)
+            self._measure_whole("sharding", name, measure)
+
+    def _measure_whole(self, part: str, name: str, measure: Callable[[], object]) -> None:
+        """These export and compile for themselves, so they come last and take whatever time is left."""
+        if self.deadline - time.monotonic() < LEAST_SECONDS_FOR_PEERS:
+            return
+        try:
+            self.run.setdefault(part, {})[name] = self.gpu_jobs.call(f"{part} {name}", measure, self.deadline)
+            self.report(f"{part} {name}: {self.run[part][name]}")
+        except OutOfTime:
+            self.report(f"{part} {name}: not run, for want of time")
+
     def attempt(self, title: str, step: Callable[[], None]) -> None:
         """Whatever goes wrong in a step is recorded, and the next one still runs."""
         try:
@@ -210,6 +230,12 @@ class HardwareSession:
         return min(self.deadline, time.monotonic() + seconds)
 
 
+def _training_ms(name: str, folder: Path, target: str) -> dict[str, float]:
+    from benchmarks import training  # It imports PyTorch.
+
+    return training.measure(name, folder / "training", 20, True, target)
+
+
 def steps_of(session: HardwareSession, options: argparse.Namespace) -> dict[str, Callable[[], None]]:
     steps: dict[str, Callable[[], None]] = {"starting the builds": session.start_builds}
     if "tests" in options.only:
@@ -223,6 +249,10 @@ def steps_of(session: HardwareSession, options: argparse.Namespace) -> dict[str,
             steps[f"{precision} peers"] = partial(session.measure_peers, compared, "compile")
 
     steps["remaining builds"] = session.measure_remaining_builds
+    if "training" in options.only and not options.emulate:
+        steps["training"] = session.measure_training
+    if "sharding" in options.only and not options.emulate and (gpus := count_gpus()) > 1:
+        steps["sharding"] = partial(session.measure_sharding, gpus)
     if not options.emulate:
         steps["max-autotune peer"] = session.measure_autotuned_peer
     return steps

@@ -41,6 +41,7 @@ def generated_files(runs: Sequence[Run]) -> dict[Path, str]:
             "speed": cpu_tables.quantised_speed(),
             "GPU": tables.quantised(runs),
         },
+        "docs/sharding.md": {"CPU": cpu_tables.sharding()},
         "docs/slow-kernels.md": {"survey": cpu_tables.survey()},
         "docs/training.md": {"CPU": cpu_tables.training()},
         "docs/tuning.md": {"untuned": tables.untuned(runs)},

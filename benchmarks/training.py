@@ -1,4 +1,4 @@
-"""Times a step of AdamW beside PyTorch's, on this machine's CPU.
+"""Times a step of AdamW beside PyTorch's, on this machine's CPU or, for `make hardware`, on its GPU.
 
     python -m benchmarks.training [MODEL ...] [--compile] [--json FILE]
 
@@ -14,6 +14,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -56,14 +57,22 @@ def export(model: nn.Module, inputs: dict[str, Tensor], path: Path) -> None:
         onnx.save(proto, path)
 
 
-def pytorch_step(model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, compiled: bool) -> Callable[[], float]:
-    model = copy.deepcopy(model)
-    optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
+def pytorch_step(
+    model: nn.Module,
+    inputs: dict[str, Tensor],
+    labels: Tensor,
+    compiled: bool,
+    rate: float = _RATE,
+    device: str = "cpu",
+) -> Callable[[], float]:
+    """As with mlcc, each step takes its batch from the host and brings its loss back."""
+    model = copy.deepcopy(model).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     forward = torch.compile(model) if compiled else model
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = F.cross_entropy(forward(*inputs.values()), labels)
+        loss = F.cross_entropy(forward(*(x.to(device) for x in inputs.values())), labels.to(device))
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -71,7 +80,10 @@ def pytorch_step(model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, co
     return step
 
 
-def measure(name: str, folder: Path, steps: int, with_compile: bool) -> dict[str, float]:
+def measure(name: str, folder: Path, steps: int, with_compile: bool, target: str = "cpu") -> dict[str, float]:
+    """The milliseconds of each engine. On a GPU both multiply tf32."""
+    device = "cpu" if target == "cpu" else "cuda"
+    torch.set_float32_matmul_precision("highest" if target == "cpu" else "high")
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
     labels, path = torch.randint(1000, (_BATCH,)), folder / name / "model.onnx"
@@ -79,9 +91,10 @@ def measure(name: str, folder: Path, steps: int, with_compile: bool) -> dict[str
         export(model.train(), inputs, path)
     batch = {key: value.numpy() for key, value in {**inputs, "labels": labels}.items()}
 
-    with mlcc.Trainer(path, batch, "cpu", batch=_BATCH, rate=_RATE) as trainer:
-        engines = {"mlcc": lambda: trainer.step(batch), "eager": pytorch_step(model.train(), inputs, labels, False)}
-        engines |= {"torch.compile": pytorch_step(model, inputs, labels, True)} if with_compile else {}
+    with mlcc.Trainer(path, batch, target, batch=_BATCH, rate=_RATE) as trainer:
+        peer = partial(pytorch_step, model.train(), inputs, labels, device=device)
+        engines = {"mlcc": lambda: trainer.step(batch), "eager": peer(compiled=False)}
+        engines |= {"torch.compile": peer(compiled=True)} if with_compile else {}
         best = dict.fromkeys(engines, float("inf"))
         for number in range(steps):
             losses = {}

@@ -7,6 +7,7 @@ each stretch of elementwise work is one node.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from mlcc.ir import DType, Graph, Node, Rewriter, ops, rewrite
 from mlcc.ir import index as ix
@@ -16,6 +17,7 @@ from mlcc.passes.common import views
 from mlcc.passes.common.algebra import arguments_in, calls_in, has_step, is_cheap, simplify_scalar
 from mlcc.passes.common.constants import band_formula
 from mlcc.passes.common.formulas import OperandTable, compact, elementwise, with_least_operands
+from mlcc.passes.common.products import expands
 from mlcc.passes.common.scaling import may_move
 
 # A tile of queries and one of results must fit on the chip. Wider heads run faster as two products.
@@ -32,6 +34,14 @@ def fuse_attention(graph: Graph) -> Graph:
     return rewrite(rewrite(graph, _fuse), _grow_score)
 
 
+def fuse_forward_attention(graph: Graph) -> Graph:
+    """Likewise where a backward pass reads the weights too, if they are larger than the queries and the keys.
+
+    They are then computed again for that alone, and so need not be stored in between.
+    """
+    return rewrite(graph, partial(_fuse, may_repeat=True))
+
+
 # ---- Matching ------------------------------------------------------------------------------------------------
 
 
@@ -43,7 +53,7 @@ class _Softmax:
     zeroed_rows: Scalar | None  # A condition on the inputs of the weights that is the same along a row.
 
 
-def _fuse(rewriter: Rewriter, node: Node) -> Node | None:
+def _fuse(rewriter: Rewriter, node: Node, may_repeat: bool = False) -> Node | None:
     if not isinstance(node.op, ops.MatMul) or node.dtype.arithmetic is not DType.FLOAT32:
         return None
     graph, second = rewriter.graph, rewriter.original
@@ -55,7 +65,8 @@ def _fuse(rewriter: Rewriter, node: Node) -> Node | None:
     for dot in reversed(scores.inputs if isinstance(scores.op, ops.Elementwise) else (scores,)):
         first = _before_batch_reshape(dot)
         inner = tuple(dict.fromkeys((first, dot, scores, *softmax.nodes, second.inputs[0])))
-        if _is_private(graph, inner, second) and _is_fusable(first, dot, weights, second):
+        is_worthwhile = _is_private(graph, inner, second) or (may_repeat and expands(first))
+        if is_worthwhile and _is_fusable(first, dot, weights, second):
             result = _build(rewriter, node, softmax, dot, inner)
             return views.viewed(rewriter, views.reshaping(result.shape, node.shape), result)
     return None

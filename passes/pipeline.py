@@ -7,7 +7,7 @@ from functools import partial
 
 from mlcc.ir import Graph, ops, verify
 from mlcc.options import Options, Precision
-from mlcc.passes.attention import fuse_attention
+from mlcc.passes.attention import fuse_attention, fuse_forward_attention
 from mlcc.passes.common.sensitivity import Sensitivity, find_sensitivity
 from mlcc.passes.constant_folding import fold_constants
 from mlcc.passes.conv_bn import fold_batch_norms
@@ -101,7 +101,11 @@ def prepare(graph: Graph, options: Options, backend: Backend, passes: PassManage
         return graph
     float8 = backend.multiplies_float8 and options.precision is not Precision.FP32  # Such sums are not strict.
     graph = keep_quantised(graph, passes, float8=float8, byte_blocks=backend.multiplies_byte_blocks)
-    return canonicalise(graph, passes)
+    graph = canonicalise(graph, passes)
+    if options.gradient_of is None and not options.trains:
+        return graph
+    fused = passes.run(Pass("forward-attention", fuse_forward_attention), graph)
+    return graph if fused is graph else canonicalise(fused, passes)
 
 
 def group_kernels(graph: Graph, options: Options, backend: Backend, crosses: Crossing | None = None) -> Fusion:

@@ -107,15 +107,30 @@ def _reduce(b: Builder, node: Node, g: Node, _: int) -> Node:
 
 
 def _scan(b: Builder, node: Node, g: Node, _: int) -> Node:
-    op = node.op
+    op, (x,) = node.op, node.inputs
     assert isinstance(op, ops.Scan)
-    if op.combine != "add":
-        raise ModelError(f"a running {op.combine} has none")
 
     def flipped(x: Node) -> Node:
         return b.slice(x, op.axis, x.shape[op.axis] - 1, x.shape[op.axis], -1)
 
-    return flipped(b.add(op, flipped(g)))
+    def sums_from_here(x: Node) -> Node:
+        return flipped(b.add(ops.Scan("add", op.axis), flipped(x)))
+
+    if op.combine == "add":
+        return sums_from_here(g)
+    if op.combine != "multiply":  # Each result is that of the last element to have equalled it.
+        places = b.generate(x.shape, lambda *index: sc.index_value(index[op.axis], DType.INT32))
+        records = b.map(lambda x, most, place: sc.where(sc.call("equal", x, most), place, 0), x, node, places)
+        axes = tuple(None if axis == op.axis else axis for axis in range(x.rank))
+        winners = b.add(ops.Scan("maximum", op.axis), records)
+        return b.add(ops.Scatter(axes, "add"), b.full(x.shape, 0, g.dtype), g, winners)
+
+    # Past the first 0, only that 0 has an effect, and past the second nothing has.
+    is_zero = _equal(b, x, b.full((), 0, x.dtype))
+    factors, zeros = b.call("add", b.cast(x, g.dtype), is_zero), b.add(ops.Scan("add", op.axis), is_zero)
+    terms = b.call("multiply", g, b.add(op, factors))
+    none, one = (sums_from_here(b.call("multiply", terms, _equal(b, zeros, b.full((), n, g.dtype)))) for n in (0, 1))
+    return b.map(lambda is_zero, one, none, own: sc.where(is_zero > 0, one, none / own), is_zero, one, none, factors)
 
 
 RULES: dict[type[ops.Op], Rule] = {

@@ -76,7 +76,7 @@ class Trainer:
             {x: y.dtype for x, y in {**model.weights, **model.statistics}.items()},
         )
         self.check(example)
-        self._model = _compiled(built.graph, replace(options, state=(step.STATE_PATTERN,)), backend)
+        self._model = _compiled(built.graph, replace(options, state=(step.STATE_PATTERN,), trains=True), backend)
         self._context = self._model.context()
         self._context.state.write(built.initial)
         self.steps = 0

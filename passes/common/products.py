@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlcc.ir import Array, Builder, Node, ops
+from mlcc.ir import index as ix
 from mlcc.ir import scalar as sc
 from mlcc.ir.evaluate import Evaluator
 from mlcc.ir.replaceable import may_change
@@ -163,3 +164,9 @@ def _by_channel(node: Node, value: Scalar) -> Array | None:
             return None
         arguments[position] = array.reshape(-1)
     return None if value.leaves else Evaluator(arguments=arguments).scalar(value).astype(np.float64).reshape(-1)
+
+
+def expands(node: Node) -> bool:
+    """Whether it is a matrix product with more results than operands, as long attention's scores are."""
+    sizes = [ix.concrete(x.type.elements) for x in (node, *node.inputs)]
+    return isinstance(node.op, ops.MatMul) and sizes[0] > sum(sizes[1:])

@@ -19,6 +19,7 @@ from mlcc.ir.index import Index
 from mlcc.passes.common.sensitivity import Sensitivity
 from mlcc.passes.common.views import broadcast_index
 from mlcc.passes.fusion import prologues
+from mlcc.passes.fusion.ordering import breadth_first
 from mlcc.passes.fusion.pieces import pieces_of, updates_behind
 from mlcc.passes.fusion.storing import choose_stored, formula_cost, index_growth
 from mlcc.plan.absorption import Absorption, InMemory, Prologue
@@ -45,7 +46,7 @@ def fuse(
         node: offer for node in graph.nodes if (offer := backend.absorption(node, exact=node in sensitivity.strict))
     }
     grouping = _Grouping(graph, offers, enabled, crosses)
-    for node in _breadth_first(graph, offers):
+    for node in breadth_first(graph, offers):
         grouping.place(node)
     grouping.require_together(graph.outputs.values())
 
@@ -53,15 +54,6 @@ def fuse(
     used = {*stored.values(), *(group for group in grouping.groups if group.pieces)}
     groups = tuple(group for group in grouping.groups if group in used)
     return Fusion(graph, groups, stored, grouping.padded, sensitivity.exact | sensitivity.strict, crosses)
-
-
-def _breadth_first(graph: Graph, offers: Mapping[Node, Absorption]) -> list[Node]:
-    """Sibling products become neighbours, which can overlap, and a sum of branches joins the longest branch."""
-    depth: dict[Node, int] = {}
-    for node in graph.nodes:
-        deepest = max((depth[operand] for operand in node.inputs), default=0)
-        depth[node] = deepest + 1 if node in offers else deepest
-    return sorted(graph.nodes, key=depth.__getitem__)
 
 
 class _Grouping:

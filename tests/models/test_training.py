@@ -45,3 +45,33 @@ def test_gradients(name, target, tmp_path):
     typical = np.median([np.linalg.norm(x) for x in expected.values()])
     for key, gradient in zip(expected, found, strict=True):
         assert np.linalg.norm(gradient - expected[key]) < 1e-3 * max(np.linalg.norm(expected[key]), typical), key
+
+
+@pytest.mark.parametrize("name", ["cnn", "encoder"])
+def test_twenty_steps_of_adamw_follow_pytorch(name, tmp_path):
+    import torch
+    import transformers as hf
+
+    from benchmarks import training, zoo
+
+    torch.manual_seed(0)
+    if name == "cnn":
+        config = hf.ResNetConfig(
+            embedding_size=16, hidden_sizes=[32, 64], depths=[1, 2], num_labels=10, hidden_act="silu"
+        )
+        model, inputs = zoo.wrap(hf.ResNetForImageClassification(config), pixel_values=torch.randn(8, 3, 32, 32))
+    else:
+        sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+        config = hf.BertConfig(
+            vocab_size=200, **sizes, num_labels=10, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+        )
+        model, inputs = zoo.wrap(hf.BertForSequenceClassification(config), input_ids=torch.randint(1, 200, (8, 40)))
+    training.export(model.train(), inputs, tmp_path / "model.onnx")
+
+    labels = torch.randint(10, (8,))
+    step = training.pytorch_step(model, inputs, labels, compiled=False, rate=1e-3)
+    batch = {key: x.numpy() for key, x in {**inputs, "labels": labels}.items()}
+    with mlcc.Trainer(tmp_path / "model.onnx", batch, batch=8, rate=1e-3) as trainer:
+        found, expected = np.transpose([(trainer.step(batch), step()) for _ in range(20)])
+    np.testing.assert_allclose(found, expected, 1e-3)
+    assert found[-1] < 0.8 * found[0]

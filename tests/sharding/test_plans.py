@@ -1,6 +1,5 @@
 """What the search for a plan finds, unaided."""
 
-
 import numpy as np
 import pytest
 

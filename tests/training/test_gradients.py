@@ -6,12 +6,17 @@ import pytest
 
 import mlcc as package
 from mlcc.autodiff.scalars import DERIVATIVES
+from mlcc.compiler import lower
+from mlcc.flags import parse_options
 from mlcc.importer import import_model
 from mlcc.importer.gradients import with_gradients
-from mlcc.ir import Builder, DType, interpret
+from mlcc.ir import Builder, DType, Graph, interpret, ops
 from mlcc.ir.primitives import FIXED_RESULTS, PREDICATES, REFERENCES
 from mlcc.options import Options
+from mlcc.schedules.database import Database
+from tests.support import random_graphs, uneven_models
 from tests.support.commands import mlcc, normal, parse_model, save_model
+from tests.support.execution import backend_for, load_executable, relative_error, run_model
 
 IMAGE = 2, 4, 7, 6
 INTS = {
@@ -118,10 +123,10 @@ def model_of(name, element="double"):
 def check_differences(graph, feeds):
     """Along a random direction for each input."""
     random = np.random.default_rng(1)
-    seed = random.standard_normal([int(x) for x in graph.outputs["y"].shape])
+    seed = random.standard_normal([int(x) for x in graph.outputs["y"].shape]) if "y.grad" in graph.inputs else 1
     feeds = feeds | ({"y.grad": seed} if "y.grad" in graph.inputs else {})
     found = interpret(graph, feeds)
-    for name in feeds.keys() - {"y.grad"}:
+    for name in (name for name in feeds if f"{name}.grad" in found):
         step = 1e-6 * random.standard_normal(feeds[name].shape)
         up, down = (interpret(graph, feeds | {name: feeds[name] + sign * step})["y"] for sign in (1, -1))
         assert np.sum(found[f"{name}.grad"] * step) == pytest.approx(
@@ -157,6 +162,13 @@ def test_primitives(name):
 def test_every_primitive_of_floats_has_a_derivative():
     of_bits = {name for name in REFERENCES if name.startswith(("bit_", "shift_")) or name.endswith("_bits")}
     assert REFERENCES.keys() - of_bits - PREDICATES - FIXED_RESULTS.keys() <= DERIVATIVES.keys()
+
+
+def test_a_running_product_with_zeros():
+    b = Builder()
+    graph = b.finish({"y": b.add(ops.Scan("multiply", 1), b.input("a", DType.FLOAT64, (3, 4)))})
+    feeds = {"a": np.array([[2.0, 3, 5, 7], [2, 0, 5, 7], [2, 0, 0, 7]])}
+    check_differences(with_gradients(graph, "y", {"a": None}), feeds)
 
 
 def test_a_product_with_a_zero():
@@ -215,3 +227,34 @@ def test_refusals(tmp_path, nodes, flags, message):
         message
         in mlcc("compile", model, "-t", "cpu", "--gradient-of", "y", *flags, "-o", tmp_path / "b", status=2).stderr
     )
+
+
+@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(x, marks=pytest.mark.slow) for x in range(25, 400))])
+def test_random_graphs(seed, monkeypatch):
+    monkeypatch.setattr(random_graphs, "F32", DType.FLOAT64)
+    monkeypatch.setattr(
+        random_graphs._Generator, "normal", lambda g, shape, scale=1: np.asarray(g.rng.normal(0, scale, shape))
+    )
+    monkeypatch.delattr(random_graphs._Generator, "step_suppress")  # These two take only float32.
+    monkeypatch.setattr(random_graphs._Generator, "packed_linear", random_graphs._Generator.linear)
+    graph, feeds = random_graphs.random_graph(seed, variable=False)
+    floats = [name for name, array in feeds.items() if array.dtype.kind == "f"]
+    b = Builder()
+    y = b.call("add", graph.outputs["y0"], b.reshape(b.reduce("add", x := graph.inputs["x0"], range(x.rank)), ()))
+    whole = Graph(graph.inputs, {"y": y}, (*graph.nodes, *b.nodes))  # So that some gradient is never 0.
+    check_differences(with_gradients(whole, "y", dict.fromkeys(floats)), feeds)
+
+
+def test_long_attention_keeps_no_scores_for_the_backward_pass():
+    def arena(layers):
+        options = parse_options("fp32", {"gradient_of": f"x_{layers}", "level": 1})
+        graph = import_model(uneven_models.transformer(layers, 2, 8, 16, batch=1, tokens=512), options).graph
+        return graph, lower(graph, options, Database.load(backend))
+
+    backend, scores_bytes = backend_for("cpu", emulate=True), 2 * 512 * 512 * 4
+    (graph, shallow), (_, deep) = arena(3), arena(5)
+    assert deep.plan.arena.bytes - shallow.plan.arena.bytes < scores_bytes
+    feeds = {name: normal(*node.shape) for name, node in graph.inputs.items()}
+    with load_executable(shallow, backend) as model:
+        found = run_model(model, feeds)
+    assert all(relative_error(found[name], array) < 1e-4 for name, array in interpret(graph, feeds).items())
