@@ -2,7 +2,8 @@
 
     python -m benchmarks.sharding [MODEL ...] [--json FILE]
 
-On a CPU each rank has one thread. The builds take turns, each one's best round counts, and their outputs must agree.
+On a CPU each rank has one thread. The builds take turns at batch 8. Each one's best round counts,
+and their outputs must agree.
 """
 
 from __future__ import annotations
@@ -20,18 +21,20 @@ from mlcc.description.stored import read_manifest
 from mlcc.files import read_arrays
 from mlcc.runtime.cpu import find_cpu
 
-MODELS = "bert_b32", "resnet50_b32"
+MODELS = "bert", "resnet50"
 SPLITS = "data", "tensor", "pipeline"
-_TURNS = 3
+_BATCH, _TURNS = 8, 3
 
 
 def measure(name: str, folder: Path, target: str = "cpu", devices: int = 2) -> dict[str, Any]:
     """The microseconds on one device, and for each split those and the predicted speed-up."""
-    model = folder / name / "model.onnx"
+    model = folder / f"{name}_b{_BATCH}" / "model.onnx"
     if not model.exists():
         from benchmarks import zoo
 
-        zoo.export(name, model.parent)
+        module, inputs = getattr(zoo, name)(_BATCH)
+        model.parent.mkdir(parents=True, exist_ok=True)
+        zoo.save(module.eval().requires_grad_(False), inputs, model.parent)
     feeds = read_arrays(model.with_name("inputs.npz"))
     flags: dict[str, Any] = {"one": {}, **{split: {"devices": devices, "split": split} for split in SPLITS}}
     builds = {x: mlcc.compile(model, target, model.with_name(f"{target}-{x}"), **own) for x, own in flags.items()}
@@ -43,7 +46,10 @@ def measure(name: str, folder: Path, target: str = "cpu", devices: int = 2) -> d
             error = np.linalg.norm(outputs[split] - outputs["one"]) / np.linalg.norm(outputs["one"])
             if not error < (1e-4 if target == "cpu" else 1e-2):
                 raise SystemExit(f"{name} split by {split} is off by {error:.1e}")
-        turns = [{x: min(own.benchmark(feeds, rounds=2)) for x, own in loaded.items()} for _ in range(_TURNS)]
+        turns = [
+            {x: min(own.benchmark(feeds, rounds=2, replays=1 if target == "cpu" else 20)) for x, own in loaded.items()}
+            for _ in range(_TURNS)
+        ]
 
     def row(split: str) -> dict[str, float]:
         plan = read_manifest(builds[split])["sharding"]

@@ -28,6 +28,7 @@ from mlcc.options import Precision
 @click.option("--batch", metavar="N", type=int, help="The rows of one update. [default: 32]")
 @click.option("--micro-batch", metavar="N", type=int, help="Sum a batch's gradients over runs of this many rows.")
 @click.option("--seed", metavar="N", type=int, help="For the order of the rows, and dropout. [default: 0]")
+@click.option("--keep-build", "folder", metavar="DIR", type=parameters.PATH, help="Keep the step's library here.")
 @parameters.wrt
 @parameters.memory
 @parameters.devices

@@ -37,7 +37,7 @@ def _mesh(mesh: Mesh, time_us: float) -> Json:
 
 
 def _stage(plan: Sharding, stage: int) -> Json:
-    names = merged_origins(node for node in plan.flow.nodes if plan.stages.get(node, 0) == stage)
+    names = merged_origins(node for node in plan.flow.nodes if not plan.stages or plan.stages.get(node) == stage)
     ends = {"first_node": names[0], "last_node": names[-1]} if names else {}
     return {**ends, "held_bytes": round(plan.held_bytes[stage]), "time_us": round(plan.stage_us[stage], 3)}
 

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -17,6 +16,9 @@ from onnx import numpy_helper
 
 from mlcc.building import read_model
 from mlcc.compiler import for_each_device, lower, shard
+from mlcc.description import Json
+from mlcc.description.manifest import make_manifest
+from mlcc.description.sharding import describe_sharding
 from mlcc.errors import CheckError, InputError
 from mlcc.flags import Flags, parse_options, parse_paths
 from mlcc.importer import describe, files
@@ -52,9 +54,13 @@ class Trainer:
         memory: int | str | None = None,
         devices: int = 1,
         split: str = "auto",
+        folder: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        """`example` is any data, whose rows give the shapes. The other keywords are the fields of `Settings`."""
+        """`example` is any data, whose rows give the shapes. The other keywords are the fields of `Settings`.
+
+        A `folder` keeps the step's build, for `mlcc inspect` or for a C program.
+        """
         self.settings, self._path, self._seed = Settings(**settings), Path(path), seed
         backend, rows = find_backend(target), self.settings.rows
         inputs = list(describe(self._path, plugins=parse_paths(plugins)).inputs)
@@ -76,7 +82,10 @@ class Trainer:
             {x: y.dtype for x, y in {**model.weights, **model.statistics}.items()},
         )
         self.check(example)
-        self._model = _compiled(built.graph, replace(options, state=(step.STATE_PATTERN,), trains=True), backend)
+        options = replace(options, state=(step.STATE_PATTERN,), trains=True)
+        with TemporaryDirectory(prefix="mlcc-") as scratch:
+            kept = folder if folder is not None and is_first_rank() else Path(scratch, "step")
+            self.manifest, self._model = _compiled(built.graph, options, backend, Path(kept))
         self._context = self._model.context()
         self._context.state.write(built.initial)
         self.steps = 0
@@ -163,16 +172,18 @@ class Trainer:
         self.close()
 
 
-def _compiled(graph: Graph, options: Options, backend: Backend) -> Model:
+def _compiled(graph: Graph, options: Options, backend: Backend, folder: Path) -> tuple[Json, Model]:
     is_native = backend.is_host or count_gpus() >= (options.devices if launched_rank() is None else 1)
     database, vet = Database.load(backend), Vetting.ALL if is_native else Vetting.NONE
     log.info("optimising %d nodes for %s", graph.operation_count, backend.target)
-    programs = for_each_device(
-        partial(lower, options=options, database=database, vet=vet), graph, shard(graph, options, backend)
-    )
-    with TemporaryDirectory(prefix="mlcc-") as scratch:
-        folder = Path(scratch, "step")
-        write_members(folder, "step", [Member(program, backend, {}) for program in programs], link=is_native)
-        if not is_native:
-            log.warning("using the emulator, since there are too few GPUs; -t cpu is far faster")
-        return load(folder, emulate=not is_native, build=backend.build_emulated)
+    sharding = shard(graph, options, backend)
+
+    def member(share: Graph) -> Member:
+        program = lower(share, options, database, vet=vet)
+        manifest = make_manifest(graph, program, options, backend) | describe_sharding(sharding, program.plan.rank)
+        return Member(program, backend, manifest)
+
+    manifest = write_members(folder, "step", for_each_device(member, graph, sharding), link=is_native)
+    if not is_native:
+        log.warning("using the emulator, since there are too few GPUs; -t cpu is far faster")
+    return manifest, load(folder, emulate=not is_native, build=backend.build_emulated)

@@ -128,7 +128,9 @@ class _Program:
 
     def _add_choice(self, node: Node, count: int) -> list[int]:
         costs, shards, options = self._costs, self._shards, self._options[node]
-        times = [costs.node_us(node, (x, shards)) + (_TIE_US if x.result is PARTIAL else 0) for x in options]
+        times = [_TIE_US if strategy.result is PARTIAL else 0.0 for strategy in options]
+        if not isinstance(node.op, ops.Reduce):  # Splitting a norm would save less than its lost fusion costs.
+            times = [time + costs.node_us(node, (x, shards)) for time, x in zip(times, options, strict=True)]
         if node in self._flow.weights and costs.stored_bytes(node) >= _SMALL_WEIGHT * self._mean_weight:
             times = [self._unsplit_us if strategy.result is REPLICATED else 0 for strategy in options]
         variables = self._program.add_choice([count * (time - min(times)) for time in times])

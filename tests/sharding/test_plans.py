@@ -40,9 +40,11 @@ def assert_right(graph, plan):
 
 
 @pytest.mark.parametrize("target", ["sm_90", "cpu"])
-@pytest.mark.parametrize("heads", [4, 7])
-def test_megatrons_plan_has_two_all_reduces_a_layer(heads, target):
-    graph, plan = planned(uneven_models.transformer(1, heads, 16, 256), target, devices=2, split="tensor")
+@pytest.mark.parametrize(("heads", "tokens"), [(4, 1), (7, 6), (16, 300)])
+def test_megatrons_plan_has_two_all_reduces_a_layer(heads, tokens, target):
+    graph, plan = planned(
+        uneven_models.transformer(1, heads, 16, 256, tokens=tokens), target, devices=2, split="tensor"
+    )
     assert [step.title for step in collectives(plan)] == ["all-reduce"] * 2
     assert plan.held_bytes[0] <= 0.6 * sum(node.array.nbytes for node in graph.nodes if node.array is not None)
     assert_right(graph, plan)

@@ -61,7 +61,8 @@ def test_twenty_steps(model, settings, clip, bound):
 def test_an_interrupted_run_goes_on_to_the_same_weights(model, tmp_path, monkeypatch):
     np.savez(tmp_path / "d.npz", **DATA)
     command = "train", model, "--data", tmp_path / "d.npz", "--batch", 4, "--epochs", 3, "--wrt", "w", "-o"
-    assert "epoch 3 of 3" in mlcc(*command, tmp_path / "whole.onnx").stderr
+    assert "epoch 3 of 3" in mlcc(*command, tmp_path / "whole.onnx", "--keep-build", tmp_path / "step").stderr
+    assert "/state/weight/w" in mlcc("inspect", tmp_path / "step").stdout
 
     def interrupted(trainer, batch, step=Trainer.step):
         loss = step(trainer, batch)
