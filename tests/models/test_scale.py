@@ -34,7 +34,7 @@ def test_bert_in_two_fifths_of_its_weights(tmp_path):
 
 def test_smollm2_in_two_fifths_of_its_weights(smollm2, tmp_path):
     sizes = "--dim=sequence_length=1:1:16", "--dim=past_sequence_length=0:8:64"
-    verify_in_two_fifths(smollm2 / "model.onnx", tmp_path, f"--state={STATE}", "--precision=fp16", *sizes)
+    verify_in_two_fifths(smollm2 / "model.onnx", tmp_path, f"--state={STATE}", *sizes)
 
 
 @pytest.mark.parametrize(("split", "devices"), [("tensor", 2), ("tensor", 4), ("pipeline", 2)])
@@ -61,6 +61,5 @@ def test_resnet50_trains_in_two_fifths_of_its_arena(tmp_path):
 
     plain, expected = step()
     fitted, found = step(memory=plain["memory"]["arena_bytes"] * 2 // 5)
-    print(plain["memory"], plain["flops"], fitted["memory"], fitted["flops"])
     assert fitted["flops"] <= 1.35 * plain["flops"]
     assert all(np.array_equal(found[name], array) for name, array in expected.items())  # The moments are gradients.
