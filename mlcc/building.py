@@ -25,7 +25,6 @@ from mlcc.ir import Graph
 from mlcc.ir.replaceable import replaceable_weights
 from mlcc.library import Member, describe_library, write_members
 from mlcc.options import Options, Vetting
-from mlcc.plan.kernels import Plan
 from mlcc.schedules.database import Database
 from mlcc.schedules.tasks import tasks_of
 from mlcc.targets.backend import Backend
@@ -66,8 +65,7 @@ def analyse(
     vet: Vetting = Vetting.NONE,
 ) -> Analysis:
     """Imports the file and lowers it. Of several devices it takes the fullest. For `expose` and `vet`, see `lower`."""
-    analyses = analyse_devices(model, name, options, backend, records=records, expose=expose, vet=vet, are_all=False)
-    return max(analyses, key=lambda analysis: _footprint(analysis.program.plan))
+    return analyse_devices(model, name, options, backend, records=records, expose=expose, vet=vet, are_all=False)[0]
 
 
 def analyse_devices(
@@ -105,10 +103,6 @@ def analyse_devices(
     tasks = [task for analysis in analyses for task in tasks_of(analysis.program.plan)]
     database.warn_of_unused_files(tasks, of_other_targets=is_alone)
     return analyses
-
-
-def _footprint(plan: Plan) -> int:
-    return plan.arena.bytes + sum(buffer.most_bytes for buffer in plan.weights)
 
 
 def analyse_mutants(model: Path, options: Options, backend: Backend, records: Sequence[Path] = ()) -> Json:

@@ -93,13 +93,12 @@ def shard(graph: Graph, options: Options, backend: Backend) -> Sharding | None:
 def for_each_device(
     work: Callable[[Graph], Result], graph: Graph, sharding: Sharding | None, *, are_all: bool = True
 ) -> list[Result]:
-    """Unless they `are_all` wanted, it takes only the last rank of each stage, which has the largest shares."""
+    """Unless they `are_all` wanted, it takes only the rank that holds the most."""
     if not sharding:
         return [work(graph)]
-    mesh, results, refusals = sharding.mesh, [], []
-    step = 1 if are_all else mesh.devices // mesh.stages
-    for number in range(step - 1, mesh.devices, step):
-        log.info("rank %d of %d", number, mesh.devices)
+    devices, results, refusals = sharding.mesh.devices, [], []
+    for number in range(devices) if are_all else [sharding.fullest_rank]:
+        log.info("rank %d of %d", number, devices)
         try:
             results.append(work(procedure_of(sharding, number)))
         except MemoryLimitError as refusal:

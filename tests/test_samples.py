@@ -28,6 +28,7 @@ def save_classifier(path, best):
     onnx.save(model, path, save_as_external_data=True, location=f"{path.stem}.data", size_threshold=32)
 
 
+@pytest.mark.slow
 @pytest.mark.numerical
 def test_two_models_link_into_one_program_and_only_what_changed_is_rebuilt(tmp_path):
     ignored = shutil.ignore_patterns("build", "models")

@@ -35,4 +35,4 @@ def print_sharding(manifest: Json) -> None:
         print_table(["mesh", ">predicted us"], meshes, "The best that were compared")
 
     say(f"A run is predicted to take {plan['time_us']:.1f} us, and {plan['one_device_us']:.1f} on one device.")
-    say(f"What follows is of rank {plan['rank']}, which needs the most memory.")
+    say(f"What follows is of rank {plan['rank']}, which holds the most.")

@@ -139,5 +139,10 @@ class Sharding:
         return (sum(self.stage_us) + (count - 1) * max(self.stage_us)) / count
 
     @property
+    def fullest_rank(self) -> int:
+        """The last of a stage has the largest shares."""
+        return (self.held_bytes.index(max(self.held_bytes)) + 1) * self.mesh.replicas * self.mesh.shards - 1
+
+    @property
     def one_device_us(self) -> float:
         return sum(map(self.costs.node_us, self.flow.nodes))

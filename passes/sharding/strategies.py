@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 
 from mlcc.errors import ShapeError
 from mlcc.ir import Builder, DType, Node, TensorType, ops
@@ -81,23 +81,21 @@ class Formula:
         self._extents = (*result.shape, *(sums[0].extents if is_sum else ()))
         self._loops = ix.axes_of(self._extents)
         self._summed = ix.bind(sums[0].variables, self._loops[result.rank :]) if is_sum else {}
-        self._known: dict[Split, Strategy | None] = {}
+        self.giving: Callable[[Split], Strategy | None] = cache(self._along)
+        self.following: Callable[[int, Split], Strategy | None] = cache(self._following)
 
     @property
     def terms(self) -> Dim:
         """Of all its sums together."""
         return ix.product(self._extents)
 
-    def giving(self, result: Split) -> Strategy | None:
-        return self._along(result)
-
-    def following(self, operand: int, split: Split) -> Strategy | None:
+    def _following(self, operand: int, split: Split) -> Strategy | None:
         """The strategy that takes this operand as it is."""
         for number, at in self._reads:
             digits = split_into_digits(at[split.axis], self._extents) if number == operand else None
             for digit in digits.digits if digits else ():
                 if ix.upper(digit.stride) > 0 and ix.divides(digit.stride, split.weight):
-                    found = self._along(Split(digit.axis, split.weight // digit.stride * digit.weight, split.extent))
+                    found = self.giving(Split(digit.axis, split.weight // digit.stride * digit.weight, split.extent))
                     if found and found.operands[operand] == split:
                         return found
         return None
@@ -142,11 +140,9 @@ class Formula:
         return ix.substitute(ix.map_atoms(index, without_lookup), self._summed)
 
     def _along(self, digit: Split) -> Strategy | None:
-        """The digit's axis is one of the loops."""
-        if digit not in self._known:
-            found = self._derive(digit) if ix.divides(digit.weight * digit.extent, self._extents[digit.axis]) else None
-            self._known[digit] = found if found and self._fits(found) else None
-        return self._known[digit]
+        """The strategy that splits this digit of a loop. The first loops are the result's axes."""
+        found = self._derive(digit) if ix.divides(digit.weight * digit.extent, self._extents[digit.axis]) else None
+        return found if found and self._fits(found) else None
 
     def _derive(self, digit: Split) -> Strategy | None:
         high, own, low = ix.axes_of((digit.periods(self._extents), digit.extent, digit.weight), "part")

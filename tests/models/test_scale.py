@@ -34,7 +34,7 @@ def test_bert_in_two_fifths_of_its_weights(tmp_path):
 
 def test_smollm2_in_two_fifths_of_its_weights(smollm2, tmp_path):
     sizes = "--dim=sequence_length=1:1:16", "--dim=past_sequence_length=0:8:64"
-    verify_in_two_fifths(smollm2 / "model.onnx", tmp_path, f"--state={STATE}", *sizes)
+    verify_in_two_fifths(smollm2 / "model.onnx", tmp_path, f"--state={STATE}", "--precision=fp32", *sizes)
 
 
 @pytest.mark.parametrize(("split", "devices"), [("tensor", 2), ("tensor", 4), ("pipeline", 2)])

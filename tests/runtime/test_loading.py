@@ -50,6 +50,7 @@ def test_a_replaced_library_loads_beside_the_old_one(libraries, tmp_path):
         check_affine(model.run(None, FEEDS), FEEDS, scale)
 
 
+@pytest.mark.slow
 def test_a_thousand_cycles_leak_nothing(libraries):
     def usage_after(cycles):
         for _ in range(cycles):

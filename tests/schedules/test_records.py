@@ -96,6 +96,7 @@ def test_renaming_a_problems_class_leaves_its_key_alone(program_of_every_kind):
         assert (renamed.key, renamed.signature) == (task.key, task.signature), task.description
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_another_process(task):
     script = "from tests.support.tuning import *; t = workload_of(layers(widths=(256, 192))).launches[0].task; "
     command = [sys.executable, "-c", script + "print(t.key, t.signature)"]

@@ -106,6 +106,7 @@ def test_no_kernel_writes_more_than_the_new_entries(style, writing):
     assert plan.arena.bytes - sum(buffer.most_bytes for buffer in state) < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [["past_key_values.*=present.*"], []])
 @pytest.mark.parametrize("target", ["sm_90", "cpu"])
 def test_one_token_costs_what_a_dedicated_build_does(target, state):

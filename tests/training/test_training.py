@@ -1,14 +1,20 @@
 """`mlcc train` and `Trainer`, against the same steps in NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 import mlcc as package
+from mlcc.building import read_model
 from mlcc.errors import CheckError
-from mlcc.training import Trainer
+from mlcc.flags import parse_options
+from mlcc.training import Trainer, step
+from mlcc.training.settings import Settings
 from samples import train_digits
 from tests.support.commands import mlcc, normal, save_model
+from tests.support.execution import load_graph
 
 TAGGER = "m (float[batch, 3, 6] x) => (float[batch, 3, 4] y) { p = MatMul(x, w) s = Add(p, b) y = Softmax(s) }"
 WEIGHTS = {"w": normal(6, 4), "b": normal(4)}
@@ -25,7 +31,7 @@ def by_numpy(steps, optimizer, rate, clip=None):
     first, second = ({name: 0 * array for name, array in weights.items()} for _ in range(2))
     counted = DATA["labels"] >= 0
     x, labels = DATA["x"][counted], DATA["labels"][counted]
-    for step in range(1, steps + 1):
+    for count in range(1, steps + 1):
         shares = np.exp(x @ weights["w"] + weights["b"])
         shares /= shares.sum(1, keepdims=True)
         losses.append(-np.log(shares[np.arange(len(x)), labels]).mean())
@@ -38,7 +44,7 @@ def by_numpy(steps, optimizer, rate, clip=None):
                 weights[name] -= rate * first[name]
             else:
                 first[name], second[name] = 0.9 * first[name] + 0.1 * g, 0.999 * second[name] + 0.001 * g * g
-                change = first[name] / (1 - 0.9**step) / (np.sqrt(second[name] / (1 - 0.999**step)) + 1e-8)
+                change = first[name] / (1 - 0.9**count) / (np.sqrt(second[name] / (1 - 0.999**count)) + 1e-8)
                 weights[name] = weights[name] * (1 - rate * 0.01) - rate * change
     return losses, weights
 
@@ -64,8 +70,8 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(model, tmp_path, monkeyp
     assert "epoch 3 of 3" in mlcc(*command, tmp_path / "whole.onnx", "--keep-build", tmp_path / "step").stderr
     assert "/state/weight/w" in mlcc("inspect", tmp_path / "step").stdout
 
-    def interrupted(trainer, batch, step=Trainer.step):
-        loss = step(trainer, batch)
+    def interrupted(trainer, batch, take=Trainer.step):
+        loss = take(trainer, batch)
         if trainer.steps == 4:
             raise KeyboardInterrupt
         return loss
@@ -125,3 +131,26 @@ def test_bad_data_is_named(model, tmp_path, change, message):
 
 def test_the_sample_learns_the_digits(tmp_path):
     assert train_digits.main(tmp_path) > 0.97
+
+
+def test_no_kernel_reads_a_weight_that_an_unfinished_one_writes(model):
+    """The strict emulator faults at any access before a kernel's wait that an earlier kernel's may race with."""
+    options = parse_options("tf32", {"level": 1, "shapes": {"x": (10, 3, 6)}})
+    built = step.training_step(
+        read_model(model, replace(options, trains=True)), Settings(batch=10, rate=0.05), (10, 3), scales_loss=False
+    )
+    loaded, program = load_graph(built.graph, level=1, state=(step.STATE_PATTERN,), emulate=True)
+    assert not any(buffer.most_bytes == WEIGHTS["w"].nbytes for buffer in program.plan.weights)
+
+    shares = np.full(10, 1 / np.count_nonzero(DATA["labels"] >= 0), np.float32)
+    feeds = {
+        "x": DATA["x"],
+        step.LABELS: DATA["labels"],
+        step.SHARES: shares,
+        step.RATE: np.array(0.05, np.float32),
+        step.IS_LAST: np.array(True),
+    }
+    with loaded:
+        loaded.state.write(built.initial)
+        losses = [loaded.run([step.LOSS], feeds)[0] for _ in range(3)]
+    np.testing.assert_allclose(losses, by_numpy(3, "adam", 0.05)[0], 1e-2)

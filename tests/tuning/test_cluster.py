@@ -35,6 +35,7 @@ def cluster():
         yield started
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_lost_during_a_job_costs_no_trial(cluster, tmp_path):
     casualty = tmp_path / "casualty"
 

@@ -34,6 +34,7 @@ def test_without_a_gpu_it_says_that_it_predicts(model):
     assert [record.status for record in records_in(model.with_suffix(".tuning.jsonl"))] == [Status.PREDICTED]
 
 
+@pytest.mark.slow
 def test_records_make_the_same_library_twice_and_it_verifies(model, tmp_path, monkeypatch):
     class Gpu(ImaginaryGpu):
         def close(self):

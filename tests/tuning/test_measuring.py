@@ -41,6 +41,7 @@ def scaling(factor):
     return launch, BACKEND.generate(launch.task.problem, next(iter(estimates(launch.task, BACKEND))))
 
 
+@pytest.mark.slow
 def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself():
     (launch, right), (_, wrong) = scaling(3.0), scaling(3.3)
     statements = ["if (blockIdx.x == 1) return;", "__builtin_trap();", "for (volatile int spin = 1; spin;) {}"]

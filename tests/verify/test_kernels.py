@@ -47,6 +47,7 @@ def test_an_overflow_is_located_and_its_hint_cures_it(tmp_path):
     assert "passed" in mlcc("verify", model, build(model, keep_fp32=patterns)).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_rounding_that_a_later_layer_amplifies_is_cured_by_its_hint(precision, tmp_path):
     text = """g (float[16, 32] x) => (float[16, 32] y) {

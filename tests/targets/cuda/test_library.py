@@ -95,6 +95,7 @@ def test_cuobjdump_finds_the_kernels(folder):
         assert f"Function : {kernel['symbol']}" in machine_code
 
 
+@pytest.mark.slow
 def test_a_build_from_nothing_in_other_folders_has_the_same_bytes(tmp_path, monkeypatch):
     first = contents(write_affine(tmp_path / "first"))
     scratch = tmp_path / "other scratch é"
