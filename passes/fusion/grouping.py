@@ -321,10 +321,11 @@ class _Grouping:
     def _put_in_memory(self, operand: Node, intake: InMemory, alignment: int, origins: tuple[str, ...]) -> Node:
         """Stores what the operand is a view of, or the operand, or else a padded copy. Returns what will be read."""
         is_view = isinstance(operand.op, ops.View) and operand not in self.required
-        for source in (operand.inputs[0], operand) if is_view else (operand,):
-            if intake.is_addressable(_element_if_stored(operand, source)):
+        views = [operand, *prologues.through_siblings(self.graph, operand)] if is_view else []
+        for read, source in (*((view, view.inputs[0]) for view in views), (operand, operand)):
+            if intake.is_addressable(_element_if_stored(read, source)):
                 self.require(source)
-                return operand
+                return read
 
         builder = Builder()
         builder.origins = origins

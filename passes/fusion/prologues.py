@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
-from mlcc.ir import Graph, Node, ops
+from mlcc.ir import Builder, Graph, Node, ops
 from mlcc.ir import index as ix
 from mlcc.passes.common.packed import is_packed
+from mlcc.passes.common.views import composed, inverse
 from mlcc.plan.absorption import Absorption, Prologue
 from mlcc.plan.groups import Group, Kind
 
@@ -52,6 +53,28 @@ def read_in_place(offers: Mapping[Node, Absorption]) -> set[Node]:
             found.add(node)
             pending += [(operand, intake) for operand in node.inputs]
     return found
+
+
+def through_siblings(graph: Graph, operand: Node) -> Iterator[Node]:
+    """A view that breaks up the lines of its source, again as a view of each reordering that does not.
+
+    Those are quicker to store. A weight's gradient, say, turns the merged heads that the input's gradient reads.
+    """
+    if not isinstance(operand.op, ops.View) or _keeps_lines(operand):
+        return
+    (source,) = operand.inputs
+    builder = Builder()
+    builder.origins = operand.origins
+    for sibling in graph.users.get(source, ()):
+        back = inverse(sibling.op, source.shape) if isinstance(sibling.op, ops.View) and _keeps_lines(sibling) else None
+        if back and (view := composed(operand.op, back)):
+            yield builder.add(view, sibling)
+
+
+def _keeps_lines(view: Node) -> bool:
+    """Whether the last axis of its source runs along its own last axis."""
+    assert isinstance(view.op, ops.View)
+    return bool(view.rank and view.op.indices) and ix.depends_on(view.op.indices[-1], ix.axes_of(view.shape)[-1])
 
 
 def only_moves(node: Node) -> bool:
