@@ -13,7 +13,8 @@ def expansion(b: Builder, node: Node) -> Node | None:
         case ops.BatchNorm(epsilon=epsilon):
             return _batch_norm(b, node, epsilon)
         case ops.Attention():
-            return _attention(b, node, node.op)
+            wide = node.dtype.arithmetic
+            return b.unfused_attention(node.op, [*(b.cast(x, wide) for x in node.inputs[:3]), *node.inputs[3:]], wide)
         case ops.Recurrence():
             return _unrolled(b, node, node.op)
     return None
@@ -23,15 +24,6 @@ def _batch_norm(b: Builder, node: Node, epsilon: float) -> Node:
     x, gain, shift, mean, variance = (b.cast(operand, node.dtype.arithmetic) for operand in node.inputs)
     scale = b.map(lambda gain, variance: gain * sc.call("rsqrt", variance + epsilon), gain, variance)
     return b.map(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, mean, scale, shift)
-
-
-def _attention(b: Builder, node: Node, op: ops.Attention) -> Node:
-    queries, keys, values = (b.cast(operand, node.dtype.arithmetic) for operand in node.inputs[:3])
-    dots = b.add(ops.MatMul(), queries, turned(b, keys))
-    weights = b.softmax(b.add(ops.Elementwise(op.score), dots, *node.inputs[3:], dtype=dots.dtype))
-    if op.zero_nan_weights:
-        weights = b.map(lambda weight: sc.where(sc.call("is_nan", weight), 0, weight), weights)
-    return b.add(ops.MatMul(), weights, values)
 
 
 def _unrolled(b: Builder, node: Node, op: ops.Recurrence) -> Node:

@@ -83,6 +83,15 @@ class Builder:
         powers = self.map(lambda value, most: sc.call("exp", value - most), x, top, dtype=x.dtype.arithmetic)
         return self.map(lambda power, total: power / total, powers, self.reduce("add", powers, axes), dtype=x.dtype)
 
+    def unfused_attention(self, op: ops.Attention, operands: Sequence[Node], dtype: DType) -> Node:
+        """Two products, with the scores in memory between them."""
+        queries, keys, values, *extras = operands
+        dots = self.add(ops.MatMul(), queries, self.move_axis(keys, -1, -2), dtype=dtype.arithmetic)
+        weights = self.softmax(self.add(ops.Elementwise(op.score), dots, *extras, dtype=dots.dtype))
+        if op.zero_nan_weights:
+            weights = self.map(lambda weight: sc.where(sc.call("is_nan", weight), 0, weight), weights)
+        return self.add(ops.MatMul(), self.cast(weights, values.dtype), values, dtype=dtype)
+
     def matmul(self, left: Node, right: Node, *, byte_block: int = 0) -> Node:
         """NumPy's `matmul`. A stack of matrices times one matrix becomes one tall product."""
         if left.rank == 0 or right.rank == 0:

@@ -7,7 +7,6 @@ from collections.abc import Container
 import numpy as np
 
 from mlcc.ir import Builder, Graph, Node, Rewriter, ops, rewrite
-from mlcc.ir import scalar as sc
 from mlcc.targets.backend import Backend
 
 
@@ -23,7 +22,7 @@ def legalise(graph: Graph, backend: Backend, strict: Container[Node]) -> Graph:
         offer = backend.absorption(node, exact=builder.original in strict)
         if isinstance(node.op, ops.Conv):
             return _merge_groups(builder, node, node.op, offer.tile_depth) if offer else None
-        return None if offer else _split_attention(builder, node, node.op)
+        return None if offer else builder.unfused_attention(node.op, node.inputs, node.dtype)
 
     return _with_copies(rewrite(graph, rule))
 
@@ -36,18 +35,6 @@ def _with_copies(graph: Graph) -> Graph:
         if isinstance(node.op, ops.Custom) and name != first_names[node]:
             outputs[name] = builder.map(lambda value: value, node, dtype=node.dtype)
     return Graph(graph.inputs, outputs, (*graph.nodes, *builder.nodes)) if builder.nodes else graph
-
-
-def _split_attention(builder: Rewriter, node: Node, op: ops.Attention) -> Node:
-    queries, keys, values, *extras = node.inputs
-    wide = node.dtype.arithmetic
-    dots = builder.add(ops.MatMul(), queries, builder.move_axis(keys, -1, -2), dtype=wide)
-    weights = builder.softmax(builder.add(ops.Elementwise(op.score), dots, *extras, dtype=wide))
-
-    def finish(weight: sc.Scalar) -> sc.Scalar:
-        return sc.where(sc.call("is_nan", weight), 0, weight) if op.zero_nan_weights else weight
-
-    return builder.add(ops.MatMul(), builder.map(finish, weights, dtype=values.dtype), values, dtype=node.dtype)
 
 
 def _merge_groups(builder: Rewriter, node: Node, op: ops.Conv, tile_depth: int) -> Node | None:
