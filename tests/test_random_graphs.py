@@ -7,6 +7,7 @@ from mlcc.ir import interpret
 from mlcc.options import Precision
 from tests.support.execution import load_graph, relative_error, run_model
 from tests.support.random_graphs import random_graph, sprinkled, varying_graph
+from tests.support.suites import first_quick
 
 pytestmark = pytest.mark.numerical
 SETTINGS = [
@@ -17,7 +18,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", first_quick(range(24), 10))
 def test_three_ways_agree(seed):
     precision, level, tolerance = SETTINGS[seed % len(SETTINGS)]
     graph, feeds = random_graph(seed)

@@ -276,6 +276,7 @@ def test_the_c_interface_gives_the_bound_before_a_run_and_the_true_shape_after()
         np.testing.assert_array_equal(room.get()[:5], context.run(None, feeds)[0].get())
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_model_that_waits(tmp_path):
     example, path, folder = CASES["nested_with_a_branch"], tmp_path / "model.onnx", tmp_path / "build"
     onnx.save(example.model, path)

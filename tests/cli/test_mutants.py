@@ -63,6 +63,7 @@ def test_a_forced_mutant_is_kept_whatever_it_costs(pair, mutants):
         assert not mutant["regions"] or forced["launches"] > plain["launches"]
 
 
+@pytest.mark.slow
 def test_a_forced_mutant_compiles_verifies_and_is_shown(pair, mutants, tmp_path, request):
     mutant = min((mutant for mutant in mutants if mutant["regions"]), key=lambda candidate: candidate["cost_us"])
     target = "native" if request.config.getoption("--gpu") else "sm_90"

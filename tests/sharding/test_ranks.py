@@ -18,6 +18,7 @@ from mlcc.targets.backend import find_backend
 from tests.support import procedures
 from tests.support.random_graphs import random_graph
 from tests.support.ranks import interpret_ranks
+from tests.support.suites import first_quick
 
 MESHES = [
     Mesh(replicas=2), Mesh(shards=2), Mesh(replicas=3), Mesh(shards=3), Mesh(2, micro_batches=2), Mesh(shards=4),
@@ -51,7 +52,7 @@ def check(graph, mesh, feeds):
             np.testing.assert_allclose(outputs[name], array, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(x, marks=pytest.mark.slow) for x in range(24, 600))])
+@pytest.mark.parametrize("seed", first_quick(range(600), 24))
 def test_random_graphs(seed, whims):
     graph, feeds = random_graph(seed)
     check(with_names(graph), MESHES[seed % len(MESHES)], feeds)

@@ -17,6 +17,7 @@ from mlcc.schedules.database import Database
 from tests.support import random_graphs, uneven_models
 from tests.support.commands import mlcc, normal, parse_model, save_model
 from tests.support.execution import backend_for, load_executable, relative_error, run_model
+from tests.support.suites import first_quick
 
 IMAGE = 2, 4, 7, 6
 INTS = {
@@ -229,7 +230,7 @@ def test_refusals(tmp_path, nodes, flags, message):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(x, marks=pytest.mark.slow) for x in range(25, 400))])
+@pytest.mark.parametrize("seed", first_quick(range(400), 25))
 def test_random_graphs(seed, monkeypatch):
     monkeypatch.setattr(random_graphs, "F32", DType.FLOAT64)
     monkeypatch.setattr(
@@ -256,5 +257,18 @@ def test_long_attention_keeps_no_scores_for_the_backward_pass():
     assert deep.plan.arena.bytes - shallow.plan.arena.bytes < scores_bytes
     feeds = {name: normal(*node.shape) for name, node in graph.inputs.items()}
     with load_executable(shallow, backend) as model:
+        found = run_model(model, feeds)
+    assert all(relative_error(found[name], array) < 1e-4 for name, array in interpret(graph, feeds).items())
+
+
+def test_merged_heads_are_stored_once_for_both_gradients():
+    options = parse_options("fp32", {"gradient_of": "x_1", "level": 1})
+    graph = import_model(uneven_models.transformer(1, 4, 16, 64, batch=2, tokens=32), options).graph
+    backend = backend_for("cpu", emulate=True)
+    executable = lower(graph, options, Database.load(backend))
+    for kernel in executable.plan.kernels:
+        assert len({store.value for store in kernel.problem.stores}) == len(kernel.problem.stores)
+    feeds = {name: normal(*node.shape) for name, node in graph.inputs.items()}
+    with load_executable(executable, backend) as model:
         found = run_model(model, feeds)
     assert all(relative_error(found[name], array) < 1e-4 for name, array in interpret(graph, feeds).items())

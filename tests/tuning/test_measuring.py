@@ -100,6 +100,7 @@ def across_layers():
     return Workload.of("layers", program, BACKEND).launches
 
 
+@pytest.mark.slow
 def test_a_sample_of_every_templates_schedules_is_right(ragged_launches):
     """Each template is tried on the first task that it applies to, and each task on some template."""
     generator, cases, seen = random.Random(0), [], set()

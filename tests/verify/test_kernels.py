@@ -38,6 +38,7 @@ def build(model, precision="fp16", **flags):
     return model.parent / "out"
 
 
+@pytest.mark.slow
 def test_an_overflow_is_located_and_its_hint_cures_it(tmp_path):
     model = layers(tmp_path / "m.onnx", gain=6e4)
     result = mlcc("verify", model, build(model), "--per-kernel", status=1)

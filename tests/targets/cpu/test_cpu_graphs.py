@@ -5,12 +5,7 @@ import pytest
 from tests import test_procedures, test_random_graphs
 from tests.support.cpus import NARROW, WIDE, on_cpus
 from tests.support.procedures import CASES
-
-
-def first_quick(values, count):
-    return [
-        value if number < count else pytest.param(value, marks=pytest.mark.slow) for number, value in enumerate(values)
-    ]
+from tests.support.suites import first_quick
 
 
 @on_cpus(NARROW)

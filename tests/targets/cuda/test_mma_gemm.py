@@ -14,6 +14,7 @@ from mlcc.targets.gpus import TARGETS
 from tests.support.backends import BACKEND, lower_for, schedules_for
 from tests.support.execution import run_graph
 from tests.support.products import Products, check_exactly, every_kind, large, same, sampler, spills_of, stems
+from tests.support.suites import first_quick
 
 
 def gemms_of(program):
@@ -92,7 +93,7 @@ def test_an_infinite_input_reaches_only_the_outputs_over_it():
     np.testing.assert_array_equal(outputs["y"], interpret(graph, {"x0": x})["y"])
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", first_quick(TARGETS, 2))
 def test_a_large_convolution_does_not_spill(target):
     p = Products(DType.FLOAT32 if target in ("sm_86", "sm_100") else DType.FLOAT16)
     p.conv("y", p.input(31, 28, 28, 128), 256, [same(3), same(3)])
@@ -100,6 +101,7 @@ def test_a_large_convolution_does_not_spill(target):
     assert spills_of(p.finish(), "mma", target) == [0]
 
 
+@pytest.mark.slow
 def test_a_large_stem_takes_its_own_template_and_does_not_spill():
     p = Products(DType.FLOAT16)
     p.conv("y", p.planar(32, 224, 224, 3), 64, [same(7, 2), same(7, 2)])

@@ -11,6 +11,7 @@ from mlcc.ir.ops import Window
 from mlcc.targets import gpus
 from tests.support.execution import run_graph
 from tests.support.products import LENGTH, SIDE, SIZES, Products, feeds_for, same
+from tests.support.suites import first_quick
 
 pytestmark = pytest.mark.numerical
 
@@ -81,7 +82,7 @@ def test_patches_with_halos(dtype, sizes):
     check(p, lambda knobs: knobs["patch_width"] > 0, sizes=sizes, seed=sizes["side"])
 
 
-@pytest.mark.parametrize("order", ["persistent", "ping_pong"])
+@pytest.mark.parametrize("order", first_quick(["ping_pong", "persistent"], 1))
 def test_blocks_that_take_many_tiles(order, monkeypatch):
     monkeypatch.setitem(gpus.TARGETS, "sm_90", replace(gpus.TARGETS["sm_90"], multiprocessors=3))
     p = Products(DType.FLOAT16)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from mlcc.targets.emulator.build import build_emulated
+from tests.support.suites import first_quick
 from tests.targets.emulator.machine import HERE, HOPPER
 
 # Beyond each program's own tiny cases, shapes that wrap the ring of stages and give a block several tiles.
@@ -29,7 +30,7 @@ extern "C" __attribute__((visibility("default"))) int calibrate() {{
 
 
 @pytest.mark.parametrize("strict", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["strict", "fast"])
-@pytest.mark.parametrize("name", [*LONGER_CASES, "formats"])
+@pytest.mark.parametrize("name", first_quick(["formats", *LONGER_CASES], 2))
 def test_program_passes_its_own_checks(tmp_path, name, strict):
     body = "return program();"
     if name in LONGER_CASES:
