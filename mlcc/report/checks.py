@@ -58,11 +58,11 @@ def conclude(verification: Verification, *, per_kernel: bool) -> None:
     total = counted(len(verification.comparisons), "output")
     if failures := verification.failures:
         raise CheckError(
-            f"{len(failures)} of {total} failed the comparison with onnxruntime ({how})",
+            f"{len(failures)} of {total} failed the comparison with {verification.source} ({how})",
             found=f"{failures[0]!r}: {verification.comparisons[failures[0]].fault}",
             hint="" if per_kernel else "mlcc verify --per-kernel names the first kernel that goes wrong",
         )
-    say(f"passed: {total} within bounds of onnxruntime's ({how})", "green")
+    say(f"passed: {total} within bounds of {verification.source}'s ({how})", "green")
 
 
 def _kernel_row(check: KernelCheck) -> tuple[object, ...]:

@@ -11,6 +11,8 @@ from mlcc.verify.reference import Reference
 class GradientReference(Reference):
     """NumPy computes the gradients from the graph as it was differentiated, before any pass or kernel."""
 
+    source = "onnxruntime and NumPy"
+
     def __init__(self, forward: Reference, graph: Graph) -> None:
         self._forward, self._graph = forward, graph
         self.inputs, self.outputs = forward.inputs, list(graph.outputs)

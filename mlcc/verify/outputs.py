@@ -45,6 +45,7 @@ class Verification:
     comparisons: dict[str, Comparison]
     sizes: str = ""  # The variable sizes of seeded inputs, spelled out.
     also_passed: tuple[str, ...] = ()  # The sizes of the other trials that passed.
+    source: str = Reference.source
 
     @property
     def failures(self) -> list[str]:
@@ -137,7 +138,10 @@ def judge(
         for name, spread in spreads.items():
             comparisons[name] = _allowing(spread, comparisons[name], name, run.outputs[name], expected[name])
 
-    verification = Verification(manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes)
+    source = (reference or Reference).source
+    verification = Verification(
+        manifest, trial.feeds, run.emulated, run.outputs, comparisons, trial.sizes, source=source
+    )
     if reference and verification.failures:
         _warn_of_chaos(verification, reference, expected)
     return verification

@@ -41,6 +41,8 @@ def compiled_part(path: Path, manifest: Json) -> onnx.ModelProto | None:
 class Reference:
     """An onnxruntime session with its graph optimisations off, since they change the arithmetic."""
 
+    source = "onnxruntime"  # Of the answers, for messages.
+
     def __init__(self, path: Path, content: bytes | None = None, *, optimises: bool = False, logs: bool = True) -> None:
         """`content` is an edited copy of the file, to load in its place."""
         if not path.is_file():

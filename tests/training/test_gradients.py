@@ -192,7 +192,9 @@ def test_a_product_with_a_zero():
 def test_compiled(tmp_path, name, target):
     onnx.save(model_of(name, "float"), tmp_path / "m.onnx")
     mlcc("compile", tmp_path / "m.onnx", "-t", target, "-O1", "--gradient-of", "y", "--wrt", "?", "-o", tmp_path / "b")
-    assert "a.grad" in mlcc("verify", tmp_path / "m.onnx", tmp_path / "b").stdout
+    said = mlcc("verify", tmp_path / "m.onnx", tmp_path / "b").stdout
+    assert "a.grad" in said
+    assert "onnxruntime and NumPy" in said
 
 
 def test_weights_by_default_and_sizes_that_vary(tmp_path):
