@@ -24,8 +24,8 @@ class Foreign:
     flags: tuple[str, ...] = ()
     launcher: tuple[str, ...] = ()
 
-    def compiler(self, level):
-        gxx = find_compiler(level)
+    def compiler(self, level, libraries=()):
+        gxx = find_compiler(level, libraries)
         return replace(gxx, compile_flags=self.flags, link_flags=(*self.flags, *gxx.link_flags))
 
     def load(self, folder):
